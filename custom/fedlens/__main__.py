@@ -1,0 +1,3 @@
+from fedlens.cli.main import main
+
+main()

@@ -1,0 +1,54 @@
+"""Array types, seeded generators, and the pickle-free encoding of what is sent and journalled."""
+
+import hashlib
+from typing import Any
+
+import msgpack
+import numpy as np
+from pydantic import BaseModel
+
+Array = np.ndarray[Any, Any]
+Arrays = dict[str, Array]
+
+
+def plain(value: Any) -> Any:
+    """Reduce a value to dictionaries, lists, Python scalars, bytes and arrays: all that travels intact."""
+    if isinstance(value, BaseModel):
+        return value.model_dump(mode="json")
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or isinstance(value, str | int | float | bytes | np.ndarray):
+        return value
+    raise TypeError(f"A {type(value).__name__} cannot be sent or stored.")
+
+
+def _pack_array(array: Array) -> Any:
+    if array.dtype.hasobject:
+        raise TypeError("An array of objects cannot be sent or stored.")
+    return msgpack.ExtType(1, msgpack.packb([array.dtype.str, array.shape, array.tobytes()]))
+
+
+def _unpack_array(_code: int, data: bytes) -> Array:
+    dtype, shape, content = msgpack.unpackb(data)
+    return np.frombuffer(content, dtype).reshape(shape).copy()
+
+
+def pack(value: Any) -> bytes:
+    return bytes(msgpack.packb(plain(value), default=_pack_array))
+
+
+def unpack(data: bytes) -> Any:
+    return msgpack.unpackb(data, ext_hook=_unpack_array)
+
+
+def fingerprint(*values: Any) -> str:
+    return hashlib.sha256(pack(values)).hexdigest()[:32]
+
+
+def seeded(*keys: str | int) -> np.random.Generator:
+    """A generator that depends on `keys` alone, so that no stage's draws move another's."""
+    return np.random.default_rng(int(fingerprint(*keys), 16))

@@ -1,0 +1,1 @@
+"""Backgrounds for Shapley values, built from sums over the sites."""

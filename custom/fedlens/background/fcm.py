@@ -1,0 +1,55 @@
+"""Federated fuzzy c-means (Appendix C of the FedSHAP paper). From one start it equals FCM on the pooled rows."""
+
+import numpy as np
+
+from fedlens.arrays import Array
+from fedlens.data.holdout import TRAIN
+from fedlens.data.schema import Schema
+from fedlens.data.site_rows import Plan, site_part
+from fedlens.federation.answers import Sum
+from fedlens.federation.federation import Federation
+from fedlens.federation.site import Site
+from fedlens.federation.steps import step
+
+FUZZIFIER = 2  # nearer to 1, centroids settle on single rows
+TOLERANCE = 0.005
+_BLOCK = 8192
+
+
+def to_unit_box(schema: Schema, x: Array) -> Array:
+    """The paper's min-max scale."""
+    low, high = schema.box()
+    return np.asarray(np.clip((x - low) / np.where(high > low, high - low, 1), 0, 1))
+
+
+def from_unit_box(schema: Schema, points: Array) -> Array:
+    low, high = schema.box()
+    return np.asarray(low + points * (high - low))
+
+
+@step(
+    "for each centroid, the sums of this site's memberships and of its rows weighted by them",
+    {"mass": "points", "pull": "points", "moment": "points inputs"},
+)
+def membership_sums(site: Site, *, plan: Plan, centroids: Array) -> Sum:
+    rows = site_part(site, plan, TRAIN)
+    mass, pull, moment = np.zeros(len(centroids)), np.zeros(len(centroids)), np.zeros_like(centroids)
+    for start in range(0, len(rows), _BLOCK):
+        x = to_unit_box(plan.columns, rows.x[start : start + _BLOCK])
+        squared = np.square(x).sum(1)[:, None] - 2 * x @ centroids.T + np.square(centroids).sum(1)
+        closeness = np.maximum(squared, 1e-12) ** (-1 / (FUZZIFIER - 1))
+        memberships = closeness / closeness.sum(1, keepdims=True)
+        powers = memberships**FUZZIFIER
+        mass, pull, moment = mass + memberships.sum(0), pull + powers.sum(0), moment + powers.T @ x
+    return Sum({"mass": mass, "pull": pull, "moment": moment}, rows.people)
+
+
+def federated_fcm(federation: Federation, plan: Plan, start: Array, iterations: int) -> tuple[Array, Array]:
+    """The centroids, in the unit box like `start`, and each one's share of the membership."""
+    centroids = start
+    for _ in range(iterations):
+        sums = federation.sum(membership_sums(plan=plan, centroids=centroids))
+        previous, centroids = centroids, sums["moment"] / np.maximum(sums["pull"], 1e-18)[:, None]
+        if np.linalg.norm(centroids - previous) < TOLERANCE:
+            break
+    return centroids, sums["mass"] / sums["mass"].sum()

@@ -1,0 +1,40 @@
+"""Global importance: the mean absolute Shapley value over the sites' rows, from sums."""
+
+import numpy as np
+
+from fedlens.arrays import Array, Arrays
+from fedlens.data.holdout import TRAIN
+from fedlens.data.site_rows import Plan, site_part
+from fedlens.explain.shapley import Background, ShapleySettings, shapley_values
+from fedlens.federation.answers import Sum
+from fedlens.federation.site import Site
+from fedlens.federation.steps import step
+from fedlens.learning.model import Output, site_model
+from fedlens.learning.networks import Architecture
+
+ROUGH = ShapleySettings(exact_up_to=7, evaluations=6400)
+"""Enough for a mean over hundreds of rows."""
+
+
+@step("the sum of absolute Shapley values of each feature, over a sample of rows", {"total": "features", "rows": ""})
+def importance_sums(
+    site: Site,
+    *,
+    plan: Plan,
+    architecture: Architecture,
+    weights: Arrays,
+    points: Array,
+    shares: Array,
+    output: Output,
+    fraction: float,
+) -> Sum:
+    rows = site_part(site, plan, TRAIN)
+    order = site.rng.permutation(len(rows))
+    # Long enough for the fraction, and to reach twice the smallest group of people.
+    firsts = np.sort(np.unique(rows.persons[order], return_index=True)[1])
+    sample = rows[order[: max(round(fraction * len(rows)), firsts[: 2 * site.policy.min_group][-1] + 1)]]
+    function = site_model(site, plan.columns, architecture, weights).function(output)
+    seed = int(site.rng.integers(2**32))
+    values = shapley_values(function, sample.x, Background(points, shares), plan.columns.owners, ROUGH, seed).values
+    scale = plan.columns.target.numeric.scale if plan.columns.target.numeric else 1.0
+    return Sum({"total": np.abs(values).mean(axis=(0, 2)) * len(rows) / scale, "rows": len(rows)}, sample.people)

@@ -1,0 +1,37 @@
+"""Progress in a terminal. Text from users' files is never taken for markup."""
+
+from rich.console import Console
+from rich.progress import BarColumn, TextColumn
+from rich.progress import Progress as Bars
+
+from fedlens.progress import Event
+
+
+class Display:
+    """Rounds move a bar in a terminal, and are printed as lines anywhere else."""
+
+    def __init__(self) -> None:
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._bar: Bars | None = None
+
+    def show(self, event: Event) -> None:
+        if event["kind"] == "round" and self._console.is_terminal:
+            if self._bar is None:
+                self._bar = Bars(
+                    TextColumn(" "), BarColumn(24), TextColumn("{task.description}"), console=self._console
+                )
+                self._bar.add_task("")
+                self._bar.start()
+            self._bar.update(
+                self._bar.task_ids[0], description=event["text"], completed=event["round"], total=event["rounds"]
+            )
+        elif event["kind"] == "stage":
+            self.close()
+            self._console.print(event["text"], style="bold")
+        else:
+            self._console.print("  " + event["text"])
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+            self._bar = None

@@ -1,0 +1,124 @@
+"""`fedlens run`: a job on this machine, through NVFLARE's simulator or in process."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from fedlens.cli.display import Display
+from fedlens.cli.own_network import import_network
+from fedlens.cli.sites import SiteOptions
+from fedlens.errors import FedlensError
+from fedlens.explain.shapley import shapley_values
+from fedlens.federation.federation import Federation
+from fedlens.federation.in_process import InProcess
+from fedlens.federation.site_config import SiteConfig
+from fedlens.methods.base import Cut, Inputs, Method, Parts
+from fedlens.methods.running import closing_words, run_method
+from fedlens.progress import Event, Progress
+from fedlens.storage.journal import FileJournal
+from fedlens.storage.result_folder import SUMMARY, read_result, write_result
+
+
+@dataclass(frozen=True)
+class Simulation:
+    method: Method[Any]
+    chosen: Mapping[str, Any]
+    sites: SiteOptions
+    inputs: Inputs = field(default_factory=Inputs)
+    network: str | None = None
+    code: Sequence[Path] = ()
+
+
+def run_simulation(
+    simulation: Simulation, out: Path, *, in_process: bool = False, resume: bool = False, overwrite: bool = False
+) -> None:
+    with closing(Display()) as display:
+        simulate(simulation, out, display.show, in_process=in_process, resume=resume, overwrite=overwrite)
+    print("\n".join(closing_words(read_result(out)[0], out)))
+
+
+def simulate(
+    simulation: Simulation,
+    out: Path,
+    show: Callable[[Event], None] = lambda _event: None,
+    *,
+    in_process: bool = False,
+    resume: bool = False,
+    overwrite: bool = False,
+) -> None:
+    method, options = simulation.method, simulation.sites
+    settings = method.configured(simulation.chosen)
+    network = import_network(simulation.network, simulation.code)
+    inputs = Inputs(*(_existing(path) for path in vars(simulation.inputs).values()))
+    _check_out(out, overwrite)
+    out = out.resolve()
+    state = out.with_name(out.name + ".run")
+    with tempfile.TemporaryDirectory(prefix="fedlens-") as temporary:
+        scratch, files = Path(temporary), options.own_files()
+        if options.data:
+            cut = Cut(options.data, options.numbered, options.split or "iid", scratch)
+            files, inputs = method.split(settings, cut, inputs)
+        configs = options.configs(files or None, settings.dataset, state / "sites")
+        state.mkdir(parents=True, exist_ok=True)
+        if not resume:
+            shutil.rmtree(state / "journal", ignore_errors=True)
+        try:
+            if in_process:
+                with closing(FileJournal(state / "journal", resume)) as journal:
+                    transport = InProcess(configs, network)
+                    federation = Federation(transport, list(configs), journal, Progress(show), settings.federation)
+                    parts = Parts(method.aggregator(settings), shapley_values, network)
+                    run_method(method, settings, federation, parts, inputs, lambda result: write_result(out, result))
+            else:
+                _through_nvflare(replace(simulation, inputs=inputs), configs, out, state, scratch, resume, show)
+        except FedlensError as error:
+            raise FedlensError(f"{error}{_site_detail(configs.get(getattr(error, 'site', '')))}") from None
+
+
+def _through_nvflare(
+    simulation: Simulation,
+    configs: Mapping[str, SiteConfig],
+    out: Path,
+    state: Path,
+    scratch: Path,
+    resume: bool,
+    show: Callable[[Event], None],
+) -> None:
+    from fedlens.cli import simulator
+    from fedlens.flare.job import JobFolder
+    from fedlens.flare.persistor import ServerConfig
+
+    show({"kind": "stage", "text": f"Starting NVFLARE's simulator with {len(configs)} sites"})
+    component = {"path": simulation.network} if simulation.network else None
+    job = JobFolder(
+        simulation.method.name, simulation.chosen, network=component, code=simulation.code, inputs=simulation.inputs
+    )
+    server = ServerConfig(journal=state / "journal", result=out, test=simulation.inputs.test, must_resume=resume)
+    simulator.simulate(job, configs, server, scratch, state / "simulator.log", show)
+
+
+def _existing(path: Path | None) -> Path | None:
+    if path and not path.exists():
+        raise FedlensError(f"There is no file {path}. Check the path.")
+    return path and path.resolve()
+
+
+def _check_out(out: Path, overwrite: bool) -> None:
+    if (out / SUMMARY).exists():
+        if not overwrite:
+            raise FedlensError(f"{out} already holds a result. Choose another --out, or pass --overwrite.")
+    elif out.exists() and (out.is_file() or any(out.iterdir())):
+        raise FedlensError(f"{out} exists and is not a result folder. Choose another --out.")
+
+
+def _site_detail(config: SiteConfig | None) -> str:
+    """In a simulation the sites' files are the user's own, so what a site kept from the server can be shown."""
+    if config is None or not (log := config.state / "errors.log").exists():
+        return ""
+    entry = json.loads(log.read_text("utf-8").splitlines()[-1])
+    return "" if entry["detail"].startswith("This site ") else f"\nAt the site ({log}): {entry['detail']}"

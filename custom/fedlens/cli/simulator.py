@@ -1,0 +1,89 @@
+"""Running NVFLARE's simulator as a child process, and following its progress."""
+
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from fedlens.errors import FedlensError
+from fedlens.federation.site_config import SiteConfig
+from fedlens.files import write_folder
+from fedlens.flare.job import EVENTS_FILE, JobFolder
+from fedlens.flare.persistor import SERVER_CONFIG_FILE, ServerConfig
+from fedlens.progress import Event
+
+
+class SimulatedFailure(FedlensError):
+    def __init__(self, event: Event) -> None:
+        super().__init__(event["text"])
+        self.site = event["site"]
+
+
+def simulate(
+    job: JobFolder,
+    sites: Mapping[str, SiteConfig],
+    server: ServerConfig,
+    scratch: Path,
+    log: Path,
+    show: Callable[[Event], None],
+) -> None:
+    write_folder(scratch / "job", job.files())
+    local = {f"fedlens.{name}.json": config.model_dump_json().encode() for name, config in sites.items()}
+    write_folder(scratch / "workspace" / "local", local | {SERVER_CONFIG_FILE: server.model_dump_json().encode()})
+    command = [sys.executable, "-m", "nvflare.cli", "simulator", "job", "-w", "workspace"]
+    with log.open("wb") as output:
+        process = psutil.Popen(
+            [*command, "-c", ",".join(sites), "-t", str(len(sites))],
+            cwd=scratch,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+    family: set[psutil.Process] = {process}
+    try:
+        for event in _follow(scratch / "workspace" / "server" / "simulate_job" / EVENTS_FILE, process, family):
+            if event["kind"] == "error":
+                raise SimulatedFailure(event)
+            if event["kind"] == "done":
+                return
+            show(event)
+        raise FedlensError(f"The server stopped before the job's end. See {log}, then continue with --resume.")
+    finally:
+        # All is on disk by now, so there is no need to sit through the simulator's slow farewell.
+        _end(process, family)
+
+
+def _follow(events: Path, process: psutil.Popen, family: set[psutil.Process]) -> Iterator[Event]:
+    position, running = 0, True
+    while running:
+        time.sleep(0.1)
+        running = process.poll() is None
+        if events.exists():
+            with events.open("rb") as file:
+                file.seek(position)
+                lines = [line for line in file if line.endswith(b"\n")]
+            position += sum(map(len, lines))
+            for event in map(json.loads, lines):
+                if event["kind"] == "stage":
+                    _adopt(process, family)
+                yield event
+
+
+def _adopt(process: psutil.Process, family: set[psutil.Process]) -> None:
+    """Sites have sessions of their own, so they must be noted while their parent lives."""
+    with suppress(psutil.Error):
+        family.update(process.children(recursive=True))
+
+
+def _end(process: psutil.Popen, family: set[psutil.Process]) -> None:
+    _adopt(process, family)
+    for member in family:
+        with suppress(psutil.Error):
+            member.kill()
+    process.wait()

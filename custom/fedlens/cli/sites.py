@@ -1,0 +1,63 @@
+"""The simulated sites of `fedlens run`: their files and their configs."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedlens.config import assignment, merged, validated
+from fedlens.data.splitting import Split
+from fedlens.errors import FedlensError
+from fedlens.federation.site_config import Dataset, SiteConfig, simulated_policy
+from fedlens.privacy.policy import Policy
+
+
+@dataclass(frozen=True)
+class SiteOptions:
+    data: Path | None = None
+    count: int | None = None
+    split: Split | None = None
+    named: Sequence[str] = ()
+    policy: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if self.named and (self.data or self.count or self.split):
+            raise FedlensError("Give either --data with --sites and --split, or --site for each site, not both.")
+        if self.split and not self.data:
+            raise FedlensError("--split divides the file given with --data.")
+
+    @property
+    def numbered(self) -> list[str]:
+        return [f"site-{number}" for number in range(1, (self.count or 2) + 1)]
+
+    def own_files(self) -> dict[str, Path]:
+        files: dict[str, Path] = {}
+        for text in self.named:
+            name, _, path = text.partition("=")
+            if not path:
+                raise FedlensError(f"--site is written NAME=PATH, but got '{text}'.")
+            if check_site_name(name) in files:
+                raise FedlensError(f"Two sites are called '{name}'.")
+            files[name] = Path(path).expanduser().resolve()
+            if not files[name].exists():
+                raise FedlensError(f"Site '{name}' has no file {path}. Check the path.")
+        return files
+
+    def configs(self, files: dict[str, Path] | None, dataset: str, state: Path) -> dict[str, SiteConfig]:
+        """Without `files` the sites hold demo data. Sites cut from one table publish their figures."""
+        values = {"site_figures": not self.named}
+        for text in self.policy:
+            values = merged(values, assignment(Policy, text))
+        policy = simulated_policy(validated(Policy, values))
+        return {
+            name: SiteConfig(
+                datasets={dataset: Dataset(path=files[name])} if files else {}, policy=policy, state=state / name
+            )
+            for name in files or self.numbered
+        }
+
+
+def check_site_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]*", name) or name in ("server", "local", "startup", "pool_stats"):
+        raise FedlensError(f"NVFLARE cannot call a site '{name}'. Use letters, digits, - and _, and not 'server'.")
+    return name

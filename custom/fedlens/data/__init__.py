@@ -1,0 +1,1 @@
+"""From a site's file to the network's inputs."""

@@ -1,0 +1,84 @@
+"""Agreeing on categories and classes. A site names only the labels that enough of its people share."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+
+from fedlens.arrays import Array
+from fedlens.data.cells import label_key, spelling
+from fedlens.data.schema import Target
+from fedlens.data.settings import RULE, Task
+from fedlens.data.site_rows import Source, site_persons, site_table
+from fedlens.errors import FedlensError, quoted, suggestion
+from fedlens.federation.answers import Labels
+from fedlens.federation.site import Site
+from fedlens.federation.steps import step
+
+MAX_CATEGORIES = 1000
+MAX_CLASSES = 100
+_POSITIVE = ("1", "true", "yes")
+
+
+@step("the categories and classes that at least the smallest group of this site's people share")
+def common_labels(site: Site, *, source: Source, columns: list[str]) -> Labels:
+    table, persons = site_table(site, source), site_persons(site, source)
+    counts = {}
+    for name in columns:
+        labels = table.labels(name)
+        pairs = pd.DataFrame({"person": persons, "label": labels.codes})[labels.codes >= 0]
+        # Under differential privacy a person has one vote in each column.
+        votes = pairs.drop_duplicates("person" if site.promise else None)["label"].value_counts()
+        counts[name] = {labels.names[code]: float(count) for code, count in zip(votes.index, votes, strict=True)}
+    return Labels(counts, people=len(np.unique(persons)))
+
+
+def united(named: Mapping[str, Mapping[str, Sequence[str]]], column: str) -> tuple[str, ...]:
+    """The labels that any site named, once each, with numbers in numeric order."""
+    spellings: dict[str, str] = {}
+    for label in sorted(label for answer in named.values() for label in answer[column]):
+        spellings.setdefault(label_key(label), label)
+    ordered = [spellings[label] for label in sorted(spellings)]
+    try:
+        return tuple(sorted(ordered, key=float))
+    except ValueError:
+        return tuple(ordered)
+
+
+def class_target(name: str, labels: Sequence[str], positive: Sequence[str], task: Task | None) -> Target:
+    """The target of a classification, before `positive_last` has put a binary one's classes in order."""
+    if positive:
+        if task not in (None, "binary"):
+            raise FedlensError(f"data.positive makes the task binary, but task is set to {task}. Remove one of them.")
+        if RULE.fullmatch(positive[0]):
+            return Target(
+                name=name, task="binary", classes=(f"not {positive[0]}", positive[0]), positive=(positive[0],)
+            )
+        known = {label_key(label): label for label in labels}
+        shown = " or ".join(known.get(label_key(label), spelling(label)) for label in positive)
+        rest = [label for label in labels if label_key(label) not in map(label_key, positive)]
+        classes = (rest[0] if len(rest) == 1 else f"not {shown}", shown)
+        return Target(name=name, task="binary", classes=classes, positive=tuple(positive))
+    if len(labels) < 2:
+        raise FedlensError(
+            f"The target '{name}' has {len(labels)} class that enough rows of one site share, and two are needed. "
+            "Name a rare positive class with data.positive, or set task=regression."
+        )
+    if len(labels) > MAX_CLASSES:
+        raise FedlensError(f"The target '{name}' has {len(labels)} classes, and the limit is {MAX_CLASSES}.")
+    if task == "binary" and len(labels) > 2:
+        raise FedlensError(f"The target '{name}' has the classes {quoted(labels)}. Choose with data.positive.")
+    return Target(name=name, task=task or ("binary" if len(labels) == 2 else "multiclass"), classes=tuple(labels))
+
+
+def positive_last(target: Target, counts: Array, labels: Sequence[str]) -> Target:
+    """The positive class is the one that the user named, else 1, true or yes, else the rarer."""
+    if target.positive and counts.min() == 0:
+        hint = suggestion(target.positive[0], labels)
+        share = "no row" if counts[1] == 0 else "every row"
+        raise FedlensError(f"data.positive is {quoted(target.positive)}, which {share} of '{target.name}' is.{hint}")
+    if target.task != "binary" or target.positive:
+        return target
+    first, second = (label_key(label) in _POSITIVE for label in target.classes)
+    swap = first if first != second else counts[0] < counts[1]
+    return target.model_copy(update={"classes": target.classes[::-1]}) if swap else target

@@ -1,0 +1,92 @@
+"""What a cell means: a number, a label, or nothing. Cells may be text, or typed as in Parquet and DataFrames."""
+
+import re
+import unicodedata
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from fedlens.arrays import Array
+
+MISSING = ["", "?", "na", "n/a", "nan", "null", "#n/a", "<na>", "nat", "\\n"]
+# These are labels in their own right in a column of text, as "none" is for a medication.
+NO_NUMBER = ["none", "-", "--", "–", "—", ".", "n.a.", "#div/0!", "#value!", "#num!", "inf", "-inf", "+inf"]
+_NUMBER = r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?"
+_WHOLE = re.compile(r"[-+]?[0-9]+")
+DATE = r"(\d{4}[-/.]\d{1,2}[-/.]\d{1,2}|\d{1,2}[-/. ](\d{1,2}|[A-Za-z]{3,9})[-/. ]\d{2,4}|[A-Za-z]{3,9} \d+, \d{4}).*"
+
+
+def key(text: object) -> str:
+    """The form in which names and labels are compared: letter case and spacing do not count."""
+    return " ".join(unicodedata.normalize("NFKC", str(text)).casefold().split())
+
+
+def name_key(name: object) -> str:
+    return key(str(name).replace("_", " "))
+
+
+def spelling(cell: object) -> str:
+    """A label as it is shown. Numbers have one spelling, so that 1, 1.0 and 01 are one label."""
+    text = " ".join(unicodedata.normalize("NFC", str(cell)).split())
+    if _WHOLE.fullmatch(text) and len(text) < 100:
+        return str(int(text))
+    return f"{float(text) + 0.0:.15g}" if re.fullmatch(_NUMBER, text) else text
+
+
+def label_key(cell: object) -> str:
+    return key(spelling(cell))
+
+
+@dataclass(frozen=True)
+class Numbers:
+    values: Array  # float64, NaN where a cell is missing or is text
+    text: Array  # True where a cell is text that is no number and no code for a missing one
+
+
+def numbers(column: pd.Series, missing: Collection[str] = ()) -> Numbers:
+    codes = [label_key(code) for code in missing]
+    text = np.zeros(len(column), bool)
+    if pd.api.types.is_numeric_dtype(column):
+        values = column.to_numpy(np.float64, na_value=np.nan, copy=True)
+    else:
+        cells = column.astype("str").fillna("").str.strip()
+        values = _parsed(cells)
+        if (rest := np.isnan(values)).any():
+            values[rest] = _dressed(cells[rest])
+            text[rest] = np.isnan(values[rest]) & ~cells[rest].str.lower().isin([*MISSING, *NO_NUMBER, *codes])
+    numeric_codes = [float(code) for code in codes if re.fullmatch(_NUMBER, code)]
+    values[np.isinf(values) | np.isin(values, numeric_codes)] = np.nan
+    return Numbers(values, text)
+
+
+def _parsed(cells: pd.Series) -> Array:
+    parsed = cells.where(cells.str.fullmatch(_NUMBER)).str.removeprefix("+").astype("float64[pyarrow]")
+    return parsed.to_numpy(np.float64, na_value=np.nan, copy=True)
+
+
+def _dressed(cells: pd.Series) -> Array:
+    """Numbers as spreadsheets show them: $12, 12 €, 12%, −12 and (12)."""
+    bare = cells.str.replace("[$€£¥%]", "", regex=True).str.replace("−", "-").str.strip()
+    bare = bare.str.replace(r"^\(([0-9.]+)\)$", r"-\1", regex=True)
+    return np.asarray(_parsed(bare) / np.where(cells.str.endswith("%"), 100, 1))
+
+
+@dataclass(frozen=True)
+class Labels:
+    codes: Array  # each row's position in `names`, or -1 where the cell is missing
+    names: list[str]
+
+    def mapped(self, by_name: Array, if_missing: float) -> Array:
+        """Spread one value for each name over the rows."""
+        spread: Array = np.append(by_name, np.asarray(if_missing, by_name.dtype))[self.codes]
+        return spread
+
+
+def labels(column: pd.Series, missing: Collection[str] = ()) -> Labels:
+    absent = {*MISSING, *map(label_key, missing)}
+    codes, cells = pd.factorize(column)
+    spelled = pd.Series([None if label_key(cell) in absent else spelling(cell) for cell in cells], dtype=object)
+    merged, names = pd.factorize(spelled)
+    return Labels(np.append(merged, -1)[codes], list(names))

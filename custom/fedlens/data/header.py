@@ -1,0 +1,78 @@
+"""The first agreement: which columns there are, and which of them the settings mean."""
+
+from dataclasses import dataclass
+
+from fedlens.data import demo
+from fedlens.data.cells import name_key
+from fedlens.data.settings import DataSettings
+from fedlens.data.site_rows import Source, site_persons, site_table
+from fedlens.data.table import find, is_unnamed
+from fedlens.errors import FedlensError, Refusal, SiteFailure, suggestion
+from fedlens.federation.answers import Header
+from fedlens.federation.federation import Federation
+from fedlens.federation.site import Site
+from fedlens.federation.steps import step
+
+
+@dataclass(frozen=True)
+class Columns:
+    source: Source
+    candidates: list[str]  # every column that could be a feature, spelled as at the first site
+    types: dict[str, str]  # those that the settings declare
+    set_aside: dict[str, str]  # name to reason
+
+
+@step("the names of the file's columns")
+def column_names(site: Site, *, source: Source) -> Header:
+    table = site_table(site, source)
+    if find(source.target, table.names) is None:
+        detail = f"There is no column '{source.target}'.{suggestion(source.target, table.names)}"
+        raise Refusal("no_target", source.target, detail)
+    group = source.group and (find(source.group, table.names) or source.group)
+    if len(set(site_persons(site, source.model_copy(update={"group": group})))) < site.policy.min_group:
+        raise Refusal("too_few_rows")
+    return Header(table.names)
+
+
+def source_of(federation: Federation, data: DataSettings) -> Source:
+    target = data.target or (demo.TARGET if federation.demo else None)
+    if target is None:
+        raise FedlensError("The job names no target. Set data.target to the column to predict.")
+    return Source(reading=data.reading, target=target, group=data.group)
+
+
+def agree_on_columns(federation: Federation, data: DataSettings) -> Columns:
+    source = source_of(federation, data)
+    headers = {site: answer["names"] for site, answer in federation.each(column_names(source=source)).items()}
+    spellings: dict[str, str] = {}
+    for header in headers.values():
+        for name in header:
+            spellings.setdefault(name_key(name), name)
+    names = list(spellings.values())
+
+    def meant(name: str, setting: str) -> str:
+        if found := find(name, names):
+            return found
+        raise FedlensError(f"Setting {setting} names '{name}', but no site has that column.{suggestion(name, names)}")
+
+    target, group = meant(source.target, "data.target"), data.group and meant(data.group, "data.group")
+    for name in data.missing.keys() - {"*"}:
+        meant(name, "data.missing")
+    set_aside = {meant(name, "data.drop"): "left out by data.drop" for name in data.drop}
+    if target in set_aside or target == group:
+        raise FedlensError(f"The target '{target}' cannot also be in data.drop or be data.group.")
+    if group:
+        set_aside[group] = "tells whose rows are whose"
+    for site, header in headers.items():
+        present = set(map(name_key, header))
+        for name in names:
+            if name_key(name) not in present and name not in set_aside:
+                if not is_unnamed(name) or all(map(is_unnamed, header)):
+                    raise SiteFailure(site, "no_column", name)
+                set_aside[name] = "has no name, and is not at every site"
+    candidates = [name for name in names if name != target and name not in set_aside]
+    types = {meant(name, "data.types"): str(kind) for name, kind in data.types.items()}
+    reading = data.reading
+    if all(map(is_unnamed, names)) and len(set(map(len, headers.values()))) == 1:
+        reading = reading.model_copy(update={"names": tuple(names)})  # so that a later file may lack the target
+    return Columns(Source(reading=reading, target=target, group=group), candidates, types, set_aside)

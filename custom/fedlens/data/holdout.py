@@ -1,0 +1,68 @@
+"""Which rows train, which choose the best round, and which score it: decided by a hash, row by row."""
+
+import numpy as np
+import pandas as pd
+
+from fedlens.arrays import Array, seeded
+from fedlens.config import Section
+from fedlens.data.cells import label_key, name_key
+from fedlens.data.table import Table
+
+TRAIN, VALIDATION, TEST = 0, 1, 2
+
+
+class Holdout(Section):
+    """Duplicates and one person's rows stay together, and an added row moves no other.
+
+    In a `coarse` table, whose columns allow fewer combinations than it has rows, equal rows are different people.
+    There each further copy of a row is hashed anew.
+    """
+
+    seed: int
+    validation: float
+    test: float
+    numeric: tuple[str, ...]
+    categorical: tuple[str, ...]
+    group: str | None = None
+    coarse: bool = False
+
+    def parts(self, table: Table) -> Array:
+        """TRAIN, VALIDATION or TEST for each row."""
+        hashes = self._content(table)
+        if self.coarse:
+            hashes = _mixed(hashes, pd.Series(hashes).groupby(hashes).cumcount().to_numpy(np.uint64))
+        if self.group:
+            person = _label_hashes(table, self.group)
+            hashes = np.where(person == 0, hashes, person)
+        salt = seeded("holdout", self.seed).integers(2**64, dtype=np.uint64)
+        draw = _mixed(hashes, np.full(len(table), salt)) / 2.0**64
+        return np.where(draw < self.test, TEST, np.where(draw >= 1 - self.validation, VALIDATION, TRAIN))
+
+    def _content(self, table: Table) -> Array:
+        hashes = np.zeros(len(table), np.uint64)
+        for name in sorted([*self.numeric, *self.categorical], key=name_key):
+            if name in self.numeric:
+                # Single precision, so that the digits lost by saving a file in another format move no row.
+                with np.errstate(over="ignore"):
+                    values = table.numbers(name, lenient=True).astype(np.float32) + np.float32(0)
+                hashes = _mixed(hashes, np.where(np.isnan(values), 2**32, values.view(np.uint32).astype(np.uint64)))
+            else:
+                hashes = _mixed(hashes, _label_hashes(table, name))
+        return hashes
+
+
+def persons(table: Table, group: str | None) -> Array:
+    """A number for each row's person. A row without one is a person of its own."""
+    if group is None:
+        return np.arange(len(table))
+    hashes = _label_hashes(table, group)
+    return np.where(hashes == 0, len(table) + np.arange(len(table)), pd.factorize(hashes)[0])
+
+
+def _label_hashes(table: Table, name: str) -> Array:
+    labels = table.labels(name)
+    return labels.mapped(pd.util.hash_array(np.array([label_key(label) for label in labels.names], object)), 0)
+
+
+def _mixed(hashes: Array, values: Array) -> Array:
+    return pd.util.hash_array(hashes + pd.util.hash_array(values.astype(np.uint64) + np.uint64(1)))

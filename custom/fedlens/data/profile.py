@@ -1,0 +1,76 @@
+"""What each column looks like at one site: the evidence from which the sites agree on types."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from fedlens.arrays import Array
+from fedlens.data.cells import DATE, key
+from fedlens.data.table import Table
+
+FEW_VALUES = 10
+"""A numeric target with no more distinct whole values than this is taken for classes."""
+
+_ID_WORDS = {"id", "ids", "identifier", "uuid", "guid", "mrn", "ssn", "iban", "pid", "uid"}
+_PERSONS = "patient|person|subject|participant|customer|client|user|member|account|employee|student|case|record"
+_PERSON_ID = re.compile(rf"({_PERSONS}) ?(id|no|nr|nbr|num|number|key|code|ref|#)|mrn|ssn|iban|pid|uid")
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Counts and votes, each of which adds up over sites."""
+
+    present: int  # cells that are not missing
+    sites: int  # 1
+    numeric: int  # 1 if most cells are numbers
+    dates: int  # 1 if most cells are dates
+    identifier: int  # 1 if the column looks like one
+    repeats: int  # 1 if one value stands in rows that otherwise differ
+    many_valued: int  # 1 if there are more than FEW_VALUES values, or several fractions
+    distinct: int
+
+
+def words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+|#", key(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)))
+
+
+def named_as_identifier(name: str) -> bool:
+    parts = words(name)
+    return bool(parts) and (parts[0] in _ID_WORDS or parts[-1] in _ID_WORDS or _names_person(name))
+
+
+def _names_person(name: str) -> bool:
+    return bool(_PERSON_ID.fullmatch(" ".join(words(name)[-2:])))
+
+
+def profile(table: Table, name: str, distinct_rows: Array) -> tuple[Profile, Array]:
+    """The column's profile, and which rows have a value. `distinct_rows` marks one copy of each duplicated row."""
+    parsed = table.parse(name)
+    numeric = np.isfinite(parsed.values).sum() > parsed.text.sum()
+    if numeric:
+        present, values, dates = np.isfinite(parsed.values), parsed.values, False
+    else:
+        labels = table.labels(name)
+        present, values = labels.codes >= 0, labels.codes
+        dates = bool(labels.names) and pd.Series(labels.names).str.fullmatch(DATE).mean() > 0.5
+    seen = values[present & distinct_rows]
+    unique = np.unique(seen)
+    whole = bool(np.all(unique == np.round(unique)))
+    person = _names_person(name) or (re.fullmatch(_PERSONS, key(name)) is not None and len(unique) > FEW_VALUES)
+    # A short list of codes, such as admission_type_id, is a category in spite of its name.
+    named = person or (named_as_identifier(name) and len(unique) > min(30, len(seen) / 4))
+    identifier = whole and (named or (bool(numeric) and _serial(unique, len(seen))))
+    many = len(unique) > FEW_VALUES or (len(unique) > 2 and not whole)
+    facts = (present.sum(), 1, numeric, dates, identifier, len(unique) < len(seen), many, len(unique))
+    return Profile(*map(int, facts)), present
+
+
+def _serial(unique: Array, cells: int) -> bool:
+    """Whole numbers that never repeat, though chance would repeat them, or that are long and all equally so."""
+    if len(unique) < cells or cells < 20:
+        return False
+    chance_repeats = cells**2 / (2 * (unique[-1] - unique[0] + 1))
+    long = unique[0] >= 1e7 and len(f"{unique[0]:.0f}") == len(f"{unique[-1]:.0f}")
+    return bool(chance_repeats >= 10 or long)

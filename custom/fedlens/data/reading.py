@@ -1,0 +1,149 @@
+"""The one reader of tables: CSV and other delimited text, gzip, workbooks and Parquet."""
+
+import gzip
+import zlib
+from collections import Counter
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import charset_normalizer
+import numpy as np
+import pandas as pd
+
+from fedlens.data import cells, delimited
+from fedlens.data.settings import Reading
+from fedlens.data.table import Table, is_unnamed, unnamed
+from fedlens.errors import FedlensError, Refusal, suggestion
+
+MAX_COLUMNS = 2000
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods"}
+
+
+def read_table(path: Path, reading: Reading, expected: Collection[str] = (), optional: str | None = None) -> Table:
+    """Read `path`. The header is the row that holds the `expected` names; `optional` may be absent from data.names."""
+    try:
+        frame, separator = _read(path, reading, expected, optional)
+        frame = frame.apply(lambda column: column.str.strip() if pd.api.types.is_string_dtype(column) else column)
+        frame = frame[~(frame.isna() | frame.eq("")).all(axis=1)].reset_index(drop=True)
+        if frame.empty:
+            raise FedlensError("it has no rows")
+        if separator:
+            frame = delimited.with_plain_numbers(frame, reading.decimal, separator)
+        return Table(frame, reading.missing)
+    except Refusal as refusal:
+        raise Refusal(refusal.code, refusal.subject, f"{path}: {refusal}") from None
+    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
+        raise Refusal("no_file", detail=f"Cannot open {path}: {error.strerror}.") from None
+    except (FedlensError, ValueError, OSError, EOFError, zlib.error) as error:
+        raise Refusal("unreadable", detail=f"Cannot read {path} as a table: {str(error).rstrip('.')}.") from None
+
+
+def _read(path: Path, reading: Reading, expected: Collection[str], optional: str | None) -> tuple[pd.DataFrame, str]:
+    suffix = path.suffix.lower()
+    if suffix in (".parquet", ".pq"):
+        frame = pd.read_parquet(path)
+        frame = frame.reset_index() if any(frame.index.names) else frame
+        return _named(frame, [str(name) for name in frame.columns]), ""
+    if suffix in _WORKBOOKS:
+        frame, separator = _sheet(path, expected), ""
+        rows = frame.head(delimited.SAMPLE_ROWS).to_numpy().tolist()
+        header = _header_row(rows, reading, expected)
+        frame = frame.iloc[0 if header is None else header + 1 :]
+    else:
+        text = _text(gzip.decompress(path.read_bytes()) if suffix == ".gz" else path.read_bytes(), reading)
+        separator, sampled = delimited.sample(text)
+        rows = [row for row, _ in sampled]
+        header = _header_row(rows, reading, expected)
+        start, body = (0, rows) if header is None else (sampled[header][1], rows[header + 1 :])
+        if not body:
+            raise FedlensError("it has no rows")
+        width = Counter(map(len, body)).most_common(1)[0][0]
+        _check_width(width)
+        frame = delimited.grid(text[start:], separator, width, text.count("\n", 0, start))
+    names = _given_names(frame, reading, optional) if header is None else rows[header]
+    return _named(frame, names), separator
+
+
+def _text(content: bytes, reading: Reading) -> str:
+    encodings = [reading.encoding] if reading.encoding else _ENCODINGS
+    decoded = charset_normalizer.from_bytes(content, cp_isolation=encodings, threshold=1.0).best()
+    if decoded is None or "\0" in (text := str(decoded)):
+        raise FedlensError("it is not text in a known encoding. Save it as UTF-8, or set data.encoding")
+    return text
+
+
+def _sheet(path: Path, expected: Collection[str]) -> pd.DataFrame:
+    from python_calamine import CalamineError
+
+    try:
+        book = pd.read_excel(path, sheet_name=None, header=None, dtype=str, na_filter=False, engine="calamine")
+    except CalamineError as error:
+        raise FedlensError(f"it is no workbook ({error})") from None
+    sheets = {name: sheet[sheet.ne("").any(axis=1)] for name, sheet in book.items() if sheet.size}
+    wanted = set(map(cells.name_key, expected))
+    matching = {
+        name: sheet
+        for name, sheet in sheets.items()
+        if len(sheet.columns) > 1
+        and wanted & set(map(cells.name_key, sheet.head(delimited.SAMPLE_ROWS).to_numpy().flat))
+    }
+    if len(matching or sheets) != 1:
+        raise FedlensError(f"{len(matching or sheets)} of its sheets could be the table. Save that sheet by itself")
+    return next(iter((matching or sheets).values()))
+
+
+def _header_row(rows: Sequence[Sequence[str]], reading: Reading, expected: Collection[str]) -> int | None:
+    """Which of the first rows is the header. Column names leave the site, so a row of data must never pass for it."""
+    wanted = {cells.name_key(name) for name in [*expected, *reading.names] if not name.isdigit()}
+    keys = [[cells.name_key(cell) for cell in row] for row in rows]
+    filled = [sum(map(bool, row)) for row in keys]
+    full = [number for number, count in enumerate(filled) if count > 0.5 * np.median(filled)]
+    hits = {number: len(wanted.intersection(keys[number])) for number in full}
+    if hits and max(hits.values()):
+        best = max(hits, key=lambda number: hits[number])
+        position = next(index for index, cell in enumerate(keys[best]) if cell in wanted)
+        # A wanted name that recurs down its column is a label.
+        if sum(row[position : position + 1] == [keys[best][position]] for row in keys) < 3:
+            return best
+    if full and not reading.names and _heads_numbers(rows[full[0]], rows[full[0] + 1 :]):
+        return full[0]
+    if wanted and not reading.names and not all(map(is_unnamed, wanted)):
+        name = next(iter(expected))
+        hint = suggestion(name, rows[full[0]]) if full else ""
+        detail = f"There is no header with '{name}'.{hint} For a file without a header, give the target's position."
+        raise Refusal("no_target", name, detail)
+    return None
+
+
+def _heads_numbers(first: Sequence[str], rest: Sequence[Sequence[str]]) -> bool:
+    """Whether `first` has a word above every column of numbers, of which there is at least one."""
+    frame = pd.DataFrame([first, *rest]).fillna("")
+    parsed = [cells.numbers(frame[column].str.replace(",", "")) for column in frame.columns]
+    numeric = [column for column in parsed if np.isfinite(column.values[1:]).sum() > column.text[1:].sum()]
+    return any(column.text[0] for column in numeric) and not any(np.isfinite(c.values[0]) for c in numeric)
+
+
+def _given_names(frame: pd.DataFrame, reading: Reading, optional: str | None) -> Sequence[str]:
+    names = list(reading.names)
+    used = max((index + 1 for index, (_, column) in enumerate(frame.items()) if column.ne("").any()), default=0)
+    if optional in names and frame.shape[1] == len(names) - 1:
+        return [name for name in names if name != optional]
+    if names and not used <= len(names) <= frame.shape[1]:
+        raise Refusal("wrong_names", detail=f"The file has {used} columns and data.names has {len(names)}.")
+    return names or [""] * frame.shape[1]
+
+
+def _named(frame: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
+    _check_width(len(names))
+    width = frame.shape[1]
+    surplus_cells = frame.iloc[:, len(names) :].ne("").any(axis=None)
+    if surplus_cells or any(name.strip() for name in names[width:]):
+        raise FedlensError(f"its header has {len(names)} cells and its rows have {width}")
+    frame = frame.set_axis(range(width), axis=1).reindex(columns=range(len(names)), fill_value="")
+    return frame.set_axis([" ".join(name.split()) or unnamed(index) for index, name in enumerate(names)], axis=1)
+
+
+def _check_width(columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise FedlensError(f"it has {columns:,} columns, and the limit is {MAX_COLUMNS:,}")

@@ -1,0 +1,135 @@
+"""The range, centre and scale of numeric columns, from sums and counts that tell no one's extreme value.
+
+Rough moments give a start. From there the server walks outwards only for as long as at least the smallest group
+lies beyond, and narrows that last step by bisection. It never asks how far out the remaining few are.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from fedlens.arrays import Array
+from fedlens.data.holdout import TRAIN
+from fedlens.data.schema import Numeric
+from fedlens.data.site_rows import Plan, site_parts, site_persons, site_table
+from fedlens.federation.answers import Sum
+from fedlens.federation.federation import Federation
+from fedlens.federation.site import Site
+from fedlens.federation.steps import step
+from fedlens.privacy.ring import COUNTS, MOMENTS
+
+_PRECISION = 1 / 64  # of the column's spread
+
+
+@dataclass(frozen=True)
+class _Column:
+    values: Array  # of the training rows that have one
+    lowest: Array  # each person's least value, negated and sorted
+    highest: Array  # each person's greatest value, sorted
+
+
+def _columns(site: Site, plan: Plan, names: list[str]) -> list[_Column]:
+    def prepare() -> list[_Column]:
+        table, persons = site_table(site, plan.source), site_persons(site, plan.source)
+        training, columns = site_parts(site, plan) == TRAIN, []
+        for name in names:
+            values = table.numbers(name)
+            kept = training & np.isfinite(values)
+            least = most = values = values[kept]
+            if plan.source.group:
+                by_person = pd.Series(values).groupby(persons[kept])
+                least, most = by_person.min().to_numpy(), by_person.max().to_numpy()
+            columns.append(_Column(values, np.sort(-least), np.sort(most)))
+        return columns
+
+    return site.cached("scaling", (plan, names), prepare)
+
+
+def _people(columns: list[_Column]) -> Array:
+    return np.array([len(column.highest) for column in columns])
+
+
+@step("sums and squares of each numeric column, with the site's extremes pulled in", {"moments": "columns 3"}, MOMENTS)
+def rough_moments(site: Site, *, plan: Plan, names: list[str]) -> Sum:
+    columns = _columns(site, plan, names)
+    moments = np.zeros((len(columns), 3))
+    for index, column in enumerate(columns):
+        if rank := min(site.policy.min_group, (len(column.highest) + 1) // 2):
+            values = np.clip(column.values, -column.lowest[-rank], column.highest[-rank])
+            moments[index] = len(values), values.sum(), np.square(values).sum()
+    return Sum({"moments": moments}, _people(columns))
+
+
+@step("how many people lie beyond a threshold in each numeric column", {"beyond": "columns 2"}, COUNTS)
+def people_beyond(site: Site, *, plan: Plan, names: list[str], thresholds: Array) -> Sum:
+    columns = _columns(site, plan, names)
+    beyond = [
+        [len(column.lowest) - column.lowest.searchsorted(-low), len(column.highest) - column.highest.searchsorted(high)]
+        for column, (low, high) in zip(columns, thresholds, strict=True)
+    ]
+    return Sum({"beyond": beyond}, _people(columns))
+
+
+@step("sums and squares of each numeric column within its agreed range", {"moments": "columns 4"})
+def bounded_moments(site: Site, *, plan: Plan, names: list[str], ranges: Array) -> Sum:
+    columns, moments = _columns(site, plan, names), []
+    for column, (low, high) in zip(columns, ranges, strict=True):
+        within = (np.clip(column.values, low, high) - low) / (high - low or 1)
+        moments.append([len(within), within.sum(), np.square(within).sum(), np.any(column.values % 1)])
+    return Sum({"moments": moments}, _people(columns))
+
+
+def scale_columns(federation: Federation, plan: Plan, names: list[str], rows: int) -> dict[str, Numeric]:
+    """The numeric columns among `names` that enough of the `rows` training rows fill."""
+    if not names:
+        return {}
+    count, total, squares = federation.sum(rough_moments(plan=plan, names=names))["moments"].T
+    centre, spread = _mean_and_deviation(count, total, squares)
+    spread = np.where(spread > 0, np.maximum(spread, 1e-7 * np.abs(centre)), np.maximum(np.abs(centre), 1))
+    ranges = _find_ranges(federation, plan, names, centre, spread)
+    moments = federation.sum(bounded_moments(plan=plan, names=names, ranges=ranges))["moments"]
+    mean, deviation = _mean_and_deviation(*moments.T[:3])
+    return {
+        name: Numeric(
+            name=name,
+            low=low,
+            high=high,
+            centre=low + mean[index] * (high - low),
+            scale=deviation[index] * (high - low) or 1.0,
+            whole=moments[index, 3] == 0,
+            missing=rows - count[index] >= federation.min_group,
+        )
+        for index, (name, (low, high)) in enumerate(zip(names, ranges, strict=True))
+        if count[index] >= federation.min_group
+    }
+
+
+def _mean_and_deviation(count: Array, total: Array, squares: Array) -> tuple[Array, Array]:
+    mean = total / np.maximum(count, 1)
+    return mean, np.sqrt(np.maximum(squares / np.maximum(count, 1) - mean**2, 0))
+
+
+def _find_ranges(federation: Federation, plan: Plan, names: list[str], centre: Array, spread: Array) -> Array:
+    """`(columns, 2)`: on each side, a round number close to the smallest group's innermost value."""
+    centre, spread, side = centre[:, None], spread[:, None], np.array([-1.0, 1.0])
+    inner, outer = np.zeros((len(names), 2)), np.full((len(names), 2), np.inf)  # distances, in spreads
+    while (open_ := outer - inner > _PRECISION * np.maximum(inner / 4, 1)).any():
+        probe = np.where(open_, np.where(np.isinf(outer), np.maximum(2 * inner, 2), (inner + outer) / 2), inner)
+        call = people_beyond(plan=plan, names=names, thresholds=centre + side * probe * spread)
+        enough = federation.sum(call)["beyond"] >= federation.min_group
+        inner, outer = np.where(open_ & enough, probe, inner), np.where(open_ & ~enough, probe, outer)
+    ends = np.vectorize(roundest)(centre + side * inner * spread, centre + side * outer * spread)
+    return np.sort(ends, axis=1)
+
+
+def roundest(a: float, b: float) -> float:
+    """The number with the fewest digits between `a` and `b`."""
+    low, high = sorted((float(a), float(b)))
+    slack = 1e-9 * (high - low)
+    if low - slack <= 0 <= high + slack:
+        return 0.0
+    first = -math.ceil(math.log10(max(abs(low), abs(high))))
+    candidates = (round((low + high) / 2, digits) for digits in range(first, first + 17))
+    return next((number for number in candidates if low - slack <= number <= high + slack), low)

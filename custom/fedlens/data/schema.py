@@ -1,0 +1,169 @@
+"""The columns that the sites agreed on, and how they become the network's inputs and targets."""
+
+import operator
+from functools import cached_property
+from typing import Annotated, Literal
+
+import numpy as np
+import pandas as pd
+from pydantic import Field
+
+from fedlens.arrays import Array
+from fedlens.config import Section
+from fedlens.data.cells import label_key
+from fedlens.data.settings import RULE, Reading, Task
+from fedlens.data.table import Table
+
+OTHER = "(other)"
+_COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
+
+
+class Numeric(Section):
+    """One standardised input, and a second that flags a missing cell if enough cells are `missing`.
+
+    At least the smallest group of people lies at or beyond each of `low` and `high`, so neither is anyone's extreme.
+    """
+
+    kind: Literal["numeric"] = "numeric"
+    name: str
+    low: float = 0.0
+    high: float = 0.0
+    centre: float = 0.0
+    scale: float = 1.0
+    whole: bool = False
+    missing: bool = False
+
+    @property
+    def width(self) -> int:
+        return 1 + self.missing
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """Values are clipped a whole range beyond the range, so that no outlier can dominate a sum."""
+        return 2 * self.low - self.high, 2 * self.high - self.low
+
+    def standardise(self, values: Array) -> Array:
+        return np.asarray((np.clip(values, *self.limits) - self.centre) / self.scale)
+
+    def encode(self, table: Table, lenient: bool) -> Array:
+        values = self.standardise(table.numbers(self.name, lenient=lenient))
+        return np.stack([np.nan_to_num(values), np.isnan(values)][: self.width], axis=1)
+
+    def decode(self, block: Array) -> Array:
+        values = np.clip(block[:, 0].astype(np.float64) * self.scale + self.centre, self.low, self.high)
+        decimals = 0 if self.whole else 4 - int(np.floor(np.log10(self.scale)))
+        values = np.round(values, decimals) + 0.0
+        return np.where(block[:, 1] > 0.5, np.nan, values) if self.missing else values
+
+
+class Categorical(Section):
+    """One input for each category, for the rare ones together, and for a missing cell, where enough people have it."""
+
+    kind: Literal["categorical"] = "categorical"
+    name: str
+    categories: tuple[str, ...]
+    other: bool = False
+    missing: bool = False
+
+    @property
+    def levels(self) -> list[str | None]:
+        return [*self.categories, *[OTHER] * self.other, *[None] * self.missing]
+
+    @property
+    def width(self) -> int:
+        return len(self.levels)
+
+    def codes(self, table: Table) -> Array:
+        """Each row's position among the categories; one past them for another label, two past for a missing cell."""
+        known = {label_key(category): index for index, category in enumerate(self.categories)}
+        labels = table.labels(self.name)
+        positions = np.array([known.get(label_key(name), len(known)) for name in labels.names], int)
+        return labels.mapped(positions, len(known) + 1)
+
+    def encode(self, table: Table, lenient: bool) -> Array:
+        kept = np.flatnonzero([True] * len(self.categories) + [self.other, self.missing])
+        return np.asarray(self.codes(table)[:, None] == kept)
+
+    def decode(self, block: Array) -> Array:
+        return np.asarray(np.array(self.levels, object)[block.argmax(axis=1)])
+
+
+Feature = Annotated[Numeric | Categorical, Field(discriminator="kind")]
+
+
+class Target(Section):
+    """With `positive` set, every other label is the negative class. The positive class is last in `classes`."""
+
+    name: str
+    task: Task
+    classes: tuple[str, ...] = ()
+    positive: tuple[str, ...] = ()
+    numeric: Numeric | None = None
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classes) if self.task == "multiclass" else 1
+
+    def values(self, table: Table, lenient: bool = False) -> Array:
+        """The class's position or the value, for each row: NaN where it is missing or no class."""
+        if self.task == "regression":
+            return table.numbers(self.name, lenient=lenient)
+        if self.positive and (rule := RULE.fullmatch(self.positive[0])):
+            numbers = table.numbers(self.name, lenient=lenient)
+            return np.where(np.isnan(numbers), np.nan, _COMPARISONS[rule[1]](numbers, float(rule[2])))
+        labels = table.labels(self.name)
+        if self.positive:
+            known, otherwise = dict.fromkeys(map(label_key, self.positive), 1), 0.0
+        else:
+            known, otherwise = {label_key(name): index for index, name in enumerate(self.classes)}, np.nan
+        return labels.mapped(np.array([known.get(label_key(name), otherwise) for name in labels.names], float), np.nan)
+
+
+class Schema(Section):
+    features: tuple[Feature, ...]
+    target: Target
+    reading: Reading = Reading()
+
+    @property
+    def names(self) -> list[str]:
+        return [feature.name for feature in self.features]
+
+    @cached_property
+    def owners(self) -> Array:
+        """For each of the network's inputs, the position of the feature that it encodes."""
+        return np.repeat(np.arange(len(self.features)), [feature.width for feature in self.features])
+
+    @property
+    def inputs(self) -> int:
+        return len(self.owners)
+
+    @property
+    def blocks(self) -> list[tuple[Numeric | Categorical, slice]]:
+        ends = np.cumsum([feature.width for feature in self.features])
+        return [(feature, slice(end - feature.width, end)) for feature, end in zip(self.features, ends, strict=True)]
+
+    def encode(self, table: Table, lenient: bool = False) -> Array:
+        """float32 `(rows, inputs)`."""
+        encoded = np.empty((len(table), self.inputs), np.float32)
+        for feature, block in self.blocks:
+            encoded[:, block] = feature.encode(table, lenient)
+        return encoded
+
+    def decode(self, encoded: Array) -> pd.DataFrame:
+        """The valid rows, in the user's units, that are nearest to `encoded`."""
+        return pd.DataFrame({feature.name: feature.decode(encoded[:, block]) for feature, block in self.blocks})
+
+    def table(self, rows: pd.DataFrame) -> Table:
+        return Table(rows, self.reading.missing)
+
+    def valid(self, encoded: Array) -> Array:
+        """`encoded` as it will be once it has been stored in the user's units and read again."""
+        return self.encode(self.table(self.decode(encoded)))
+
+    def box(self) -> tuple[Array, Array]:
+        """The least and the greatest value of each input in a valid row."""
+        low, high = np.zeros(self.inputs), np.ones(self.inputs)
+        for feature, block in self.blocks:
+            if isinstance(feature, Numeric):
+                low[block.start], high[block.start] = feature.standardise(np.array([feature.low, feature.high]))
+        return low, high

@@ -1,0 +1,52 @@
+"""Settings that say how tables are read and what their columns mean."""
+
+import codecs
+import re
+from typing import Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from fedlens.config import Section, Several
+
+Task = Literal["binary", "multiclass", "regression"]
+RULE = re.compile(r"(>=|<=|>|<)\s*([-+]?\d*\.?\d+(?:[eE][-+]?\d+)?)")
+
+
+class Reading(Section):
+    """What a file cannot tell about itself."""
+
+    names: Several[str] = Field((), description="The columns of a file without a header, in order.")
+    missing: dict[str, Several[str]] = Field({}, description="Further codes for a missing cell, by column; * for all.")
+    decimal: Literal["point", "comma"] | None = Field(None, description="The decimal mark, where a file is ambiguous.")
+    encoding: str | None = Field(None, description="The text encoding, if not UTF-8, UTF-16 or Windows-1252.")
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        try:
+            return name and codecs.lookup(name).name
+        except LookupError:
+            raise ValueError(f"there is no encoding called '{name}'") from None
+
+
+class DataSettings(Reading):
+    dataset: str = Field("default", description="The name that each site's own config maps to a file.")
+    target: str | None = Field(None, description="The column to predict: its name or, without a header, its position.")
+    positive: Several[str] = Field((), description="The positive class: labels, or a rule such as >0.")
+    group: str | None = Field(None, description="The column that tells which rows belong to one person.")
+    drop: Several[str] = Field((), description="Columns to leave out.")
+    types: dict[str, Literal["numeric", "categorical"]] = Field({}, description="Types that override the inferred.")
+    validation: float = Field(0.1, ge=0, lt=1, description="The share of rows that chooses the best round.")
+    test: float = Field(0.1, ge=0, lt=1, description="The share of rows that scores the model.")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.validation + self.test > 0.9:
+            raise ValueError("data.validation and data.test leave less than a tenth of the rows for training")
+        if len(self.positive) > 1 and any(RULE.fullmatch(label) for label in self.positive):
+            raise ValueError("data.positive is either one rule or a list of labels")
+        return self
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(**{name: getattr(self, name) for name in Reading.model_fields})

@@ -1,0 +1,74 @@
+"""A table whose columns are found by name, whatever their order, letter case or spacing."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+
+from fedlens.arrays import Array
+from fedlens.data import cells
+from fedlens.errors import FedlensError, Refusal, suggestion
+
+
+def unnamed(position: int) -> str:
+    return f"column {position + 1}"
+
+
+def is_unnamed(name: str) -> bool:
+    return bool(re.fullmatch(r"column \d+", name))
+
+
+def find(name: str, names: Sequence[str]) -> str | None:
+    """The one of `names` that `name` means: the same but for case and spacing, or a position from 1."""
+    wanted = cells.name_key(name)
+    match = next((candidate for candidate in names if cells.name_key(candidate) == wanted), None)
+    if match is None and name.isdecimal() and 1 <= int(name) <= len(names):
+        return names[int(name) - 1]
+    return match
+
+
+class Table:
+    def __init__(self, frame: pd.DataFrame, missing: Mapping[str, Sequence[str]]) -> None:
+        self.frame = frame.set_axis([str(name) for name in frame.columns], axis=1)
+        self.names: list[str] = list(self.frame.columns)
+        self._by_key: dict[str, str] = {}
+        for name in self.names:
+            if cells.name_key(name) in self._by_key:
+                raise FedlensError(f"Two columns are called '{name}'. Rename one of them.")
+            self._by_key[cells.name_key(name)] = name
+        self._missing = {find(name, self.names): [*missing.get("*", ()), *codes] for name, codes in missing.items()}
+        self._missing_anywhere = missing.get("*", ())
+
+    def __len__(self) -> int:
+        return len(self.frame)
+
+    def __contains__(self, name: str) -> bool:
+        return cells.name_key(name) in self._by_key
+
+    def meant(self, name: str) -> str:
+        """The table's own name for a column given by name or position."""
+        return find(name, self.names) or str(self.column(name).name)
+
+    def column(self, name: str) -> pd.Series:
+        if name not in self:
+            raise Refusal("no_column", name, f"There is no column '{name}'.{suggestion(name, self.names)}")
+        return self.frame[self._by_key[cells.name_key(name)]]
+
+    def labels(self, name: str) -> cells.Labels:
+        column = self.column(name)
+        return cells.labels(column, self._missing.get(str(column.name), self._missing_anywhere))
+
+    def parse(self, name: str) -> cells.Numbers:
+        column = self.column(name)
+        return cells.numbers(column, self._missing.get(str(column.name), self._missing_anywhere))
+
+    def numbers(self, name: str, *, lenient: bool = False) -> Array:
+        """A numeric column, NaN where missing. Text in it is an error, or if `lenient` counts as missing."""
+        parsed = self.parse(name)
+        if parsed.text.any() and not lenient:
+            row = int(np.argmax(parsed.text))
+            cell = self.column(name).iloc[row]
+            detail = f"The numeric column '{name}' has '{cell}' in row {row + 1} of the data. Correct it, or set "
+            raise Refusal("not_numeric", name, detail + f"data.missing.{name}={cell} if it means a missing value.")
+        return parsed.values

@@ -1,0 +1,77 @@
+"""Errors that users are meant to read, and the fixed sentences in which a site may report one."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class FedlensError(Exception):
+    """A failure whose message names the cause and says what to do."""
+
+
+# Only a code and a subject travel to the server. The subject is a column, setting or step that the server named.
+REASONS = {
+    "no_dataset": "has no data set called '{}'. Its administrator adds one under 'datasets' in local/fedlens.json",
+    "bad_config": "cannot read its local/fedlens.json. Its administrator should run `fedlens site` again",
+    "no_file": "cannot find or open its data file. Check the path given for this site",
+    "unreadable": "cannot read its data file as a table. Run `fedlens check` on the file at that site",
+    "ambiguous_numbers": "has numbers that read two ways, like 1,234. Set data.decimal to point or comma",
+    "no_target": "has no column '{}'. Check the target's name; for a file without a header give its position",
+    "no_column": "has no column '{}'. Add it to the file, or leave it out everywhere with data.drop",
+    "wrong_names": "has a file whose number of columns differs from data.names",
+    "not_numeric": "has text in the numeric column '{0}'. Correct it, declare it missing with data.missing.{0}=TEXT, "
+    "or set data.types.{0}=categorical",
+    "too_few_rows": "has too few usable rows to hide them in a statistic. Leave this site out or give it more rows",
+    "wrong_group": "requires data.group to name the column that tells whose rows are whose",
+    "not_finite": "computed a value that is not finite in step '{}'. If training diverged, lower "
+    "training.learning_rate",
+    "out_of_range": "computed a value outside the range of step '{}'. If training diverged, lower "
+    "training.learning_rate; otherwise rescale very large columns",
+    "wrong_shape": "computed an answer of the wrong shape in step '{}'. Check the site's result filters",
+    "unknown_step": "has no step '{}'. Install the same fedlens version as the server",
+    "no_gate": "refuses to run: fedlens.flare.gate.GateFilter must be the last result filter of every task",
+    "network": "cannot use the job's network. Its client config needs the same network component as the server's",
+    "policy": "refuses the job because of '{}' in its policy. Only its administrator can change that",
+    "no_mechanism": "refuses step '{}', which has no privacy mechanism, under differential privacy",
+    "budget": "has too little privacy budget left for this job. Lower privacy.epsilon, or ask its administrator",
+    "ledger": "cannot read its privacy ledger, so it releases nothing. Its administrator must restore the file",
+    "protocol": "received a message out of order ({}). Submit the job again",
+    "disk": "cannot write to its fedlens state folder. Free some disk space there, then resume the job",
+    "internal": "failed in step '{}'. The details are in errors.log in that site's fedlens state folder",
+}
+
+
+class Refusal(FedlensError):
+    """A failure at a site. Its text, `detail`, may quote cells and paths and so stays at the site."""
+
+    def __init__(self, code: str, subject: str = "", detail: str = "") -> None:
+        self.code, self.subject = code, subject
+        super().__init__(detail or f"This site {REASONS[code].format(subject)}.")
+
+
+class SiteFailure(FedlensError):
+    """A site's refusal as the server sees it."""
+
+    def __init__(self, site: str, code: str, subject: str) -> None:
+        self.site, self.code = site, code
+        super().__init__(f"Site '{site}' {REASONS.get(code, REASONS['internal']).format(subject)}.")
+
+
+class SitesLost(FedlensError):
+    """Sites that died, stalled or could not be reached."""
+
+    def __init__(self, sites: Iterable[str], cause: str) -> None:
+        self.sites = sorted(sites)
+        super().__init__(
+            f"Lost contact with site {quoted(self.sites)}: {cause}. Bring it back, then resume the job "
+            "(`fedlens run --resume`, or submit it again)."
+        )
+
+
+def quoted(names: Iterable[object]) -> str:
+    return ", ".join(f"'{name}'" for name in names)
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A sentence to append to a message, or nothing when no choice is near."""
+    nearest = get_close_matches(word, list(choices), n=1)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""

@@ -1,0 +1,1 @@
+"""Explainers. They know nothing of federation."""

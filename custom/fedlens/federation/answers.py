@@ -1,0 +1,62 @@
+"""The kinds of answer that a site step can give. The gate knows how to check and release each."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from fedlens.arrays import Array, Arrays
+
+
+@dataclass(frozen=True)
+class Sum:
+    """Statistics of which the server needs only the total over the sites.
+
+    `people` counts who is behind them (rows, or persons where rows are grouped): one number, or one for each
+    entry of the values' first axis. `sensitivity` bounds the Euclidean distance by which one privacy unit moves
+    all the values together; without it the step cannot run under differential privacy.
+    """
+
+    values: Mapping[str, Any]
+    people: int | Array
+    sensitivity: float | None = None
+
+
+@dataclass(frozen=True)
+class Update:
+    """A change of weights, which the site's own NVFLARE filters see in plain form before it is masked.
+
+    The server gets one weighted mean for each of `weightings`. A weighting is one factor for all parameters, or
+    one for each that broadcasts to it. Under differential privacy the factors must be public.
+    """
+
+    values: Arrays
+    people: int
+    weightings: Mapping[str, float | Mapping[str, Any]]
+    local_steps: int = 1
+    sensitivity: float | None = None
+
+
+@dataclass(frozen=True)
+class Header:
+    """The names of a file's columns."""
+
+    names: list[str]
+
+
+@dataclass(frozen=True)
+class Labels:
+    """How many people have each label, by column. Only the labels that enough people share leave, without counts."""
+
+    counts: Mapping[str, Mapping[str, float]]
+    people: int
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Figures about this site alone. They leave only where its policy says so."""
+
+    values: Mapping[str, float | None] = field(default_factory=dict)
+    people: int = 0
+
+
+Answer = Sum | Update | Header | Labels | Figures | None

@@ -1,0 +1,33 @@
+"""Sites as objects in this process: the same steps through the same gate, without NVFLARE."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fedlens.arrays import pack, unpack
+from fedlens.federation.agent import Agent
+from fedlens.federation.gate import Message
+from fedlens.federation.protocols import Means
+from fedlens.federation.site_config import SiteConfig
+
+
+class InProcess:
+    """Messages are encoded and decoded as on a wire, so the server and the sites share no object."""
+
+    def __init__(self, configs: Mapping[str, SiteConfig], network: Any = None) -> None:
+        self.agents = {name: _agent(name, config, network) for name, config in configs.items()}
+
+    def exchange(self, sites: Sequence[str], message: Message) -> dict[str, Message]:
+        sent, replies = pack(message), {}
+        for site in sites:
+            agent = self.agents[site]
+            replies[site] = unpack(pack(agent.release(agent.prepare(unpack(sent)))))
+            if "error" in replies[site]:
+                break
+        return replies
+
+    def filter_means(self, means: Means) -> Means:
+        return means
+
+
+def _agent(name: str, config: SiteConfig, network: Any) -> Agent:
+    return Agent(name, lambda: config, config.state, simulated=True, network=network)

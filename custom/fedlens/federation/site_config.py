@@ -1,0 +1,45 @@
+"""A site's own config, local/fedlens.json: its data sets, its policy and where it keeps its state."""
+
+import json
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from fedlens.config import Section, validated
+from fedlens.errors import FedlensError, Refusal
+from fedlens.privacy.policy import Policy
+
+CONFIG_FILE = "fedlens.json"
+
+
+class Dataset(Section):
+    path: Path
+    group: str | None = Field(None, description="A column that every job must name as data.group.")
+
+
+class SiteConfig(Section):
+    format: Literal[1] = 1
+    datasets: dict[str, Dataset] = Field({})
+    policy: Policy = Policy()
+    state: Path = Field(Path("../fedlens"), description="Results, logs and the privacy ledger.")
+    threads: int | None = Field(None, ge=1, description="CPU threads for computation; by default all.")
+
+
+def simulated_policy(policy: Policy) -> Policy:
+    """A simulation has all sites on one machine, so it asks for no number of sites unless told to."""
+    return policy if "min_sites" in policy.model_fields_set else policy.model_copy(update={"min_sites": 1})
+
+
+def read_site_config(path: Path) -> SiteConfig:
+    """Relative paths in the file start at its folder."""
+    try:
+        config = validated(SiteConfig, json.loads(path.read_bytes()))
+    except (OSError, ValueError, FedlensError) as error:
+        raise Refusal("bad_config", detail=f"Cannot read {path}: {error}") from None
+
+    def located(relative: Path) -> Path:
+        return (path.parent / relative.expanduser()).resolve()
+
+    datasets = {name: data.model_copy(update={"path": located(data.path)}) for name, data in config.datasets.items()}
+    return config.model_copy(update={"datasets": datasets, "state": located(config.state)})

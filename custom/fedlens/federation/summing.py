@@ -1,0 +1,60 @@
+"""The server's side of one exchange: replies checked, keys agreed, masked answers added up and opened."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+
+from fedlens.arrays import Arrays
+from fedlens.errors import FedlensError, SiteFailure, SitesLost
+from fedlens.federation.gate import Message
+from fedlens.federation.protocols import Transport
+from fedlens.privacy import ring
+from fedlens.privacy.masks import unmask
+
+
+def ask(transport: Transport, sites: Sequence[str], message: Message) -> dict[str, Message]:
+    replies = transport.exchange(sites, message)
+    for site in sorted(replies):
+        if "error" in replies[site]:
+            raise SiteFailure(site, replies[site]["error"], replies[site]["subject"])
+    return {site: replies[site] for site in sites}
+
+
+class Summer:
+    def __init__(self, transport: Transport, masked: bool) -> None:
+        self._transport, self.masked = transport, masked
+        self._keyed_for: list[str] = []
+        self._ticket = 0
+
+    def total(self, sites: list[str], message: Message, numbers: ring.Ring) -> Arrays:
+        if self.masked and sites != self._keyed_for:
+            self._agree_keys(sites)
+        self._ticket += 1
+        replies = ask(self._transport, sites, message | {"ticket": self._ticket})
+        shape = replies[sites[0]]["shape"]
+        for site, reply in replies.items():
+            if list(reply["shape"].items()) != list(shape.items()):
+                raise FedlensError(f"Sites '{sites[0]}' and '{site}' differ in the shape of step '{message['step']}'.")
+        total = reduce(ring.add, (reply["sum"] for reply in replies.values()))
+        flat = numbers.decode(unmask(total, self._seeds(sites)) if self.masked else total)
+        parts = np.split(flat, np.cumsum([math.prod(axes) for axes in shape.values()])[:-1])
+        return {name: part.reshape(axes) for (name, axes), part in zip(shape.items(), parts, strict=True)}
+
+    def _agree_keys(self, sites: list[str]) -> None:
+        self._keyed_for = []
+        keys = {site: reply["key"] for site, reply in ask(self._transport, sites, {"op": "keys"}).items()}
+        wrapped = ask(self._transport, sites[:1], {"op": "deal", "keys": keys})[sites[0]]["wrapped"]
+        ask(self._transport, sites, {"op": "join", "keys": keys, "wrapped": wrapped})
+        self._keyed_for = list(sites)
+
+    def _seeds(self, sites: list[str]) -> list[bytes]:
+        """Any one site opens a complete round, so the round counts even if some have died since replying."""
+        message = {"op": "unmask", "ticket": self._ticket, "arrived": sites}
+        for site in sites:
+            try:
+                return list(ask(self._transport, [site], message)[site]["seeds"])
+            except SitesLost:
+                continue
+        raise SitesLost(sites, "none answered")

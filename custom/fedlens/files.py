@@ -1,0 +1,59 @@
+"""Writes that are either whole or absent, also after a crash or on a full disk."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+
+def _beside(path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+
+
+def _write(path: Path, content: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def write_file(path: Path, content: bytes) -> None:
+    draft = _beside(path)
+    try:
+        _write(draft, content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_folder(path: Path, files: Mapping[str, bytes]) -> None:
+    """Write `files` as the folder `path`. One that is there gives way only at the end, and its other files stay."""
+    draft, old = _beside(path), _beside(path)
+    try:
+        for name, content in files.items():
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            _write(draft / name, content)
+        if path.exists():
+            path.rename(old)
+        draft.rename(path)
+        for entry in list(old.iterdir()) if old.exists() else ():
+            if not (path / entry.name).exists():
+                entry.rename(path / entry.name)
+        shutil.rmtree(old, ignore_errors=True)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def append_line(path: Path, line: str, *, durable: bool = False) -> None:
+    with path.open("ab", buffering=0) as file:
+        size, content = file.tell(), line.encode() + b"\n"
+        try:
+            while content:
+                content = content[file.write(content) :]
+            if durable:
+                os.fsync(file.fileno())
+        except OSError:
+            file.truncate(size)
+            raise

@@ -1,0 +1,1 @@
+"""Thin adapters that run the methods on NVFLARE. Every NVFLARE import is in this folder."""

@@ -1,0 +1,68 @@
+"""The site's executor: it hands each message to the site's agent, and its answer to the filters."""
+
+from pathlib import Path
+
+from nvflare.apis.dxo import DXO, DataKind, MetaKey
+from nvflare.apis.event_type import EventType
+from nvflare.apis.executor import Executor
+from nvflare.apis.fl_constant import FilterKey, FLContextKey, ReturnCode
+from nvflare.apis.fl_context import FLContext
+from nvflare.apis.shareable import Shareable, make_reply
+from nvflare.apis.signal import Signal
+
+import fedlens.methods  # noqa: F401 (registers the steps)
+from fedlens import hardware
+from fedlens.errors import Refusal
+from fedlens.federation.agent import Agent
+from fedlens.federation.answers import Update
+from fedlens.federation.gate import Draft, Message
+from fedlens.federation.site_config import CONFIG_FILE, SiteConfig, read_site_config, simulated_policy
+from fedlens.flare.gate import PENDING, GateFilter
+from fedlens.flare.internals import configured_filters
+from fedlens.flare.wire import NETWORK_ID, PING_TOPIC, READY, unwrap, wrap
+from fedlens.privacy.policy import Policy
+
+
+class SiteExecutor(Executor):
+    def __init__(self) -> None:
+        super().__init__()
+        self._agent: Agent
+
+    def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
+        if event_type != EventType.START_RUN:
+            return
+        name, workspace, engine = fl_ctx.get_identity_name(), fl_ctx.get_workspace(), fl_ctx.get_engine()
+        simulated = bool(fl_ctx.get_prop(FLContextKey.SIMULATE_MODE))
+        local, state = Path(workspace.get_site_config_dir()), Path(workspace.get_root_dir()) / "fedlens"
+        self._agent = Agent(
+            name, lambda: _config(local, name, state, simulated), state, simulated, engine.get_component(NETWORK_ID)
+        )
+        # Answered on another thread, so a site that is busy with a long step still shows that it lives.
+        engine.register_aux_message_handler(PING_TOPIC, lambda topic, request, fl_ctx: make_reply(ReturnCode.OK))
+
+    def execute(self, task_name: str, shareable: Shareable, fl_ctx: FLContext, abort_signal: Signal) -> Shareable:
+        chain = configured_filters(fl_ctx, "task_result_filters").get(task_name + FilterKey.DELIMITER + FilterKey.OUT)
+        prepared: Draft | Message
+        try:
+            if not chain or type(chain[-1]) is not GateFilter:
+                raise Refusal("no_gate")
+            prepared = {} if task_name == READY else self._agent.prepare(unwrap(shareable))
+        except Exception as error:
+            prepared = self._agent.failure(error, task_name)
+        fl_ctx.set_prop(PENDING, (self._agent, prepared), private=True, sticky=False)
+        if not isinstance(prepared, Draft):
+            return wrap(prepared)
+        if isinstance(prepared.answer, Update):
+            meta = {MetaKey.NUM_STEPS_CURRENT_ROUND: prepared.answer.local_steps}
+            return DXO(DataKind.WEIGHT_DIFF, dict(prepared.answer.values), meta).to_shareable()
+        return Shareable()
+
+
+def _config(local: Path, name: str, state: Path, simulated: bool) -> SiteConfig:
+    """The simulator gives all sites the same local/ folder, so there fedlens.NAME.json comes first."""
+    candidates = [local / f"fedlens.{name}.json"] * simulated + [local / CONFIG_FILE]
+    path = next((path for path in candidates if path.exists()), None)
+    config = read_site_config(path) if path else SiteConfig(state=state, policy=Policy(site_figures=simulated))
+    if config.threads:
+        hardware.limit_threads(config.threads)
+    return config.model_copy(update={"policy": simulated_policy(config.policy)}) if simulated else config

@@ -1,0 +1,47 @@
+"""The two places where fedlens reaches into NVFLARE's private parts. Tests hold both to the pinned version."""
+
+import gc
+import os
+from typing import Any
+
+from nvflare.apis.fl_constant import FLContextKey
+from nvflare.apis.fl_context import FLContext
+
+from fedlens import hardware
+from fedlens.errors import FedlensError
+
+
+def make_sites_resident() -> bool:
+    """In the simulator, give every site a process of its own and a share of the cores. Elsewhere return False.
+
+    Left alone, the simulator runs one site at a time and starts a process for each task, which the fast route
+    cannot reach. Called from a server component's constructor, this comes before the simulator starts any.
+    """
+    from nvflare.private.fed.app.simulator.simulator_runner import SimulatorRunner
+
+    live = [item for item in gc.get_objects() if type(item) is SimulatorRunner and item.server is not None]
+    if not live:
+        return False
+    runner = live[0]
+    sites, groups = len(runner.client_names), _gpu_groups(runner.args.gpu)
+    if sites % groups:
+        raise FedlensError(
+            f"fedlens needs all {sites} sites running at once, which {groups} GPU groups do not allow. "
+            f"Give -gpu one group, or a number that divides the sites, or leave it out and pass -t {sites}."
+        )
+    runner.args.threads = sites // groups
+    for variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+        os.environ.setdefault(variable, str(max(hardware.cores() // sites, 1)))
+    return True
+
+
+def _gpu_groups(gpus: str | None) -> int:
+    from nvflare.private.fed.utils.fed_utils import split_gpus
+
+    return len(split_gpus(gpus)) if gpus else 1
+
+
+def configured_filters(fl_ctx: FLContext, kind: str) -> dict[str, list[Any]]:
+    """The job's `task_data_filters` or `task_result_filters`, by task and direction, on a site or the server."""
+    runner = fl_ctx.get_prop(FLContextKey.RUNNER)
+    return dict(getattr(getattr(runner, "config", runner), kind))

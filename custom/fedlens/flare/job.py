@@ -1,0 +1,114 @@
+"""The one definition of a job folder. Those under jobs/ are written by it, and so are exported and simulated ones."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fedlens.errors import FedlensError
+from fedlens.flare.wire import EXCHANGE, NETWORK_ID, READY, TASKS, TRAIN
+from fedlens.methods.base import Files, Inputs
+from fedlens.storage.result_folder import SUMMARY, read_result, to_json
+
+SETTINGS_FILE, EVENTS_FILE = "settings.json", "progress.jsonl"
+_START, _START_WEIGHTS, _PUBLIC = "start", "start.safetensors", "public"
+
+CONTROLLER = "fedlens.flare.controller.MethodController"
+SERVER_COMPONENTS = {
+    "aggregator": "fedlens.flare.aggregator.TotalAggregator",
+    "persistor": "fedlens.flare.persistor.ResultPersistor",
+    "explainer": "fedlens.flare.explainer.ServerExplainer",
+}
+EXECUTOR, GATE = "fedlens.flare.executor.SiteExecutor", "fedlens.flare.gate.GateFilter"
+
+_CUSTOM_README = """\
+fedlens runs from its installed package, so there is no code here.
+
+This folder makes NVFLARE treat the job as bring-your-own-code, which lets it run where the class allow-list does
+not name fedlens, as in a fresh simulator. For sites that forbid such jobs, use `fedlens export --no-custom`.
+"""
+
+
+@dataclass(frozen=True)
+class JobFolder:
+    job: str
+    settings: Mapping[str, Any]
+    sites: Sequence[str] = ()  # none means all
+    gpus: int = 0
+    custom: bool = True
+    network: Mapping[str, Any] | None = None  # a component: its `path` and `args`
+    code: Sequence[Path] = ()
+    inputs: Inputs = field(default_factory=Inputs)
+
+    def files(self) -> Files:
+        files = {
+            "meta.json": to_json(self._meta()),
+            "app/config/config_fed_server.json": to_json(self._server()),
+            "app/config/config_fed_client.json": to_json(self._client()),
+            f"app/config/{SETTINGS_FILE}": to_json(self.settings),
+        }
+        if self.custom:
+            files["app/custom/README.md"] = _CUSTOM_README.encode()
+            files |= {f"app/custom/{path.name}": path.read_bytes() for path in self.code}
+        return files | {f"app/config/{name}": content for name, content in self._inputs().items()}
+
+    def _meta(self) -> dict[str, Any]:
+        needs = {"num_of_gpus": self.gpus, "mem_per_gpu_in_GiB": 1}
+        min_sites = self.settings.get("federation", {}).get("min_sites")
+        return {
+            "name": self.job,
+            "deploy_map": {"app": ["server", *self.sites] if self.sites else ["@ALL"]},
+            "min_clients": int(min_sites or len(self.sites) or 1),
+            **({"mandatory_clients": list(self.sites)} if self.sites and not min_sites else {}),
+            "resource_spec": dict.fromkeys(self.sites, needs) if self.gpus else {},
+        }
+
+    def _server(self) -> dict[str, Any]:
+        return {
+            "format_version": 2,
+            "np_download_chunk_size": 0,
+            "server": {"task_request_interval": 0.5},
+            "workflows": [{"id": "controller", "path": CONTROLLER, "args": {"job": self.job}}],
+            "components": [*({"id": name, "path": path} for name, path in SERVER_COMPONENTS.items()), *self._network()],
+            "task_data_filters": [],
+            "task_result_filters": [],
+        }
+
+    def _client(self) -> dict[str, Any]:
+        return {
+            "format_version": 2,
+            "np_download_chunk_size": 0,
+            "executors": [{"tasks": list(TASKS), "executor": {"path": EXECUTOR}}],
+            "components": self._network(),
+            "task_data_filters": [],
+            "task_result_filters": [
+                {"tasks": tasks, "filters": [{"path": GATE}]} for tasks in ([TRAIN], [READY, EXCHANGE])
+            ],
+        }
+
+    def _network(self) -> list[dict[str, Any]]:
+        return [{"id": NETWORK_ID, **self.network}] if self.network else []
+
+    def _inputs(self) -> Files:
+        files, start, public = {}, self.inputs.start, self.inputs.public
+        if start and start.is_dir():
+            # What the result lists, and so none of the private files in a site's copy.
+            names = [SUMMARY, *read_result(start)[1]]
+            files = {f"{_START}/{name}": (start / name).read_bytes() for name in names}
+        elif start:
+            files[_START_WEIGHTS] = start.read_bytes()
+        return files | ({_PUBLIC + public.suffix: public.read_bytes()} if public else {})
+
+
+def read_settings(config: Path) -> dict[str, Any]:
+    try:
+        settings: dict[str, Any] = json.loads((config / SETTINGS_FILE).read_bytes())
+    except (OSError, ValueError) as error:
+        raise FedlensError(f"Cannot read the job's app/config/{SETTINGS_FILE}: {error}.") from None
+    return settings
+
+
+def job_inputs(config: Path, test: Path | None) -> Inputs:
+    start = next((config / name for name in (_START, _START_WEIGHTS) if (config / name).exists()), None)
+    return Inputs(start, next(config.glob(f"{_PUBLIC}.*"), None), test)

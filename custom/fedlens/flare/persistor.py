@@ -1,0 +1,46 @@
+"""The persistor component: where the server keeps its journal and writes the result."""
+
+import json
+from pathlib import Path
+
+from nvflare.apis.fl_component import FLComponent
+from nvflare.apis.fl_context import FLContext
+
+from fedlens.config import Section, validated
+from fedlens.methods.base import Files
+from fedlens.storage.journal import FileJournal
+from fedlens.storage.result_folder import write_result
+
+SERVER_CONFIG_FILE = "fedlens_server.json"
+
+
+class ServerConfig(Section):
+    """The server's own local/fedlens_server.json, if it has one. No job can name these paths."""
+
+    journal: Path | None = None
+    result: Path | None = None
+    test: Path | None = None
+    must_resume: bool = False
+
+
+def server_config(fl_ctx: FLContext) -> ServerConfig:
+    path = Path(fl_ctx.get_workspace().get_site_config_dir()) / SERVER_CONFIG_FILE
+    return validated(ServerConfig, json.loads(path.read_bytes())) if path.exists() else ServerConfig()
+
+
+def run_folder(fl_ctx: FLContext) -> Path:
+    return Path(fl_ctx.get_workspace().get_run_dir(fl_ctx.get_job_id()))
+
+
+class ResultPersistor(FLComponent):
+    """The result goes into the run's folder, which an admin downloads. The journal stays outside it."""
+
+    def journal(self, fl_ctx: FLContext) -> FileJournal:
+        config, workspace = server_config(fl_ctx), Path(fl_ctx.get_workspace().get_root_dir())
+        return FileJournal(config.journal or workspace / "fedlens" / "journal", config.must_resume)
+
+    def folder(self, fl_ctx: FLContext) -> Path:
+        return server_config(fl_ctx).result or run_folder(fl_ctx) / "result"
+
+    def save(self, files: Files, fl_ctx: FLContext) -> None:
+        write_result(self.folder(fl_ctx), files)

@@ -1,0 +1,127 @@
+"""The fast route: tasks pushed to resident sites as aux requests, with pings to tell the slow from the dead."""
+
+import queue
+import threading
+import time
+import uuid
+from collections.abc import Sequence
+
+import numpy as np
+from nvflare.apis.dxo import DXO, DataKind, MetaKey, from_shareable
+from nvflare.apis.fl_constant import FilterKey, FLContextKey, ReservedTopic, ReturnCode
+from nvflare.apis.fl_context import FLContext
+from nvflare.apis.shareable import ReservedHeaderKey, Shareable
+from nvflare.apis.signal import Signal
+from nvflare.apis.utils.task_utils import apply_filters
+
+from fedlens.errors import FedlensError, SitesLost, quoted
+from fedlens.federation.federation import FederationSettings
+from fedlens.federation.gate import Message
+from fedlens.federation.protocols import Means
+from fedlens.flare.internals import configured_filters
+from fedlens.flare.wire import EXCHANGE, PING_TOPIC, TRAIN, unwrap, wrap
+
+_PING_INTERVAL = 1.0
+_Arrivals = queue.SimpleQueue[tuple[str, str, Shareable | None]]
+_UNDELIVERED = {ReturnCode.TIMEOUT, ReturnCode.COMMUNICATION_ERROR, ReturnCode.ERROR}
+
+
+def means_as_shareable(means: Means) -> Shareable:
+    """One WEIGHT_DIFF, as stock filters and aggregators expect, or a collection of them by weighting."""
+    dxos = {name: DXO(DataKind.WEIGHT_DIFF, mean, {MetaKey.NUM_STEPS_CURRENT_ROUND: 1}) for name, mean in means.items()}
+    return (next(iter(dxos.values())) if len(dxos) == 1 else DXO(DataKind.COLLECTION, dxos)).to_shareable()
+
+
+def means_in(shareable: Shareable, sole_weighting: str) -> Means:
+    dxo = from_shareable(shareable)
+    dxos = dxo.data if dxo.data_kind == DataKind.COLLECTION else {sole_weighting: dxo}
+    return {weighting: {name: np.asarray(value) for name, value in dxo.data.items()} for weighting, dxo in dxos.items()}
+
+
+def opened(site: str, reply: Shareable) -> Message:
+    if (code := reply.get_return_code()) != ReturnCode.OK:
+        raise FedlensError(f"NVFLARE at site '{site}' answered {code}. See that site's log, and check its filters.")
+    return unwrap(reply)
+
+
+class _Watch:
+    """Which sites an exchange still waits for, and why others count as lost."""
+
+    def __init__(self, sites: Sequence[str], settings: FederationSettings) -> None:
+        self._settings, self._started = settings, time.monotonic()
+        self.waiting = dict.fromkeys(sites, self._started)  # when each was last heard
+        self.lost: dict[str, str] = {}
+
+    def give_up(self, site: str, cause: str | None = None) -> None:
+        overdue = time.monotonic() - self._started >= self._settings.step_timeout
+        self.lost[site] = cause or ("a step took longer than federation.step_timeout" if overdue else "it has stopped")
+        del self.waiting[site]
+
+    def expire(self) -> None:
+        for site, heard in list(self.waiting.items()):
+            if time.monotonic() - heard > self._settings.timeout:
+                self.give_up(site, f"it gave no sign of life for {self._settings.timeout:g} s (federation.timeout)")
+
+
+class FlareTransport:
+    def __init__(self, fl_ctx: FLContext, abort: Signal, settings: FederationSettings, simulated: bool) -> None:
+        self._fl_ctx, self._engine, self._abort = fl_ctx, fl_ctx.get_engine(), abort
+        self._settings, self._simulated = settings, simulated
+
+    def exchange(self, sites: Sequence[str], message: Message) -> dict[str, Message]:
+        task = TRAIN if message.get("update") else EXCHANGE
+        request = self._filtered("task_data_filters", FilterKey.OUT, task, wrap(message))
+        request.set_header(ReservedHeaderKey.TASK_NAME, task)
+        request.set_header(ReservedHeaderKey.TASK_ID, str(uuid.uuid4()))
+        arrivals: _Arrivals = queue.SimpleQueue()  # one for each exchange, so a late reply is never read
+        for site in sites:
+            self._send(site, ReservedTopic.DO_TASK, request, self._settings.step_timeout, arrivals)
+        watch, replies, pinged = _Watch(sites, self._settings), {}, time.monotonic()
+        while watch.waiting:
+            if self._abort.triggered:
+                raise FedlensError(f"The job was aborted while it waited for site {quoted(watch.waiting)}.")
+            if time.monotonic() - pinged > _PING_INTERVAL:
+                pinged = time.monotonic()
+                for site in watch.waiting:
+                    self._send(site, PING_TOPIC, Shareable(), self._settings.timeout, arrivals)
+            try:
+                site, topic, reply = arrivals.get(timeout=0.2)
+            except queue.Empty:
+                watch.expire()
+                continue
+            if site not in watch.waiting:
+                continue
+            if reply is None or reply.get_return_code() in _UNDELIVERED:
+                # Over a real network a ping may fail and the site still come back in time.
+                if topic != PING_TOPIC or self._simulated:
+                    watch.give_up(site)
+            elif topic == PING_TOPIC:
+                watch.waiting[site] = time.monotonic()
+            else:
+                del watch.waiting[site]
+                replies[site] = opened(site, reply)
+                if "error" in replies[site]:
+                    return replies
+        if watch.lost:
+            raise SitesLost(watch.lost, next(iter(watch.lost.values())))
+        return replies
+
+    def filter_means(self, means: Means) -> Means:
+        filtered = self._filtered("task_result_filters", FilterKey.IN, TRAIN, means_as_shareable(means))
+        return means_in(filtered, next(iter(means)))
+
+    def _filtered(self, kind: str, direction: str, task: str, shareable: Shareable) -> Shareable:
+        """Aux requests pass by the server's filters, so they are applied here: the scope's, then the job's."""
+        self._fl_ctx.set_prop(FLContextKey.TASK_NAME, task, private=True, sticky=False)
+        return apply_filters(kind, shareable, self._fl_ctx, configured_filters(self._fl_ctx, kind), task, direction)
+
+    def _send(self, site: str, topic: str, request: Shareable, timeout: float, arrivals: _Arrivals) -> None:
+        own = Shareable(request)
+        own[ReservedHeaderKey.HEADERS] = dict(request.get(ReservedHeaderKey.HEADERS, {}))
+
+        def send() -> None:
+            with self._engine.new_context() as fl_ctx:
+                replies = self._engine.send_aux_request([site], topic, own, timeout, fl_ctx, optional=True)
+            arrivals.put((site, topic, (replies or {}).get(site)))
+
+        threading.Thread(target=send, daemon=True).start()

@@ -1,0 +1,1 @@
+"""Networks, federated training and metrics."""

@@ -1,0 +1,79 @@
+"""FedAvg's site steps for tables."""
+
+import numpy as np
+import torch
+
+from fedlens import hardware
+from fedlens.arrays import Arrays
+from fedlens.data.holdout import TRAIN, VALIDATION
+from fedlens.data.site_rows import Part, Plan, site_part
+from fedlens.federation.answers import Sum, Update
+from fedlens.federation.federation import Federation
+from fedlens.federation.site import Site
+from fedlens.federation.steps import step
+from fedlens.learning.fedavg import BY_ROWS, Aggregator, Training, TrainingSettings, fedavg
+from fedlens.learning.local_training import LocalTraining, run_epochs
+from fedlens.learning.model import Model, loss, site_model, training_targets
+from fedlens.learning.networks import Architecture, weights_of
+from fedlens.privacy.ring import WEIGHTS
+
+
+def fit(model: Model, rows: Part, local: LocalTraining, rng: np.random.Generator) -> int:
+    target, network = model.schema.target, model.network
+    x, y = torch.from_numpy(rows.x).to(hardware.device()), training_targets(target, rows.y).to(hardware.device())
+    return run_epochs(network, lambda batch: loss(target, network(x[batch]), y[batch]), len(rows), local, rng)
+
+
+def change_since(model: Model, weights: Arrays) -> Arrays:
+    return {name: np.asarray(value - weights[name]) for name, value in weights_of(model.network).items()}
+
+
+@step("the change of the weights after training on this site's rows, times its number of rows", ring=WEIGHTS)
+def weight_update(
+    site: Site, *, plan: Plan, architecture: Architecture, weights: Arrays, local: LocalTraining
+) -> Update:
+    model, rows = site_model(site, plan.columns, architecture, weights), site_part(site, plan, TRAIN)
+    steps = fit(model, rows, local, site.rng)
+    return Update(change_since(model, weights), rows.people, {BY_ROWS: len(rows)}, steps)
+
+
+@step("the loss and the number of right answers on validation rows", {"rows": "", "loss": "", "right": ""})
+def validation_sums(site: Site, *, plan: Plan, architecture: Architecture, weights: Arrays) -> Sum:
+    target, rows = plan.columns.target, site_part(site, plan, VALIDATION)
+    logits = site_model(site, plan.columns, architecture, weights).logits(rows.x)
+    total = loss(target, torch.from_numpy(logits).float(), training_targets(target, rows.y), "none").double().sum()
+    predicted = logits.argmax(axis=1) if target.task == "multiclass" else logits[:, 0] >= 0
+    right = np.sum(predicted == rows.y) if target.classes else 0
+    return Sum({"rows": len(rows), "loss": total.item(), "right": right}, rows.people)
+
+
+def validation_figures(
+    federation: Federation, plan: Plan, architecture: Architecture, weights: Arrays
+) -> dict[str, float]:
+    if not plan.holdout.validation:
+        return {}
+    sums = federation.sum(validation_sums(plan=plan, architecture=architecture, weights=weights), training=True)
+    if not sums["rows"]:
+        return {}
+    accuracy = {"validation_accuracy": float(sums["right"] / sums["rows"])} if plan.columns.target.classes else {}
+    return {"validation_loss": float(sums["loss"] / sums["rows"]), **accuracy}
+
+
+def train_on_tables(
+    federation: Federation,
+    plan: Plan,
+    architecture: Architecture,
+    start: Arrays,
+    settings: TrainingSettings,
+    aggregator: Aggregator,
+) -> Training:
+    return fedavg(
+        federation,
+        start,
+        lambda weights: federation.average(
+            weight_update(plan=plan, architecture=architecture, weights=weights, local=settings.local)
+        ),
+        lambda weights: validation_figures(federation, plan, architecture, weights),
+        settings,
+        aggregator,
+    )

@@ -1,0 +1,24 @@
+"""The jobs. Importing this package registers every step that a site will run."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from fedlens.errors import FedlensError, suggestion
+from fedlens.learning.networks import OwnNetwork
+from fedlens.methods import fedshap_fcm
+from fedlens.methods.base import Method
+from fedlens.storage.result_folder import read_result
+
+METHODS: dict[str, Method[Any]] = {method.name: method for method in [fedshap_fcm.METHOD]}
+
+
+def method_named(name: str) -> Method[Any]:
+    if name not in METHODS:
+        raise FedlensError(f"There is no job '{name}'.{suggestion(name, METHODS)} The jobs are {', '.join(METHODS)}.")
+    return METHODS[name]
+
+
+def load_result(folder: str | PathLike[str], network: OwnNetwork | None = None) -> Any:
+    summary, files = read_result(Path(folder))
+    return method_named(summary["job"]).load(summary, files, network)

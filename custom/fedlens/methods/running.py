@@ -1,0 +1,65 @@
+"""Running a method from the greeting to the delivered result."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from fedlens.federation.federation import Federation
+from fedlens.methods.base import Files, Inputs, JobSettings, Method, Parts, versions
+from fedlens.storage.result_folder import sealed
+
+
+def run_method(
+    method: Method[Any],
+    settings: JobSettings,
+    federation: Federation,
+    parts: Parts,
+    inputs: Inputs,
+    save: Callable[[Files], None],
+) -> dict[str, Any]:
+    """Returns the result's summary. The server saves last, so its result never stands for a job that failed."""
+    # How patiently the server waits may change between a failure and its resumption.
+    determining = settings.model_dump(mode="json", exclude={"federation"})
+    job = [method.name, determining, _digest(inputs.start), _digest(inputs.public), parts.network is not None]
+    federation.begin(job, settings.dataset, settings.seed, settings.promise)
+    outcome = method.run(federation, settings, parts, inputs)
+    promise = settings.promise
+    summary = {
+        "job": method.name,
+        "demo": federation.demo,
+        **outcome.summary,
+        "notes": federation.progress.notes,
+        "participation": {site: {"lost": federation.lost.get(site)} for site in federation.invited},
+        "privacy": {
+            **(promise.model_dump() if promise else dict.fromkeys(["epsilon", "delta", "unit"])),
+            "secure_aggregation": federation.masked,
+            "min_group": federation.min_group,
+            "released": federation.released,
+        },
+        "settings": settings.model_dump(mode="json"),
+        "versions": versions(),
+    }
+    files = sealed(summary, outcome.files)
+    federation.progress.stage("Delivering the result")
+    federation.tell(outcome.delivery(files))
+    save(files)
+    federation.end()
+    return summary
+
+
+def _digest(path: Path | None) -> list[str]:
+    files = [] if path is None else sorted(path.iterdir()) if path.is_dir() else [path]
+    return [hashlib.sha256(file.read_bytes()).hexdigest() for file in files if file.is_file()]
+
+
+def closing_words(summary: dict[str, Any], folder: Path) -> list[str]:
+    """What a run ends with: its metrics, its top features and where the result is."""
+    metrics = ", ".join(f"{name} {value:.4g}" for name, value in summary["metrics"].items() if value is not None)
+    top = ", ".join(f"{name} ({value:.3g})" for name, value in list(summary["importance"].items())[:5])
+    scored = f"Metrics on {summary['rows']['scored']:,} test rows: {metrics}"
+    return [
+        scored if metrics else "No metrics: no site had enough test rows.",
+        f"Top features: {top}",
+        f"Result: {folder}",
+    ]

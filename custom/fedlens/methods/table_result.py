@@ -1,0 +1,169 @@
+"""The result of a job on tables: all that a newcomer needs to predict and explain."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import safetensors.numpy
+
+from fedlens.arrays import Array, Arrays
+from fedlens.config import Section
+from fedlens.data.schema import Numeric, Schema
+from fedlens.data.site_rows import Plan
+from fedlens.data.table import Table
+from fedlens.errors import FedlensError, quoted
+from fedlens.explain.shapley import Attribution, Background, ShapleySettings, shapley_values
+from fedlens.learning.metrics import Metrics, metrics_from, table_sums
+from fedlens.learning.model import Model, Output
+from fedlens.learning.networks import Architecture, OwnNetwork, build_network, load_weights
+from fedlens.methods.base import Files
+from fedlens.storage.result_folder import to_json
+
+if TYPE_CHECKING:
+    import shap
+
+MODEL, WEIGHTS, BACKGROUND = "model.json", "weights.safetensors", "background.json"
+Rows = pd.DataFrame | Table
+
+
+class ModelCard(Section):
+    """model.json: how rows become inputs, the network that reads them, and how they are explained."""
+
+    plan: Plan
+    architecture: Architecture
+    shapley: ShapleySettings
+    output: Output
+    seed: int
+
+
+def model_files(card: ModelCard, weights: Arrays, background: Background) -> Files:
+    rows = records(card.plan.columns.decode(background.points))
+    return {
+        MODEL: to_json(card.model_dump(mode="json")),
+        WEIGHTS: safetensors.numpy.save(weights),
+        BACKGROUND: to_json({"rows": rows, "weights": background.weights.tolist()}),
+    }
+
+
+def records(rows: pd.DataFrame) -> list[dict[Any, Any]]:
+    return rows.astype(object).mask(rows.isna(), None).to_dict("records")
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    metrics: Metrics
+    sums: Arrays
+    rows: int
+    without_target: int
+
+
+def evaluate(model: Model, table: Table) -> Evaluation:
+    target = model.schema.target
+    y = target.values(table)
+    usable = np.isfinite(y)
+    if not usable.any():
+        classes = f", one of {quoted(target.classes)}" if target.classes else ""
+        raise FedlensError(f"No row has a value for '{target.name}'{classes}.")
+    sums = table_sums(target, model.logits(model.schema.encode(table)[usable]), y[usable], clipped=False)
+    return Evaluation(metrics_from(target, sums), sums, int(usable.sum()), int((~usable).sum()))
+
+
+class TableResult:
+    """`summary` is results.json. `background` holds synthetic rows in the user's units, with `background_weights`."""
+
+    def __init__(self, summary: dict[str, Any], files: Files, network: OwnNetwork | None = None) -> None:
+        self.summary = summary
+        self.card = ModelCard.model_validate_json(files[MODEL])
+        self.schema: Schema = self.card.plan.columns
+        built = build_network(self.card.architecture, network)
+        self.model = Model(self.schema, load_weights(built, safetensors.numpy.load(files[WEIGHTS])))
+        stored = json.loads(files[BACKGROUND])
+        self.background = self.readable(pd.DataFrame(stored["rows"]))
+        self.background_weights = np.array(stored["weights"])
+
+    @property
+    def features(self) -> list[str]:
+        return self.schema.names
+
+    @property
+    def classes(self) -> list[str] | list[int] | None:
+        """The labels in the order of `predict`'s columns, the positive one last; None for a regression."""
+        labels = list(self.schema.target.classes)
+        whole = all(label.removeprefix("-").isdecimal() for label in labels)
+        return ([int(label) for label in labels] if whole else labels) or None
+
+    def predict(self, rows: Rows) -> Array:
+        """`(rows, classes)` probabilities, or `(rows,)` values in the target's units."""
+        return self.model.predict(self.schema.encode(self._table(rows)))
+
+    def evaluate(self, rows: Rows) -> Evaluation:
+        return evaluate(self.model, self._table(rows))
+
+    def attribute(
+        self, rows: Rows, background: Rows | None = None, weights: Array | None = None, output: Output | None = None
+    ) -> Attribution:
+        """Shapley values as plain arrays, which spares importing shap."""
+        if background is None or background is self.background:
+            background, weights = self.background, self.background_weights if weights is None else weights
+        points = self.schema.encode(self._table(background))
+        return shapley_values(
+            self.model.function(output or self.card.output),
+            self.schema.encode(self._table(rows)),
+            Background(points, shares_of(weights, len(points))),
+            self.schema.owners,
+            self.card.shapley,
+            self.card.seed,
+        )
+
+    def explain(
+        self, rows: Rows, background: Rows | None = None, *, weights: Array | None = None, output: Output | None = None
+    ) -> shap.Explanation:
+        """One value for each of `features`; with the base value they add up to the prediction.
+
+        `error_std` holds their standard errors. Another `background` may come with `weights` for its rows.
+        """
+        attribution = self.attribute(rows, background, weights, output)
+        several = self.schema.target.task == "multiclass"
+        return explanation(attribution, self.readable(rows), list(self.schema.target.classes) if several else None)
+
+    def readable(self, rows: Rows) -> pd.DataFrame:
+        """The features of `rows` as they were read: numbers, or labels."""
+        table, columns = self._table(rows), {}
+        for feature in self.schema.features:
+            if isinstance(feature, Numeric):
+                columns[feature.name] = table.numbers(feature.name)
+            else:
+                labels = table.labels(feature.name)
+                columns[feature.name] = labels.mapped(np.array(labels.names, object), np.nan)
+        return pd.DataFrame(columns)
+
+    def _table(self, rows: Rows) -> Table:
+        if not isinstance(rows, Rows):
+            raise FedlensError(f"Rows must be a DataFrame with the columns {quoted(self.features)}.")
+        return rows if isinstance(rows, Table) else self.schema.table(rows)
+
+
+def shares_of(weights: Array | None, rows: int) -> Array:
+    shares = np.ones(rows) if weights is None else np.asarray(weights, np.float64)
+    if shares.shape != (rows,) or not np.isfinite(shares).all() or (shares < 0).any() or not shares.sum() > 0:
+        raise FedlensError("A background needs at least one row, and one weight of zero or more for each.")
+    return np.asarray(shares / shares.sum())
+
+
+def explanation(attribution: Attribution, rows: pd.DataFrame, outputs: list[str] | None) -> shap.Explanation:
+    """Without names for `outputs` there is one, and its axis is dropped."""
+    import shap
+
+    which = slice(None) if outputs else 0
+    return shap.Explanation(
+        values=attribution.values[..., which],
+        base_values=np.tile(attribution.base, (len(rows), 1))[..., which],
+        data=rows.to_numpy(),
+        feature_names=[str(name) for name in rows.columns],
+        output_names=outputs,
+        error_std=attribution.errors[..., which],
+    )

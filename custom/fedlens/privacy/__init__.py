@@ -1,0 +1,1 @@
+"""Site policy, masks, noise and the budget ledger."""

@@ -1,0 +1,30 @@
+"""What a site allows to leave it, and what a job promises."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from fedlens.config import Section
+
+Unit = Literal["record", "person", "site"]
+
+
+class Budget(Section):
+    epsilon: float = Field(gt=0)
+    delta: float = Field(1e-5, gt=0, lt=1)
+
+
+class Promise(Budget):
+    """The guarantee of one whole job."""
+
+    unit: Unit
+
+
+class Policy(Section):
+    """Read from the site's own config. No job can change it."""
+
+    min_group: int = Field(5, ge=2, description="The fewest people that a statistic, category or point describes.")
+    min_sites: int = Field(3, ge=1, description="The fewest sites in a masked sum. At 1, sums may go unmasked.")
+    site_figures: bool = Field(False, description="Whether this site's own size and metrics may be published.")
+    require_dp: bool = Field(False, description="Refuse jobs without differential privacy.")
+    budget: Budget | None = Field(None, description="The total for each data set, over all jobs. Implies require_dp.")

@@ -1,0 +1,33 @@
+"""What a run tells its user while it works."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+Event = dict[str, Any]
+
+
+class Progress:
+    """Hands events to a listener, and keeps the notes for the result."""
+
+    def __init__(self, listener: Callable[[Event], None] = lambda _event: None) -> None:
+        self._listener = listener
+        self.notes: list[str] = []
+        self.current_stage = ""
+        self.current_round: int | None = None
+
+    def stage(self, name: str) -> None:
+        self.current_stage, self.current_round = name, None
+        self._listener({"kind": "stage", "text": name})
+
+    def round(self, number: int, rounds: int, figures: Mapping[str, float]) -> None:
+        shown = ", ".join(f"{name.replace('_', ' ')} {value:.4g}" for name, value in figures.items())
+        text = f"round {number}/{rounds}" + (f": {shown}" if shown else "")
+        self._listener({"kind": "round", "text": text, "round": number, "rounds": rounds, "figures": dict(figures)})
+
+    def say(self, text: str) -> None:
+        self._listener({"kind": "note", "text": text})
+
+    def note(self, text: str) -> None:
+        """Say something that a reader of the result should know too."""
+        self.notes.append(text)
+        self.say(text)

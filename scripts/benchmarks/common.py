@@ -1,0 +1,127 @@
+"""What the benchmarks share: the paper's tables, simulated sites, and explanations from pooled rows."""
+
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.table import Table as Grid
+
+import fedlens
+from fedlens.arrays import Array
+from fedlens.background.tables import BackgroundSettings, build_background
+from fedlens.cli.run import Simulation, simulate
+from fedlens.cli.sites import SiteOptions
+from fedlens.data.holdout import TEST, TRAIN
+from fedlens.data.reading import read_table
+from fedlens.explain.shapley import Background, ShapleySettings, shapley_values
+from fedlens.federation.federation import Federation, FederationSettings
+from fedlens.federation.in_process import InProcess
+from fedlens.federation.protocols import NoJournal
+from fedlens.methods import method_named
+from fedlens.methods.base import Cut, Inputs
+from fedlens.methods.table_result import TableResult
+from fedlens.progress import Progress
+
+TARGETS = {
+    "phoneme": "class",
+    "magic": "class",
+    "rice": "Class",
+    "powerplant": "PE",
+    "concrete": "Concrete compressive strength",
+    "abalone": "Rings",
+    "wdbc": "diagnosis",
+}
+PAPER_TABLES = list(TARGETS)[:6]
+RESULTS = Path(__file__).resolve().parents[2] / "benchmark_results"
+
+
+def data_folder() -> Path:
+    if "FEDLENS_DATA" not in os.environ:
+        sys.exit("Set FEDLENS_DATA to the folder with the data sets; docs/benchmarks.md lists them.")
+    return Path(os.environ["FEDLENS_DATA"])
+
+
+def table_path(name: str) -> Path:
+    return data_folder() / "tabular" / f"{name}.csv"
+
+
+@dataclass
+class Experiment:
+    """A finished run on one table, its sites still open, and the pooled rows that only a benchmark may see."""
+
+    result: TableResult
+    federation: Federation
+    train: Array
+    test: Array
+    site_of_train: Array
+
+    def background(self, **settings: Any) -> Background:
+        card = self.result.card
+        chosen = BackgroundSettings(**settings)
+        return build_background(self.federation, card.plan, self.result.model, chosen, len(self.train), card.seed)
+
+    def stored_background(self) -> Background:
+        schema = self.result.schema
+        return Background(schema.encode(schema.table(self.result.background)), self.result.background_weights)
+
+    def values(self, rows: Array, background: Background) -> Array:
+        """Exact, except that beyond two million evaluations a row, at least 400,000 are sampled."""
+        owners = self.result.schema.owners
+        exact = 2 ** (int(owners.max()) + 1) * len(background.points) <= 2_000_000
+        settings = ShapleySettings(exact_up_to=16 if exact else 1, evaluations=400_000)
+        return shapley_values(self.result.model.function(), rows, background, owners, settings, 0).values
+
+
+def evenly(points: Array) -> Background:
+    return Background(points.astype(np.float32), np.full(len(points), 1 / len(points)))
+
+
+def relative_error(values: Array, pooled: Array) -> float:
+    return float(np.linalg.norm(values - pooled) / np.linalg.norm(pooled))
+
+
+@contextmanager
+def experiment(name: str, seed: int, sites: int = 10, settings: Sequence[str] = ()) -> Iterator[Experiment]:
+    """Run the main job in process on `sites` skewed sites."""
+    method, path = method_named("fedshap_fcm"), table_path(name)
+    chosen = method.chosen({"seed": seed, "data": {"target": TARGETS[name]}}, settings)
+    options = SiteOptions(path, sites, "skewed")
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        simulate(Simulation(method, chosen, options), folder / "out", in_process=True)
+        result = fedlens.load(folder / "out")
+        files, _ = method.split(method.configured(chosen), Cut(path, options.numbered, "skewed", folder), Inputs())
+        configs = options.configs(files, "default", folder / "again")
+        federation = Federation(InProcess(configs), list(configs), NoJournal(), Progress(), FederationSettings())
+        federation.begin(name, "default", seed)
+        plan = result.card.plan
+        tables = [read_table(file, plan.source.reading) for file in files.values()]
+        x = np.concatenate([plan.columns.encode(table) for table in tables])
+        parts = np.concatenate([plan.holdout.parts(table) for table in tables])
+        site_of = np.repeat(np.arange(sites), [len(table) for table in tables])
+        test = np.random.default_rng(seed).permutation(x[parts == TEST])
+        yield Experiment(result, federation, x[parts == TRAIN], test, site_of[parts == TRAIN])
+
+
+def geometric_mean(values: Sequence[float]) -> float:
+    return float(np.exp(np.mean(np.log(values))))
+
+
+def publish(name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Print `rows` and keep them in benchmark_results/."""
+    RESULTS.mkdir(exist_ok=True)
+    (RESULTS / f"{name}.json").write_text(json.dumps(list(rows), indent=1))
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    grid = Grid(*columns, title=name)
+    for row in rows:
+        cells = (row.get(column, "") for column in columns)
+        grid.add_row(*(f"{cell:.4g}" if isinstance(cell, float) else str(cell) for cell in cells))
+    Console(width=200, markup=False).print(grid)

@@ -21,7 +21,8 @@ from fedlens.cli.run import Simulation, simulate
 from fedlens.cli.sites import SiteOptions
 from fedlens.data.holdout import TEST, TRAIN
 from fedlens.data.reading import read_table
-from fedlens.explain.shapley import Background, ShapleySettings, shapley_values
+from fedlens.explain.game import Background
+from fedlens.explain.shapley import ShapleySettings, shapley_values
 from fedlens.federation.federation import Federation, FederationSettings
 from fedlens.federation.in_process import InProcess
 from fedlens.federation.protocols import NoJournal
@@ -61,6 +62,7 @@ class Experiment:
     federation: Federation
     train: Array
     test: Array
+    held_out: Array  # test and validation rows
     site_of_train: Array
 
     def background(self, **settings: Any) -> Background:
@@ -73,10 +75,10 @@ class Experiment:
         return Background(schema.encode(schema.table(self.result.background)), self.result.background_weights)
 
     def values(self, rows: Array, background: Background) -> Array:
-        """Exact, except that beyond two million evaluations a row, at least 400,000 are sampled."""
+        """Exact up to two million evaluations a row. Beyond that, at least a million are sampled."""
         owners = self.result.schema.owners
         exact = 2 ** (int(owners.max()) + 1) * len(background.points) <= 2_000_000
-        settings = ShapleySettings(exact_up_to=16 if exact else 1, evaluations=400_000)
+        settings = ShapleySettings(exact_up_to=16 if exact else 1, evaluations=1_000_000)
         return shapley_values(self.result.model.function(), rows, background, owners, settings, 0).values
 
 
@@ -108,7 +110,7 @@ def experiment(name: str, seed: int, sites: int = 10, settings: Sequence[str] = 
         parts = np.concatenate([plan.holdout.parts(table) for table in tables])
         site_of = np.repeat(np.arange(sites), [len(table) for table in tables])
         test = np.random.default_rng(seed).permutation(x[parts == TEST])
-        yield Experiment(result, federation, x[parts == TRAIN], test, site_of[parts == TRAIN])
+        yield Experiment(result, federation, x[parts == TRAIN], test, x[parts != TRAIN], site_of[parts == TRAIN])
 
 
 def geometric_mean(values: Sequence[float]) -> float:

@@ -9,7 +9,7 @@ from fedlens.arrays import Array
 from fedlens.data.schema import Categorical, Schema
 from fedlens.data.site_rows import Plan, site_part
 from fedlens.errors import FedlensError
-from fedlens.explain.shapley import Background
+from fedlens.explain.game import Background
 from fedlens.federation.answers import Sum
 from fedlens.federation.federation import Federation
 from fedlens.federation.site import Site

@@ -5,7 +5,8 @@ import numpy as np
 from fedlens.arrays import Array, Arrays
 from fedlens.data.holdout import TRAIN
 from fedlens.data.site_rows import Plan, site_part
-from fedlens.explain.shapley import Background, ShapleySettings, shapley_values
+from fedlens.explain.game import Background
+from fedlens.explain.shapley import ShapleySettings, shapley_values
 from fedlens.federation.answers import Sum
 from fedlens.federation.site import Site
 from fedlens.federation.steps import step

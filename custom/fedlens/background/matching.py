@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fedlens.arrays import Array
 from fedlens.data.schema import Categorical, Numeric, Schema
-from fedlens.explain.shapley import Background
+from fedlens.explain.game import Background
 from fedlens.learning.optimisers import Adam
 
 _STEPS = 400

@@ -5,7 +5,6 @@ import torch
 
 from fedlens import hardware
 from fedlens.arrays import Array, seeded
-from fedlens.config import Section
 from fedlens.data.holdout import TRAIN
 from fedlens.data.schema import Schema
 from fedlens.data.site_rows import Plan, site_part
@@ -14,34 +13,43 @@ from fedlens.federation.site import Site
 from fedlens.federation.steps import step
 
 _BLOCK = 512
+_MOST_FEATURES = 4
 
 
-class Frequencies(Section):
-    """The recipe from which the server and every site draw the same frequencies."""
+def frequencies(schema: Schema, slopes: Array, count: int, seed: int) -> Array:
+    """float32 `(inputs, count)`, drawn alike by the server and every site.
 
-    count: int
-    seed: int
-    emphasis: tuple[float, ...]  # the chance that a frequency involves each feature
-    most_features: int = 4
-    scales: tuple[float, float] = (0.3, 2.0)
+    `slopes` are gradients of the model at synthetic rows, so the sketch looks where the model does. Half of the
+    frequencies involve a few features, as most interactions do. The others follow a gradient on a random coalition,
+    which is the direction in which a wide table's many small effects add up.
+    """
+    rng, features, few = seeded("frequencies", seed), len(schema.features), count // 2
+    response = np.sqrt(np.bincount(schema.owners, np.square(slopes).mean(axis=0)) / np.bincount(schema.owners))
+    emphasis = response / max(response.sum(), 1e-30) + 0.2 / features
+    sizes = rng.integers(1, min(_MOST_FEATURES, features) + 1, few)
+    # Gumbel keys draw without replacement in proportion to the emphasis.
+    involved = _first(np.log(emphasis) + rng.gumbel(size=(few, features)), sizes)[:, schema.owners]
+    sparse = rng.normal(size=(few, schema.inputs)) * involved * (_scales(rng, 0.3, 2, few) / np.sqrt(sizes))[:, None]
+    rest = count - few
+    coalitions = _first(rng.random((rest, features)), rng.integers(1, features + 1, rest))[:, schema.owners]
+    aligned = slopes[rng.integers(len(slopes), size=rest)] * coalitions
+    aligned *= (_scales(rng, 0.3, 4, rest) / np.maximum(np.linalg.norm(aligned, axis=1), 1e-20))[:, None]
+    return np.ascontiguousarray(np.vstack([sparse, aligned]).T, np.float32)
 
-    def matrix(self, schema: Schema) -> Array:
-        """float32 `(inputs, count)`. Each frequency involves a few features, as most interactions in a model do."""
-        rng, features = seeded("frequencies", self.seed), len(schema.features)
-        sizes = rng.integers(1, min(self.most_features, features) + 1, self.count)
-        # Gumbel keys draw without replacement in proportion to the emphasis.
-        keys = np.log(self.emphasis)[:, None] + rng.gumbel(size=(features, self.count))
-        involved = (-keys).argsort(axis=0).argsort(axis=0) < sizes
-        scale = np.exp(rng.uniform(np.log(self.scales[0]), np.log(self.scales[1]), self.count)) / np.sqrt(sizes)
-        waves = rng.normal(size=(schema.inputs, self.count)) * involved[schema.owners] * scale
-        return np.asarray(waves, np.float32)
+
+def _first(keys: Array, sizes: Array) -> Array:
+    return np.asarray((-keys).argsort(axis=1).argsort(axis=1) < sizes[:, None])
+
+
+def _scales(rng: np.random.Generator, low: float, high: float, count: int) -> Array:
+    return np.exp(rng.uniform(np.log(low), np.log(high), count))
 
 
 @step("sums of sines and cosines of random projections of the training rows", {"sketch": "2 frequencies", "rows": ""})
-def sketch_sums(site: Site, *, plan: Plan, frequencies: Frequencies) -> Sum:
+def sketch_sums(site: Site, *, plan: Plan, slopes: Array, count: int, seed: int) -> Sum:
     rows = site_part(site, plan, TRAIN)
-    waves = torch.from_numpy(frequencies.matrix(plan.columns)).to(hardware.device())
-    total = torch.zeros(2, frequencies.count, dtype=torch.float64, device=waves.device)
+    waves = torch.from_numpy(frequencies(plan.columns, slopes, count, seed)).to(hardware.device())
+    total = torch.zeros(2, count, dtype=torch.float64, device=waves.device)
     for block in torch.from_numpy(rows.x).split(_BLOCK):
         phases = block.to(waves.device) @ waves
         total += torch.stack([phases.cos().sum(0), phases.sin().sum(0)])

@@ -3,18 +3,20 @@
 from typing import Literal
 
 import numpy as np
+import torch
 from pydantic import Field
 
+from fedlens import hardware
 from fedlens.arrays import Array, seeded
 from fedlens.background.copies import without_copies
 from fedlens.background.fcm import federated_fcm, from_unit_box
 from fedlens.background.matching import Matcher
-from fedlens.background.sketch import Frequencies, sketch_sums
+from fedlens.background.sketch import frequencies, sketch_sums
 from fedlens.config import Section
 from fedlens.data.schema import Categorical, Schema
 from fedlens.data.site_rows import Plan
 from fedlens.errors import FedlensError
-from fedlens.explain.shapley import Background
+from fedlens.explain.game import Background
 from fedlens.federation.federation import Federation
 from fedlens.learning.model import Model
 
@@ -52,11 +54,13 @@ def build_background(
         start = Background(from_unit_box(schema, centroids) + rng.normal(0, 0.05, centroids.shape), mass)
     else:
         start = _evenly(random_rows(schema, size, rng))
-    frequencies = Frequencies(count=settings.frequencies, seed=seed, emphasis=emphasis(model, rng))
-    sums = federation.sum(sketch_sums(plan=plan, frequencies=frequencies))
+    slopes = model_slopes(model, rng)
+    sums = federation.sum(sketch_sums(plan=plan, slopes=slopes, count=settings.frequencies, seed=seed))
     if not sums["rows"]:
         raise FedlensError("No site has enough training rows for a background.")
-    matcher = Matcher(schema, frequencies.matrix(schema), sums["sketch"] / sums["rows"], floor)
+    matcher = Matcher(
+        schema, frequencies(schema, slopes, settings.frequencies, seed), sums["sketch"] / sums["rows"], floor
+    )
     return without_copies(federation, plan, matcher.fit(start), matcher.reweigh, rng)
 
 
@@ -73,12 +77,9 @@ def random_rows(schema: Schema, count: int, rng: np.random.Generator) -> Array:
     return schema.valid(rows)
 
 
-def emphasis(model: Model, rng: np.random.Generator) -> tuple[float, ...]:
-    """How much of the sketch each feature gets: mostly as far as the model responds to it."""
-    schema = model.schema
-    rows, others = random_rows(schema, 256, rng), random_rows(schema, 256, rng)
-    logits = model.logits(rows)
-    swapped = (model.logits(np.where(schema.owners == index, others, rows)) for index in range(len(schema.features)))
-    response = np.array([np.sqrt(np.square(changed - logits).mean()) for changed in swapped])
-    shares = response / max(response.sum(), 1e-30) + 0.2 / len(response)
-    return tuple(np.round(shares / shares.sum(), 6).tolist())
+def model_slopes(model: Model, rng: np.random.Generator) -> Array:
+    """`(64, inputs)`: the gradient of a logit at random rows."""
+    x = torch.tensor(random_rows(model.schema, 64, rng), device=hardware.device(), requires_grad=True)
+    logits = model.network(x)
+    chosen = logits[np.arange(len(x)), rng.integers(logits.shape[1], size=len(x))]
+    return torch.autograd.grad(chosen.sum(), x)[0].cpu().numpy()

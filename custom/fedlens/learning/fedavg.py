@@ -15,18 +15,18 @@ from fedlens.learning.local_training import LocalTraining
 from fedlens.learning.optimisers import ServerOptimiser, server_step
 
 BY_ROWS = "rows"
-_SERVER_RATES = {"average": 1.0, "momentum": 0.5, "adam": 0.02, "yogi": 0.02}
+_SERVER_RATES = {"average": 1.0, "momentum": 1.0, "adam": 0.02, "yogi": 0.02}
 
 
 class TrainingSettings(LocalTraining):
-    rounds: int = Field(40, ge=0, description="The most rounds. With 0, the starting weights are only explained.")
-    patience: int | None = Field(10, ge=1, description="Stop after this many rounds without a better validation loss.")
-    server_optimiser: ServerOptimiser = Field("average", description="How the server applies the sites' mean change.")
-    server_rate: float | None = Field(None, gt=0, description="Its rate: 1 for average, 0.5 for momentum, else 0.02.")
+    rounds: int = Field(100, ge=0, description="The most rounds. With 0, the starting weights are only explained.")
+    patience: int | None = Field(20, ge=1, description="Stop after this many rounds without a better validation loss.")
+    server_optimiser: ServerOptimiser = Field("momentum", description="How the server applies the sites' mean change.")
+    server_rate: float | None = Field(None, gt=0, description="Its rate: by default 0.02 for adam and yogi, else 1.")
 
-    @property
-    def local(self) -> LocalTraining:
-        return LocalTraining(**{name: getattr(self, name) for name in LocalTraining.model_fields})
+    def local(self, default_decay: float = 0.0) -> LocalTraining:
+        values = {name: getattr(self, name) for name in LocalTraining.model_fields}
+        return LocalTraining(**values | ({"weight_decay": default_decay} if self.weight_decay is None else {}))
 
 
 class Aggregator(Protocol):

@@ -47,7 +47,7 @@ def server_step(kind: ServerOptimiser, rate: float, change: Array, moments: Arra
         return rate * change
     if kind == "momentum":
         moments[0] = 0.9 * moments[0] + change
-        return np.asarray(rate * moments[0])
+        return np.asarray(rate * (change + 0.9 * moments[0]))  # Nesterov's form, which overshoots less
     moments[0] += 0.1 * (change - moments[0])
     gap = change**2 - moments[1]
     moments[1] += 0.01 * (gap if kind == "adam" else change**2 * np.sign(gap))

@@ -12,16 +12,18 @@ from fedlens.federation.federation import Federation
 from fedlens.federation.site import Site
 from fedlens.federation.steps import step
 from fedlens.learning.fedavg import BY_ROWS, Aggregator, Training, TrainingSettings, fedavg
-from fedlens.learning.local_training import LocalTraining, run_epochs
+from fedlens.learning.local_training import LocalTraining, train_locally
 from fedlens.learning.model import Model, loss, site_model, training_targets
 from fedlens.learning.networks import Architecture, weights_of
 from fedlens.privacy.ring import WEIGHTS
+
+_PRIOR = {True: 1.0, False: 0.3}  # for classes, and for a standardised value
 
 
 def fit(model: Model, rows: Part, local: LocalTraining, rng: np.random.Generator) -> int:
     target, network = model.schema.target, model.network
     x, y = torch.from_numpy(rows.x).to(hardware.device()), training_targets(target, rows.y).to(hardware.device())
-    return run_epochs(network, lambda batch: loss(target, network(x[batch]), y[batch]), len(rows), local, rng)
+    return train_locally(network, lambda batch: loss(target, network(x[batch]), y[batch]), len(rows), local, rng)
 
 
 def change_since(model: Model, weights: Arrays) -> Arrays:
@@ -66,12 +68,15 @@ def train_on_tables(
     start: Arrays,
     settings: TrainingSettings,
     aggregator: Aggregator,
+    rows: int,
 ) -> Training:
+    # A fixed prior on the weights: without it, a model of a small table grows far too sure of itself.
+    local = settings.local(default_decay=_PRIOR[bool(plan.columns.target.classes)] / rows)
     return fedavg(
         federation,
         start,
         lambda weights: federation.average(
-            weight_update(plan=plan, architecture=architecture, weights=weights, local=settings.local)
+            weight_update(plan=plan, architecture=architecture, weights=weights, local=local)
         ),
         lambda weights: validation_figures(federation, plan, architecture, weights),
         settings,

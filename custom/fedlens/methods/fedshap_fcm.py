@@ -55,7 +55,9 @@ PAPER = {
     "training": {
         "epochs": 5,
         "learning_rate": 0.01,
-        "max_steps": None,
+        "weight_decay": 0,
+        "batch_size": 64,
+        "optimiser": "adam",
         "patience": None,
         "server_optimiser": "average",
     },
@@ -90,7 +92,9 @@ def run(federation: Federation, settings: Settings, parts: Parts, inputs: Inputs
     architecture = earlier.architecture if earlier else architecture
     network = build_network(architecture, parts.network, settings.seed)
     start = weights_of(load_weights(network, start) if start else network)
-    training = train_on_tables(federation, plan, architecture, start, settings.training, parts.aggregator)
+    training = train_on_tables(
+        federation, plan, architecture, start, settings.training, parts.aggregator, agreement.rows["train"]
+    )
     weights, model = training.best, Model(schema, load_weights(network, training.best))
 
     progress.stage("Scoring")

@@ -16,7 +16,8 @@ from fedlens.data.schema import Numeric, Schema
 from fedlens.data.site_rows import Plan
 from fedlens.data.table import Table
 from fedlens.errors import FedlensError, quoted
-from fedlens.explain.shapley import Attribution, Background, ShapleySettings, shapley_values
+from fedlens.explain.game import Background
+from fedlens.explain.shapley import Attribution, ShapleySettings, shapley_values
 from fedlens.learning.metrics import Metrics, metrics_from, table_sums
 from fedlens.learning.model import Model, Output
 from fedlens.learning.networks import Architecture, OwnNetwork, build_network, load_weights

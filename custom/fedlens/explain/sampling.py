@@ -1,0 +1,96 @@
+"""Sampled Shapley values. Each estimator returns the values `(rows, features, outputs)` and their variances."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedlens.arrays import Array, seeded
+from fedlens.explain.game import BLOCK, Game, slices
+
+
+def sampled(game: Game, x: Tensor, evaluations: int, seed: int) -> tuple[Tensor, Tensor]:
+    """Regression is the more accurate where each background point can have many coalitions for each feature."""
+    plenty = evaluations >= 16 * game.features * len(game.points)
+    return (by_regression if plenty else by_orders)(game, x, evaluations, seed)
+
+
+def by_regression(game: Game, x: Tensor, evaluations: int, seed: int) -> tuple[Tensor, Tensor]:
+    """KernelSHAP's regression on paired coalitions, run apart for each background point.
+
+    Shapley values are linear in the background, so the points' values add up. With coalitions of their own their
+    errors cancel, which those of one shared sample do not.
+    """
+    features, rng = game.features, seeded("shapley", seed)
+    at_rows = game.outputs(x)
+    values = ((at_rows - game.base) / features)[:, None].repeat(1, features, 1)
+    variance = torch.zeros_like(values)
+    for among in slices(len(game.points), 1):
+        weights = game.weights[among]
+        pairs = max(int(evaluations * float(weights) / 2), 4 * features)
+        coalitions, kernel = (torch.from_numpy(part).to(game.device) for part in _coalitions(features, pairs, rng))
+        worth = game.worth(x, torch.cat([coalitions, ~coalitions]), among)
+        gap, fraction = weights * (at_rows - game.at_points[among]), coalitions.double().mean(1, True)
+        # What is left after an even split of the gap. Its values add up to zero, as the centred design enforces.
+        surplus = (worth[:, :pairs] - worth[:, pairs:]) / 2 - (fraction - 0.5) * gap[:, None]
+        design = coalitions.double() - fraction
+        solver = torch.linalg.solve((design.T * kernel) @ design + 1, design.T * kernel)
+        fitted = solver @ surplus
+        values += fitted
+        # The sandwich estimate, over the sampled coalitions and corrected for their leverage.
+        residuals = (surplus - design @ fitted).square() / (1 - (design * solver.T).sum(1, keepdim=True))
+        variance += solver[:, features:].square() @ residuals[:, features:]
+    return values, variance
+
+
+def _coalitions(features: int, pairs: int, rng: np.random.Generator) -> tuple[Array, Array]:
+    """The smaller halves of `pairs` pairs, with their Shapley kernel weights: each single feature, then a sample.
+
+    Sizes are drawn systematically, and coalitions of one size are cut from shuffles, so features occur equally often.
+    """
+    sizes = np.arange(1, features // 2 + 1)
+    mass = np.where(2 * sizes == features, 0.5, 1) / (sizes * (features - sizes))
+    sampled = pairs - features
+    counts = np.diff(np.floor(np.cumsum([0, *mass[1:]]) / mass[1:].sum() * sampled + rng.uniform(0.001, 0.999)))
+    blocks = [np.eye(features, dtype=bool)]
+    for size, count in zip(sizes[1:], counts.astype(int), strict=True):
+        cuts = features // size
+        places = rng.random((-(-count // cuts), 1, features)).argsort(axis=2)
+        blocks.append((places // size == np.arange(cuts)[:, None]).reshape(-1, features)[:count])
+    kernel = np.repeat([mass[0] / features, mass[1:].sum() / sampled], [features, sampled])
+    return np.concatenate(blocks), kernel / kernel.sum()
+
+
+def by_orders(game: Game, x: Tensor, evaluations: int, seed: int) -> tuple[Tensor, Tensor]:
+    """Each background point gets its own random orders of the features, in proportion to its weight.
+
+    An order is walked forwards and backwards, which is exact for interactions of two features. It is unbiased however
+    few orders a point gets.
+    """
+    features, device = game.features, game.device
+    walk = 2 * (features - 1)
+    spare = max(evaluations // walk - 2 * len(game.points), 0)
+    orders = 2 + (spare * game.weights).long()  # two each, so that every point has a variance
+    point_of = torch.arange(len(orders), device=device).repeat_interleave(orders)
+    rng, at_rows = seeded("shapley", seed), game.outputs(x)
+    shape = (len(x), features, len(game.base))
+    values, variance = (torch.zeros(shape, dtype=torch.float64, device=device) for _ in range(2))
+    for owner in point_of.split(max(BLOCK // walk // 2, 1) * 2):
+        draws = rng.permuted(np.tile(np.arange(features), (len(owner), 1)), axis=1)
+        ranks = torch.from_numpy(draws).to(device)
+        forwards = ranks[:, None] < torch.arange(1, features, device=device)[:, None]
+        coalitions = torch.stack([forwards, ~forwards], dim=1).flatten(0, 2)
+        weight = game.weights[owner] / orders[owner]
+        # Successive orders of one point differ by sampling alone: half their squared difference is its variance.
+        followed = owner[1:] == owner[:-1]
+        neighbours = torch.bincount(owner[1:][followed], minlength=len(orders))[owner[1:]].clamp_min(1)
+        present = torch.bincount(owner, minlength=len(orders))[owner[1:]]
+        spread = followed * weight[1:] ** 2 * present / neighbours / 2
+        for rows, outputs in game.pairwise(x, coalitions, game.points[owner].repeat_interleave(walk, 0)):
+            walks = outputs.unflatten(1, (len(owner), 2, features - 1))
+            # f(S) − f(complement of S) rises from −gap to +gap; half of each rise is the two walks' mean gain.
+            gap = (at_rows[rows, None] - game.at_points[owner])[:, :, None]
+            gains = torch.cat([-gap, walks[:, :, 0] - walks[:, :, 1], gap], dim=2).diff(dim=2) / 2
+            gains = gains.gather(2, ranks[None, :, :, None].expand_as(gains))
+            values[rows] += torch.einsum("p,rpfo->rfo", weight, gains)
+            variance[rows] += torch.einsum("p,rpfo->rfo", spread, gains.diff(dim=1).square())
+    return values, variance

@@ -1,0 +1,80 @@
+"""Our Shapley values against shap's KernelExplainer: speed where both are exact, accuracy where both sample."""
+
+import time
+
+import numpy as np
+import shap
+import torch
+from shap.utils._legacy import DenseData
+
+from common import experiment, geometric_mean, publish, relative_error
+from fedlens.explain.shapley import ShapleySettings, shapley_values
+
+BY_FEATURES = {4: "powerplant", 5: "phoneme", 8: "concrete", 10: "magic"}
+ROWS = 60
+
+
+def kernel_explainer(model, background) -> shap.KernelExplainer:
+    """The same network as a user would hand it to shap, with the same weighted background."""
+    function = model.function()
+
+    def predict(x):
+        with torch.no_grad():
+            return function(torch.as_tensor(x, dtype=torch.float32)).numpy()[:, 0]
+
+    names = [str(index) for index in range(background.points.shape[1])]
+    return shap.KernelExplainer(predict, DenseData(background.points, names, None, background.weights.copy()))
+
+
+def timed(work):
+    start = time.perf_counter()
+    return work(), time.perf_counter() - start
+
+
+def speed(features: int, name: str) -> dict[str, object]:
+    with experiment(name, 0, sites=2, settings=["training.rounds=10"]) as run:
+        model, background, rows = run.result.model, run.stored_background(), run.test[:ROWS]
+    explainer, owners = kernel_explainer(model, background), model.schema.owners
+    ours, theirs = [], []
+    for _ in range(5):
+        found, seconds = timed(lambda: shapley_values(model.function(), rows, background, owners, ShapleySettings(), 0))
+        ours.append(seconds)
+        expected, seconds = timed(lambda: explainer.shap_values(rows, nsamples=2**features, l1_reg=False, silent=True))
+        theirs.append(seconds)
+    return {
+        "features": features,
+        "ours, ms a row": 1000 * np.median(ours) / len(rows),
+        "KernelExplainer, ms a row": 1000 * np.median(theirs) / len(rows),
+        "ratio": np.median(theirs) / np.median(ours),
+        "difference": relative_error(found.values[..., 0], expected),
+    }
+
+
+def accuracy() -> list[dict[str, object]]:
+    with experiment("wdbc", 0) as run:
+        model, background, rows = run.result.model, run.stored_background(), run.test[:20]
+
+    def ours(evaluations, seed):
+        settings = ShapleySettings(evaluations=evaluations)
+        return shapley_values(model.function(), rows, background, model.schema.owners, settings, seed)
+
+    truth, explainer, results = ours(10_000_000, 99).values[..., 0], kernel_explainer(model, background), []
+    for coalitions in (256, 1024, 2048):
+        evaluations, found = coalitions * len(background.points), ours(coalitions * len(background.points), 0)
+        theirs = explainer.shap_values(rows, nsamples=coalitions, l1_reg=False, silent=True)
+        results.append(
+            {
+                "evaluations": evaluations,
+                "our error": relative_error(found.values[..., 0], truth),
+                "our own estimate of it": float(np.linalg.norm(found.errors) / np.linalg.norm(truth)),
+                "KernelExplainer's error": relative_error(theirs, truth),
+            }
+        )
+    return results
+
+
+if __name__ == "__main__":
+    speeds = [speed(features, name) for features, name in BY_FEATURES.items()]
+    mean = {"features": "geometric mean", "ratio": geometric_mean([row["ratio"] for row in speeds])}
+    publish("shapley_speed", [*speeds, mean])
+    publish("shapley_accuracy", accuracy())

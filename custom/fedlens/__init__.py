@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from os import PathLike
 
     from fedlens.learning.networks import OwnNetwork
-    from fedlens.methods.table_result import TableResult
+    from fedlens.methods.tables.result import TableResult
 
 __version__ = "0.1.0"
 __all__ = ["FedlensError", "__version__", "load"]

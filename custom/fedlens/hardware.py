@@ -1,6 +1,7 @@
 """Which device computes, and with how many threads."""
 
 import os
+from functools import cache
 
 import threadpoolctl
 import torch
@@ -12,6 +13,15 @@ def device() -> torch.device:
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@cache
+def reuse_freed_memory() -> None:
+    """Free one large block, after which glibc keeps blocks up to that size instead of returning them to the kernel.
+
+    Otherwise every batch of activations is faulted in anew, which costs more than computing it.
+    """
+    torch.empty(30 << 20, dtype=torch.uint8)
 
 
 def limit_threads(count: int) -> None:

@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 from rich.console import Console
 from rich.table import Table as Grid
+from scipy import stats
 
 import fedlens
 from fedlens.arrays import Array
-from fedlens.background.tables import BackgroundSettings, build_background
+from fedlens.background.tables import BackgroundSettings, Builder
 from fedlens.cli.run import Simulation, simulate
 from fedlens.cli.sites import SiteOptions
 from fedlens.data.holdout import TEST, TRAIN
@@ -28,7 +29,9 @@ from fedlens.federation.in_process import InProcess
 from fedlens.federation.protocols import NoJournal
 from fedlens.methods import method_named
 from fedlens.methods.base import Cut, Inputs
-from fedlens.methods.table_result import TableResult
+from fedlens.methods.tables.result import TableResult
+from fedlens.privacy.policy import Promise
+from fedlens.privacy.spending import Spending
 from fedlens.progress import Progress
 
 TARGETS = {
@@ -68,7 +71,18 @@ class Experiment:
     def background(self, **settings: Any) -> Background:
         card = self.result.card
         chosen = BackgroundSettings(**settings)
-        return build_background(self.federation, card.plan, self.result.model, chosen, len(self.train), card.seed)
+        builder = Builder(self.federation, card.plan, self.result.model, chosen, len(self.train), card.seed)
+        return builder.build(min(chosen.size, builder.largest))
+
+    def private_background(self, epsilon: float) -> Background:
+        """The sketch alone under differential privacy: the model, the columns' scale and the row count are public."""
+        card, promise = self.result.card, Promise(epsilon=epsilon, unit="record")
+        self.federation.begin("private", "default", card.seed, promise)
+        noise = Spending(promise, len(self.federation.sites)).take("background", 1.0)
+        builder = Builder(
+            self.federation, card.plan, self.result.model, BackgroundSettings(), len(self.train), card.seed, noise
+        )
+        return builder.build(min(50, builder.largest))
 
     def stored_background(self) -> Background:
         schema = self.result.schema
@@ -115,6 +129,12 @@ def experiment(name: str, seed: int, sites: int = 10, settings: Sequence[str] = 
 
 def geometric_mean(values: Sequence[float]) -> float:
     return float(np.exp(np.mean(np.log(values))))
+
+
+def interval(values: Sequence[float], digits: int = 3) -> str:
+    """The mean and the half-width of its 95% interval."""
+    half_width = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values)
+    return f"{np.mean(values):.{digits}f} ± {half_width:.{digits}f}"
 
 
 def publish(name: str, rows: Sequence[Mapping[str, Any]]) -> None:

@@ -30,12 +30,11 @@ def importance_sums(
     fraction: float,
 ) -> Sum:
     rows = site_part(site, plan, TRAIN)
-    order = site.rng.permutation(len(rows))
-    # Long enough for the fraction, and to reach twice the smallest group of people.
-    firsts = np.sort(np.unique(rows.persons[order], return_index=True)[1])
-    sample = rows[order[: max(round(fraction * len(rows)), firsts[: 2 * site.policy.min_group][-1] + 1)]]
+    sample = rows[rows.sample(round(fraction * len(rows)), site.policy.min_group, site.rng)]
     function = site_model(site, plan.columns, architecture, weights).function(output)
     seed = int(site.rng.integers(2**32))
     values = shapley_values(function, sample.x, Background(points, shares), plan.columns.owners, ROUGH, seed).values
-    scale = plan.columns.target.numeric.scale if plan.columns.target.numeric else 1.0
-    return Sum({"total": np.abs(values).mean(axis=(0, 2)) * len(rows) / scale, "rows": len(rows)}, sample.people)
+    return Sum(
+        {"total": np.abs(values).mean(axis=(0, 2)) * len(rows) / plan.columns.target.unit, "rows": len(rows)},
+        sample.people,
+    )

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedlens import hardware
 from fedlens.arrays import Array
 from fedlens.data.schema import Categorical, Numeric, Schema
 from fedlens.explain.game import Background
@@ -17,13 +18,16 @@ class Matcher:
     """Fits points to `sketch`, `(2, frequencies)`. No weight falls below `floor`."""
 
     def __init__(self, schema: Schema, waves: Array, sketch: Array, floor: float) -> None:
+        hardware.reuse_freed_memory()
         self._schema, self._floor = schema, floor
         self._waves, self._sketch = torch.from_numpy(waves), torch.tensor(sketch, dtype=torch.float32)
         self._low, self._high = (torch.tensor(edge, dtype=torch.float32) for edge in schema.box())
         self._discrete = [(feature, block) for feature, block in schema.blocks if _choices(feature) is not None]
 
-    def fit(self, start: Background) -> Background:
+    def fit(self, start: Background, equal_weights: bool = False) -> Background:
         """Relax categories and whole numbers, round them, then alternate greedy swaps with refitting the rest."""
+        if equal_weights:
+            return Matcher(self._schema, self._waves.numpy(), self._sketch.numpy(), 1 / len(start.points)).fit(start)
         everything = np.ones(self._schema.inputs, bool)
         fitted = self._descend(start, everything, _STEPS, 0.1)
         if self._discrete:

@@ -7,7 +7,7 @@ from fedlens import hardware
 from fedlens.arrays import Array, seeded
 from fedlens.data.holdout import TRAIN
 from fedlens.data.schema import Schema
-from fedlens.data.site_rows import Plan, site_part
+from fedlens.data.site_rows import Plan, person_shares, site_part
 from fedlens.federation.answers import Sum
 from fedlens.federation.site import Site
 from fedlens.federation.steps import step
@@ -48,9 +48,19 @@ def _scales(rng: np.random.Generator, low: float, high: float, count: int) -> Ar
 @step("sums of sines and cosines of random projections of the training rows", {"sketch": "2 frequencies", "rows": ""})
 def sketch_sums(site: Site, *, plan: Plan, slopes: Array, count: int, seed: int) -> Sum:
     rows = site_part(site, plan, TRAIN)
-    waves = torch.from_numpy(frequencies(plan.columns, slopes, count, seed)).to(hardware.device())
-    total = torch.zeros(2, count, dtype=torch.float64, device=waves.device)
-    for block in torch.from_numpy(rows.x).split(_BLOCK):
-        phases = block.to(waves.device) @ waves
-        total += torch.stack([phases.cos().sum(0), phases.sin().sum(0)])
-    return Sum({"sketch": total.cpu().numpy(), "rows": len(rows)}, rows.people)
+    shares = person_shares(rows.persons) if site.promise else np.ones(len(rows))
+    total = sketch_of(rows.x, shares, frequencies(plan.columns, slopes, count, seed))
+    # A sine and a cosine have norm 1 together, whatever the row.
+    return Sum({"sketch": total, "rows": shares.sum()}, rows.people, sensitivity=np.sqrt(count + 1))
+
+
+def sketch_of(x: Array, weights: Array, waves: Array) -> Array:
+    """`(2, frequencies)`: the weighted sums of cosines and of sines."""
+    device = hardware.device()
+    projection, total = torch.from_numpy(waves).to(device), torch.zeros(2, waves.shape[1], dtype=torch.float64)
+    for block, shares in zip(
+        torch.from_numpy(x).split(_BLOCK), torch.tensor(weights).float().split(_BLOCK), strict=True
+    ):
+        phases, shares = block.to(device) @ projection, shares.to(device)
+        total += torch.stack([shares @ phases.cos(), shares @ phases.sin()]).cpu()
+    return total.numpy()

@@ -64,8 +64,10 @@ def run(
         "out"
     ),
     data: Annotated[Path | None, Option(help="One file, to split into simulated sites.")] = None,
-    sites: Annotated[int | None, Option(min=1, max=100, help="How many sites to split it into. [default: 2]")] = None,
-    split: Annotated[Split | None, Option(help="How to split it. [default: iid]")] = None,
+    sites: Annotated[
+        int | None, Option(min=1, max=100, help="How many sites to split it into. [default: 2, or the job's]")
+    ] = None,
+    split: Annotated[Split | None, Option(help="How to split it. [default: iid, or the job's]")] = None,
     site: Annotated[list[str] | None, Option(metavar="NAME=PATH", help="A site and its own file; repeat it.")] = None,
     target: Target = None,
     positive: Positive = None,
@@ -85,11 +87,16 @@ def run(
     """Run a job on this machine. Without --data or --site, it runs on demo data."""
     from fedlens.cli.run import Simulation, run_simulation
     from fedlens.cli.sites import SiteOptions
+    from fedlens.config import merged
     from fedlens.methods import method_named
     from fedlens.methods.base import Inputs
 
     method = method_named(job)
     chosen = method.chosen(_chosen(target, positive, preset, seed), settings or ())
+    if data:
+        sites, split = sites or method.simulation[0], split or Split(method.simulation[1])
+    elif not site:
+        chosen = merged(method.demo.settings, chosen)
     where = SiteOptions(data, sites, split.value if split else None, site or (), policy or ())
     simulation = Simulation(method, chosen, where, Inputs(start, public, test), network, code or ())
     run_simulation(simulation, out, in_process=in_process, resume=resume, overwrite=overwrite)
@@ -101,6 +108,9 @@ def explain(
     rows: Annotated[Path, Argument(help="The rows to explain.")],
     out: Annotated[Path, Option(help="A .csv, .parquet or .json file to write.")],
     output: Annotated[str | None, Option(help="What to explain: probability or log_odds.")] = None,
+    report: Annotated[
+        bool, Option("--report", help="Also draw these rows' plots, in an .html file beside --out.")
+    ] = False,
     network: Network = None,
     code: Code = None,
 ) -> None:
@@ -108,7 +118,7 @@ def explain(
     from fedlens.cli.explain import explain_file
     from fedlens.cli.own_network import import_network
 
-    explain_file(result, rows, out, output, import_network(network, code or ()))
+    explain_file(result, rows, out, output, report, import_network(network, code or ()))
 
 
 @app.command()
@@ -123,6 +133,84 @@ def evaluate(
     from fedlens.cli.own_network import import_network
 
     evaluate_file(result, rows, import_network(network, code or ()))
+
+
+@app.command()
+def check(
+    path: Annotated[Path, Argument(help="A site's file.")],
+    target: Target = None,
+    positive: Positive = None,
+    settings: Settings = None,
+    job: Annotated[str, Option(help="The job whose releases to list.")] = "fedshap_fcm",
+    kit: Annotated[Path | None, Option(help="The site's startup kit, for its policy and spent budget.")] = None,
+) -> None:
+    """How a site's file is read, and what would leave the site."""
+    from fedlens.cli.check import check_file
+    from fedlens.methods import method_named
+
+    method = method_named(job)
+    check_file(method, method.chosen(_chosen(target, positive, None, None), settings or ()), path, kit)
+
+
+@app.command()
+def export(
+    job: Job,
+    out: Annotated[Path, Option(help="The job folder to write.")],
+    target: Target = None,
+    positive: Positive = None,
+    settings: Settings = None,
+    preset: Preset = None,
+    seed: Seed = None,
+    sites: Annotated[str, Option(metavar="A,B,C", help="The sites that take part. [default: all connected]")] = "",
+    gpus: Annotated[int, Option(min=0, help="GPUs to ask of each site.")] = 0,
+    no_custom: Annotated[bool, Option("--no-custom", help="For sites that forbid bring-your-own-code.")] = False,
+    public: Public = None,
+    start: Start = None,
+    network: Network = None,
+    code: Code = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write a job folder for the admin console."""
+    from fedlens.cli.export import export_job
+    from fedlens.cli.sites import check_site_name
+    from fedlens.flare.job import JobFolder, full_settings
+    from fedlens.methods import method_named
+    from fedlens.methods.base import Inputs
+
+    method = method_named(job)
+    values = full_settings(method, method.chosen(_chosen(target, positive, preset, seed), settings or ()))
+    names = [check_site_name(name.strip()) for name in sites.split(",") if name.strip()]
+    folder = JobFolder(job, values, names, gpus, not no_custom, network, code or (), Inputs(start, public))
+    export_job(folder, out, overwrite)
+
+
+@app.command()
+def site(
+    kit: Annotated[Path, Argument(help="The unzipped startup kit of a site or of the server.")],
+    dataset: Annotated[list[str] | None, Option(metavar="NAME=PATH", help="A data set that jobs may name.")] = None,
+    policy: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="The site's policy.")] = None,
+    allow: Annotated[list[str] | None, Option(metavar="MODULE.CLASS", help="A further class to allow.")] = None,
+    gpus: Annotated[int | None, Option(min=0, help="GPUs to offer to jobs.")] = None,
+    gpu_memory: Annotated[int | None, Option(min=1, help="Each GPU's memory in GiB.")] = None,
+    no_custom: Annotated[bool, Option("--no-custom", help="Refuse jobs that bring their own code.")] = False,
+) -> None:
+    """Apply the workspace templates to a startup kit, keeping what it already has."""
+    from fedlens.cli.kits import KitOptions, prepare_kit
+
+    print(
+        "\n".join(prepare_kit(kit, KitOptions(dataset or (), policy or (), allow or (), gpus, gpu_memory, no_custom)))
+    )
+
+
+@app.command("demo-federation")
+def demo_federation(
+    job: Job = "fedshap_fcm",
+    folder: Annotated[Path, Option(help="Where the kits and the download go.")] = Path("demo_federation"),
+) -> None:
+    """Provision a federation on localhost, run a job's demo on it, and stop it."""
+    from fedlens.cli import demo_federation
+
+    demo_federation.demo_federation(job, folder)
 
 
 def main() -> None:

@@ -1,6 +1,5 @@
 """`fedlens run`: a job on this machine, through NVFLARE's simulator or in process."""
 
-import json
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +10,7 @@ from typing import Any
 
 from fedlens.cli.display import Display
 from fedlens.cli.own_network import import_network
-from fedlens.cli.sites import SiteOptions
+from fedlens.cli.sites import SiteOptions, site_detail
 from fedlens.errors import FedlensError
 from fedlens.explain.shapley import shapley_values
 from fedlens.federation.federation import Federation
@@ -77,7 +76,10 @@ def simulate(
             else:
                 _through_nvflare(replace(simulation, inputs=inputs), configs, out, state, scratch, resume, show)
         except FedlensError as error:
-            raise FedlensError(f"{error}{_site_detail(configs.get(getattr(error, 'site', '')))}") from None
+            config = configs.get(getattr(error, "site", ""))
+            if not config or not (detail := site_detail(config)):
+                raise
+            raise FedlensError(f"{error}\nAt the site, and not sent to the server: {detail}") from None
 
 
 def _through_nvflare(
@@ -94,9 +96,12 @@ def _through_nvflare(
     from fedlens.flare.persistor import ServerConfig
 
     show({"kind": "stage", "text": f"Starting NVFLARE's simulator with {len(configs)} sites"})
-    component = {"path": simulation.network} if simulation.network else None
     job = JobFolder(
-        simulation.method.name, simulation.chosen, network=component, code=simulation.code, inputs=simulation.inputs
+        simulation.method.name,
+        simulation.chosen,
+        network=simulation.network,
+        code=simulation.code,
+        inputs=simulation.inputs,
     )
     server = ServerConfig(journal=state / "journal", result=out, test=simulation.inputs.test, must_resume=resume)
     simulator.simulate(job, configs, server, scratch, state / "simulator.log", show)
@@ -114,11 +119,3 @@ def _check_out(out: Path, overwrite: bool) -> None:
             raise FedlensError(f"{out} already holds a result. Choose another --out, or pass --overwrite.")
     elif out.exists() and (out.is_file() or any(out.iterdir())):
         raise FedlensError(f"{out} exists and is not a result folder. Choose another --out.")
-
-
-def _site_detail(config: SiteConfig | None) -> str:
-    """In a simulation the sites' files are the user's own, so what a site kept from the server can be shown."""
-    if config is None or not (log := config.state / "errors.log").exists():
-        return ""
-    entry = json.loads(log.read_text("utf-8").splitlines()[-1])
-    return "" if entry["detail"].startswith("This site ") else f"\nAt the site ({log}): {entry['detail']}"

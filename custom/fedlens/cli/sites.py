@@ -1,5 +1,6 @@
 """The simulated sites of `fedlens run`: their files and their configs."""
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -61,3 +62,11 @@ def check_site_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]*", name) or name in ("server", "local", "startup", "pool_stats"):
         raise FedlensError(f"NVFLARE cannot call a site '{name}'. Use letters, digits, - and _, and not 'server'.")
     return name
+
+
+def site_detail(config: SiteConfig) -> str:
+    """What a failed site kept from the server. A simulated site's files are the user's own, so it can be shown."""
+    if not (log := config.state / "errors.log").exists():
+        return ""
+    detail: str = json.loads(log.read_text("utf-8").splitlines()[-1])["detail"]
+    return "" if detail.startswith("This site ") else detail

@@ -9,10 +9,12 @@ from fedlens.data.categories import MAX_CATEGORIES, class_target, common_labels,
 from fedlens.data.header import Columns, agree_on_columns
 from fedlens.data.holdout import TRAIN, Holdout
 from fedlens.data.profile import FEW_VALUES, Profile, named_as_identifier, profile
+from fedlens.data.public import from_range, from_values
 from fedlens.data.scaling import scale_columns
 from fedlens.data.schema import Categorical, Numeric, Schema, Target
 from fedlens.data.settings import RULE, DataSettings, Task
 from fedlens.data.site_rows import Plan, Source, site_parts, site_persons, site_table
+from fedlens.data.table import Table
 from fedlens.errors import FedlensError, Refusal
 from fedlens.federation.answers import Sum
 from fedlens.federation.federation import Federation
@@ -65,7 +67,9 @@ def row_counts(site: Site, *, plan: Plan) -> Sum:
     return Sum(counts | {"labels": np.reshape(labels, (-1, 3))}, people)
 
 
-def agree(federation: Federation, data: DataSettings, task: Task | None, seed: int) -> Agreement:
+def agree(
+    federation: Federation, data: DataSettings, task: Task | None, seed: int, public: Table | None = None
+) -> Agreement:
     columns = agree_on_columns(federation, data)
     source, set_aside = columns.source, dict(columns.set_aside)
     names = [*columns.candidates, source.target]
@@ -105,7 +109,9 @@ def agree(federation: Federation, data: DataSettings, task: Task | None, seed: i
         enough = {"other": bool(other >= federation.min_group), "missing": bool(missing >= federation.min_group)}
         features[name] = features[name].model_copy(update=enough)
     numeric = [name for name, kind in kinds.items() if kind == "numeric"]
-    scaled = scale_columns(federation, plan, numeric + [target.name] * (target.task == "regression"), rows["train"])
+    scaled = _scaled(
+        federation, plan, numeric + [target.name] * (target.task == "regression"), rows["train"], columns, public
+    )
     features |= {name: scaled[name] for name in numeric if name in scaled}
     set_aside |= {name: "is empty, or nearly so" for name in numeric if name not in scaled}
     for name, feature in features.items():
@@ -115,6 +121,16 @@ def agree(federation: Federation, data: DataSettings, task: Task | None, seed: i
         target = scaled_target(target, scaled.get(target.name))
     schema = schema_of(features, positive_last(target, counts["classes"], labels), source, set_aside)
     return Agreement(Plan(source=source, columns=schema, holdout=holdout), set_aside, rows, people)
+
+
+def _scaled(
+    federation: Federation, plan: Plan, names: list[str], rows: int, columns: Columns, public: Table | None
+) -> dict[str, Numeric]:
+    """A declared range comes first, then public rows, then the sites' sums."""
+    given = {name: from_values(name, public.numbers(name)) for name in names if public and name in public}
+    given |= {name: from_range(name, *ends) for name, ends in columns.ranges.items() if name in names}
+    known = {name: numeric for name, numeric in given.items() if numeric}
+    return known | scale_columns(federation, plan, [name for name in names if name not in known], rows)
 
 
 def row_totals(parts: np.ndarray) -> dict[str, int]:
@@ -160,6 +176,13 @@ def scaled_target(target: Target, numeric: Numeric | None) -> Target:
     return target.model_copy(update={"numeric": numeric.model_copy(update={"missing": False})})
 
 
+def repeated_identifier(name: str) -> FedlensError:
+    return FedlensError(
+        f"Column '{name}' looks like an identifier and repeats, so one person's rows could both train and score the "
+        f"model. Set data.group={name} to keep them together, or data.drop={name} to ignore it."
+    )
+
+
 def _kind(name: str, facts: Profile, grouped: bool) -> str:
     """The column's type, or else the reason to set it aside."""
     if not facts.present:
@@ -168,10 +191,7 @@ def _kind(name: str, facts: Profile, grouped: bool) -> str:
         return "holds dates; derive a number from them, such as an age, to use them"
     if facts.identifier > facts.sites / 2:
         if facts.repeats and not grouped:
-            raise FedlensError(
-                f"Column '{name}' looks like an identifier and repeats, so one person's rows could both train and "
-                f"score the model. Set data.group={name} to keep them together, or data.drop={name} to ignore it."
-            )
+            raise repeated_identifier(name)
         return "is an identifier"
     coded = named_as_identifier(name) and facts.distinct <= 30 * facts.sites
     return "numeric" if facts.numeric and not coded else "categorical"

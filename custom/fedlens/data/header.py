@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from fedlens.data import demo
 from fedlens.data.cells import name_key
 from fedlens.data.settings import DataSettings
 from fedlens.data.site_rows import Source, site_persons, site_table
@@ -19,6 +18,7 @@ class Columns:
     source: Source
     candidates: list[str]  # every column that could be a feature, spelled as at the first site
     types: dict[str, str]  # those that the settings declare
+    ranges: dict[str, tuple[float, ...]]
     set_aside: dict[str, str]  # name to reason
 
 
@@ -34,15 +34,14 @@ def column_names(site: Site, *, source: Source) -> Header:
     return Header(table.names)
 
 
-def source_of(federation: Federation, data: DataSettings) -> Source:
-    target = data.target or (demo.TARGET if federation.demo else None)
-    if target is None:
+def source_of(data: DataSettings) -> Source:
+    if data.target is None:
         raise FedlensError("The job names no target. Set data.target to the column to predict.")
-    return Source(reading=data.reading, target=target, group=data.group)
+    return Source(reading=data.reading, target=data.target, group=data.group)
 
 
 def agree_on_columns(federation: Federation, data: DataSettings) -> Columns:
-    source = source_of(federation, data)
+    source = source_of(data)
     headers = {site: answer["names"] for site, answer in federation.each(column_names(source=source)).items()}
     spellings: dict[str, str] = {}
     for header in headers.values():
@@ -72,7 +71,8 @@ def agree_on_columns(federation: Federation, data: DataSettings) -> Columns:
                 set_aside[name] = "has no name, and is not at every site"
     candidates = [name for name in names if name != target and name not in set_aside]
     types = {meant(name, "data.types"): str(kind) for name, kind in data.types.items()}
+    ranges = {meant(name, "data.ranges"): ends for name, ends in data.ranges.items()}
     reading = data.reading
     if all(map(is_unnamed, names)) and len(set(map(len, headers.values()))) == 1:
         reading = reading.model_copy(update={"names": tuple(names)})  # so that a later file may lack the target
-    return Columns(Source(reading=reading, target=target, group=group), candidates, types, set_aside)
+    return Columns(Source(reading=reading, target=target, group=group), candidates, types, ranges, set_aside)

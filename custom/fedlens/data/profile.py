@@ -38,10 +38,10 @@ def words(name: str) -> list[str]:
 
 def named_as_identifier(name: str) -> bool:
     parts = words(name)
-    return bool(parts) and (parts[0] in _ID_WORDS or parts[-1] in _ID_WORDS or _names_person(name))
+    return bool(parts) and (parts[0] in _ID_WORDS or parts[-1] in _ID_WORDS or names_person(name))
 
 
-def _names_person(name: str) -> bool:
+def names_person(name: str) -> bool:
     return bool(_PERSON_ID.fullmatch(" ".join(words(name)[-2:])))
 
 
@@ -58,7 +58,7 @@ def profile(table: Table, name: str, distinct_rows: Array) -> tuple[Profile, Arr
     seen = values[present & distinct_rows]
     unique = np.unique(seen)
     whole = bool(np.all(unique == np.round(unique)))
-    person = _names_person(name) or (re.fullmatch(_PERSONS, key(name)) is not None and len(unique) > FEW_VALUES)
+    person = names_person(name) or (re.fullmatch(_PERSONS, key(name)) is not None and len(unique) > FEW_VALUES)
     # A short list of codes, such as admission_type_id, is a category in spite of its name.
     named = person or (named_as_identifier(name) and len(unique) > min(30, len(seen) / 4))
     identifier = whole and (named or (bool(numeric) and _serial(unique, len(seen))))

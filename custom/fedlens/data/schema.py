@@ -104,6 +104,11 @@ class Target(Section):
     def outputs(self) -> int:
         return len(self.classes) if self.task == "multiclass" else 1
 
+    @property
+    def unit(self) -> float:
+        """What divides an explained output to bring it near 1 in size."""
+        return self.numeric.scale if self.numeric else 1.0
+
     def values(self, table: Table, lenient: bool = False) -> Array:
         """The class's position or the value, for each row: NaN where it is missing or no class."""
         if self.task == "regression":
@@ -152,6 +157,16 @@ class Schema(Section):
     def decode(self, encoded: Array) -> pd.DataFrame:
         """The valid rows, in the user's units, that are nearest to `encoded`."""
         return pd.DataFrame({feature.name: feature.decode(encoded[:, block]) for feature, block in self.blocks})
+
+    def min_max_scaled(self) -> "Schema":
+        """The same columns with each numeric feature's range mapped to [0, 1]."""
+        features = tuple(
+            feature.model_copy(update={"centre": feature.low, "scale": feature.high - feature.low or 1.0})
+            if isinstance(feature, Numeric)
+            else feature
+            for feature in self.features
+        )
+        return Schema(features=features, target=self.target, reading=self.reading)
 
     def table(self, rows: pd.DataFrame) -> Table:
         return Table(rows, self.reading.missing)

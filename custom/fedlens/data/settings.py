@@ -36,6 +36,8 @@ class DataSettings(Reading):
     group: str | None = Field(None, description="The column that tells which rows belong to one person.")
     drop: Several[str] = Field((), description="Columns to leave out.")
     types: dict[str, Literal["numeric", "categorical"]] = Field({}, description="Types that override the inferred.")
+    ranges: dict[str, Several[float]] = Field({}, description="Public LOW,HIGH of numeric columns, by column.")
+    scaling: Literal["standard", "minmax"] = Field("standard", description="How numeric columns are scaled.")
     validation: float = Field(0.1, ge=0, lt=1, description="The share of rows that chooses the best round.")
     test: float = Field(0.1, ge=0, lt=1, description="The share of rows that scores the model.")
 
@@ -45,6 +47,8 @@ class DataSettings(Reading):
             raise ValueError("data.validation and data.test leave less than a tenth of the rows for training")
         if len(self.positive) > 1 and any(RULE.fullmatch(label) for label in self.positive):
             raise ValueError("data.positive is either one rule or a list of labels")
+        if wrong := [name for name, ends in self.ranges.items() if len(ends) != 2 or ends[0] >= ends[1]]:
+            raise ValueError(f"data.ranges.{wrong[0]} must be LOW,HIGH")
         return self
 
     @property

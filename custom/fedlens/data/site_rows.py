@@ -8,7 +8,7 @@ import numpy as np
 from fedlens.arrays import Array
 from fedlens.config import Section
 from fedlens.data.cells import name_key
-from fedlens.data.demo import demo_table
+from fedlens.data.demo import demo_share
 from fedlens.data.holdout import Holdout, persons
 from fedlens.data.reading import read_table
 from fedlens.data.schema import Schema
@@ -52,13 +52,21 @@ class Part:
     def people(self) -> int:
         return len(np.unique(self.persons))
 
+    def sample(self, count: int, min_group: int, rng: np.random.Generator) -> Array:
+        """Random row numbers: `count` of them, or as many more as reach twice the smallest group of people."""
+        order = rng.permutation(len(self))
+        firsts = np.sort(np.unique(self.persons[order], return_index=True)[1])
+        return order[: max(count, firsts[: 2 * min_group][-1] + 1)]
+
 
 def site_table(site: Site, source: Source) -> Table:
     def read() -> Table:
         if isinstance(site.source, DemoShare):
-            return Table(demo_table().iloc[site.source.index :: site.source.sites], source.reading.missing)
+            return Table(demo_share(site.source, private=site.promise is not None), source.reading.missing)
         if site.source.group and name_key(site.source.group) != name_key(source.group):
             raise Refusal("wrong_group", detail=f"This site's config asks for data.group={site.source.group}.")
+        if site.promise and site.promise.unit == "person" and not source.group:
+            raise Refusal("wrong_group")
         return read_table(site.source.path, source.reading, [source.target])
 
     return site.cached("table", source, read)
@@ -66,6 +74,12 @@ def site_table(site: Site, source: Source) -> Table:
 
 def site_persons(site: Site, source: Source) -> Array:
     return site.cached("persons", source, lambda: persons(site_table(site, source), source.group))
+
+
+def person_shares(persons: Array) -> Array:
+    """Row weights that add up to 1 for each person, so that a bound on one row's effect bounds a person's."""
+    _, person, rows = np.unique(persons, return_inverse=True, return_counts=True)
+    return np.asarray(1 / rows[person])
 
 
 def site_parts(site: Site, plan: Plan) -> Array:

@@ -27,6 +27,7 @@ class Background:
 
 class Game:
     def __init__(self, function: Function, background: Background, owners: Array) -> None:
+        hardware.reuse_freed_memory()
         self.function, self.device = function, hardware.device()
         self.points = torch.tensor(background.points, device=self.device)
         self.weights = torch.tensor(background.weights, dtype=torch.float64, device=self.device)

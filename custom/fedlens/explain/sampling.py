@@ -1,5 +1,7 @@
 """Sampled Shapley values. Each estimator returns the values `(rows, features, outputs)` and their variances."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -60,37 +62,43 @@ def _coalitions(features: int, pairs: int, rng: np.random.Generator) -> tuple[Ar
     return np.concatenate(blocks), kernel / kernel.sum()
 
 
-def by_orders(game: Game, x: Tensor, evaluations: int, seed: int) -> tuple[Tensor, Tensor]:
-    """Each background point gets its own random orders of the features, in proportion to its weight.
+def order_gains(game: Game, x: Tensor, points: Tensor, rng: np.random.Generator) -> Iterator[tuple[slice, Tensor]]:
+    """Each feature's gain `(some rows, points, features, outputs)` along one random order for each of `points`.
 
-    An order is walked forwards and backwards, which is exact for interactions of two features. It is unbiased however
-    few orders a point gets.
+    The order is walked forwards and backwards, which is exact for interactions of two features.
     """
-    features, device = game.features, game.device
-    walk = 2 * (features - 1)
-    spare = max(evaluations // walk - 2 * len(game.points), 0)
+    features, at_rows = game.features, game.outputs(x)
+    ranks = torch.from_numpy(rng.random((len(points), features)).argsort(axis=1)).to(game.device)
+    forwards = ranks[:, None] < torch.arange(1, features, device=game.device)[:, None]
+    coalitions, walk = torch.stack([forwards, ~forwards], dim=1).flatten(0, 2), 2 * (features - 1)
+    if not walk:
+        yield slice(None), (at_rows[:, None] - game.at_points[points])[:, :, None]
+        return
+    for rows, outputs in game.pairwise(x, coalitions, game.points[points].repeat_interleave(walk, 0)):
+        walks = outputs.unflatten(1, (len(points), 2, features - 1))
+        # f(S) − f(complement of S) rises from −gap to +gap; half of each rise is the two walks' mean gain.
+        gap = (at_rows[rows, None] - game.at_points[points])[:, :, None]
+        gains = torch.cat([-gap, walks[:, :, 0] - walks[:, :, 1], gap], dim=2).diff(dim=2) / 2
+        yield rows, gains.gather(2, ranks[None, :, :, None].expand_as(gains))
+
+
+def orders_in_a_block(features: int) -> int:
+    return max(BLOCK // (4 * features), 1) * 2
+
+
+def by_orders(game: Game, x: Tensor, evaluations: int, seed: int) -> tuple[Tensor, Tensor]:
+    """Each background point gets random orders in proportion to its weight. Unbiased however few it gets."""
+    spare = max(evaluations // (2 * game.features - 2) - 2 * len(game.points), 0)
     orders = 2 + (spare * game.weights).long()  # two each, so that every point has a variance
-    point_of = torch.arange(len(orders), device=device).repeat_interleave(orders)
-    rng, at_rows = seeded("shapley", seed), game.outputs(x)
-    shape = (len(x), features, len(game.base))
-    values, variance = (torch.zeros(shape, dtype=torch.float64, device=device) for _ in range(2))
-    for owner in point_of.split(max(BLOCK // walk // 2, 1) * 2):
-        draws = rng.permuted(np.tile(np.arange(features), (len(owner), 1)), axis=1)
-        ranks = torch.from_numpy(draws).to(device)
-        forwards = ranks[:, None] < torch.arange(1, features, device=device)[:, None]
-        coalitions = torch.stack([forwards, ~forwards], dim=1).flatten(0, 2)
-        weight = game.weights[owner] / orders[owner]
+    point_of = torch.arange(len(orders), device=game.device).repeat_interleave(orders)
+    rng, shape = seeded("shapley", seed), (len(x), game.features, len(game.base))
+    values, variance = (torch.zeros(shape, dtype=torch.float64, device=game.device) for _ in range(2))
+    for points in point_of.split(orders_in_a_block(game.features)):
+        weight = game.weights[points] / orders[points]
         # Successive orders of one point differ by sampling alone: half their squared difference is its variance.
-        followed = owner[1:] == owner[:-1]
-        neighbours = torch.bincount(owner[1:][followed], minlength=len(orders))[owner[1:]].clamp_min(1)
-        present = torch.bincount(owner, minlength=len(orders))[owner[1:]]
-        spread = followed * weight[1:] ** 2 * present / neighbours / 2
-        for rows, outputs in game.pairwise(x, coalitions, game.points[owner].repeat_interleave(walk, 0)):
-            walks = outputs.unflatten(1, (len(owner), 2, features - 1))
-            # f(S) − f(complement of S) rises from −gap to +gap; half of each rise is the two walks' mean gain.
-            gap = (at_rows[rows, None] - game.at_points[owner])[:, :, None]
-            gains = torch.cat([-gap, walks[:, :, 0] - walks[:, :, 1], gap], dim=2).diff(dim=2) / 2
-            gains = gains.gather(2, ranks[None, :, :, None].expand_as(gains))
+        followed, present = points[1:] == points[:-1], torch.bincount(points)[points[1:]]
+        spread = followed * weight[1:] ** 2 * present / (present - 1).clamp_min(1) / 2
+        for rows, gains in order_gains(game, x, points, rng):
             values[rows] += torch.einsum("p,rpfo->rfo", weight, gains)
             variance[rows] += torch.einsum("p,rpfo->rfo", spread, gains.diff(dim=1).square())
     return values, variance

@@ -1,10 +1,13 @@
 """The kinds of answer that a site step can give. The gate knows how to check and release each."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from fedlens.arrays import Array, Arrays
+
+Factors = Mapping[str, float | Mapping[str, Any]]
+Weightings = Factors | Callable[[Arrays], Factors]
 
 
 @dataclass(frozen=True)
@@ -26,14 +29,16 @@ class Update:
     """A change of weights, which the site's own NVFLARE filters see in plain form before it is masked.
 
     The server gets one weighted mean for each of `weightings`. A weighting is one factor for all parameters, or
-    one for each that broadcasts to it. Under differential privacy the factors must be public.
+    one for each that broadcasts to it. Under differential privacy they must be public, or a function of the
+    noised change. `whole_site` says that the sensitivity holds for all of the site's rows together.
     """
 
     values: Arrays
     people: int
-    weightings: Mapping[str, float | Mapping[str, Any]]
+    weightings: Weightings
     local_steps: int = 1
     sensitivity: float | None = None
+    whole_site: bool = False
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,7 @@ class Federation:
 
     def begin(self, job: object, dataset: str, seed: int, promise: Promise | None = None) -> None:
         """Greet the sites and open the journal of `job`, which is all that determines the run besides their data."""
+        self._summer = Summer(self._transport, self.masked)
         hello = {"op": "hello", "version": __version__, "dataset": dataset, "sites": self.invited}
         replies = ask(self._transport, self.invited, hello)
         for site, reply in replies.items():
@@ -192,5 +193,11 @@ class Federation:
 
     def _count_release(self, call: Call, message: Message, masked: bool) -> None:
         times = self.released.get(call.step.name, {}).get("times", 0) + 1
-        facts = {"what": call.step.releases, "times": times, "masked": masked, "noised": bool(message["noise"])}
+        facts = {
+            "what": call.step.releases,
+            "times": times,
+            "summed": call.step.summed,
+            "masked": masked,
+            "noised": bool(message["noise"]),
+        }
         self.released[call.step.name] = facts

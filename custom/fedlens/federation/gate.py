@@ -14,7 +14,7 @@ import numpy as np
 
 from fedlens.arrays import Array, Arrays, pack, plain, unpack
 from fedlens.errors import Refusal
-from fedlens.federation.answers import Answer, Figures, Header, Labels, Sum, Update
+from fedlens.federation.answers import Answer, Factors, Figures, Header, Labels, Sum, Update
 from fedlens.federation.site import Site
 from fedlens.federation.steps import Step
 from fedlens.files import append_line, write_file
@@ -66,7 +66,9 @@ class Gate:
         if isinstance(answer, Figures) or not noise or not noise > 0:
             raise Refusal("no_mechanism", draft.step.name)
         sensitivity = math.sqrt(len(answer.counts)) if isinstance(answer, Labels) else answer.sensitivity
-        if sensitivity is None or (isinstance(answer, Labels) and not 0 < risk < 1):
+        if not sensitivity or (isinstance(answer, Labels) and not 0 < risk < 1):
+            raise Refusal("no_mechanism", draft.step.name)
+        if (promise.unit == "site") != (isinstance(answer, Update) and answer.whole_site):
             raise Refusal("no_mechanism", draft.step.name)
         deviation = noise * sensitivity
         stored = self._site.state / "noised" / f"{self._site.run}.msgpack"
@@ -115,7 +117,7 @@ class Gate:
         step = draft.step
         values = {name: np.asarray(value, np.float64) for name, value in answer.values.items()}
         if isinstance(answer, Update):
-            values = _weighted(values, answer.weightings)
+            values = _weighted(values, answer.weightings(values) if callable(answer.weightings) else answer.weightings)
         elif not _has_shape(values, step.shape):
             raise Refusal("wrong_shape", step.name)
         # A small group answers with zeros. Under noise it need not, and that very choice would depend on one person.
@@ -160,7 +162,7 @@ def _has_shape(values: Arrays, declared: Mapping[str, str]) -> bool:
     return len(sizes) == len(dict(sizes))
 
 
-def _weighted(change: Arrays, weightings: Mapping[str, float | Mapping[str, Any]]) -> Arrays:
+def _weighted(change: Arrays, weightings: Factors) -> Arrays:
     """The numerator and the denominator of each weighted mean."""
     products = {}
     for weighting, factors in weightings.items():

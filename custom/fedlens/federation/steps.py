@@ -33,6 +33,10 @@ class Step(Generic[P]):
     ring: Ring
     compute: Callable[..., Answer]
 
+    @property
+    def summed(self) -> bool:
+        return bool(self.shape) or self.ring is not SUMS
+
     def __call__(self, *_positional: P.args, **arguments: P.kwargs) -> Call:
         return Call(self, plain(arguments))
 

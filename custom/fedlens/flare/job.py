@@ -8,7 +8,7 @@ from typing import Any
 
 from fedlens.errors import FedlensError
 from fedlens.flare.wire import EXCHANGE, NETWORK_ID, READY, TASKS, TRAIN
-from fedlens.methods.base import Files, Inputs
+from fedlens.methods.base import Files, Inputs, Method
 from fedlens.storage.result_folder import SUMMARY, read_result, to_json
 
 SETTINGS_FILE, EVENTS_FILE = "settings.json", "progress.jsonl"
@@ -37,7 +37,7 @@ class JobFolder:
     sites: Sequence[str] = ()  # none means all
     gpus: int = 0
     custom: bool = True
-    network: Mapping[str, Any] | None = None  # a component: its `path` and `args`
+    network: str | None = None  # the class of the user's own
     code: Sequence[Path] = ()
     inputs: Inputs = field(default_factory=Inputs)
 
@@ -54,14 +54,15 @@ class JobFolder:
         return files | {f"app/config/{name}": content for name, content in self._inputs().items()}
 
     def _meta(self) -> dict[str, Any]:
-        needs = {"num_of_gpus": self.gpus, "mem_per_gpu_in_GiB": 1}
         min_sites = self.settings.get("federation", {}).get("min_sites")
         return {
             "name": self.job,
             "deploy_map": {"app": ["server", *self.sites] if self.sites else ["@ALL"]},
             "min_clients": int(min_sites or len(self.sites) or 1),
             **({"mandatory_clients": list(self.sites)} if self.sites and not min_sites else {}),
-            "resource_spec": dict.fromkeys(self.sites, needs) if self.gpus else {},
+            "resource_spec": {site: {"num_of_gpus": self.gpus} for site in self.sites or ["@default"]}
+            if self.gpus
+            else {},
         }
 
     def _server(self) -> dict[str, Any]:
@@ -88,7 +89,7 @@ class JobFolder:
         }
 
     def _network(self) -> list[dict[str, Any]]:
-        return [{"id": NETWORK_ID, **self.network}] if self.network else []
+        return [{"id": NETWORK_ID, "path": self.network, "args": {}}] if self.network else []
 
     def _inputs(self) -> Files:
         files, start, public = {}, self.inputs.start, self.inputs.public
@@ -98,7 +99,17 @@ class JobFolder:
             files = {f"{_START}/{name}": (start / name).read_bytes() for name in names}
         elif start:
             files[_START_WEIGHTS] = start.read_bytes()
-        return files | ({_PUBLIC + public.suffix: public.read_bytes()} if public else {})
+        return files | ({f"{_PUBLIC}.{public.name}": public.read_bytes()} if public else {})
+
+
+def full_settings(method: Method[Any], chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """Every setting with its value, so that a site's administrator sees all of what a job asks."""
+    return dict(method.configured(chosen).model_dump(mode="json"))
+
+
+def stock_job(method: Method[Any]) -> JobFolder:
+    """The folder under jobs/, set up for the method's demo data."""
+    return JobFolder(method.name, full_settings(method, method.demo.settings))
 
 
 def read_settings(config: Path) -> dict[str, Any]:

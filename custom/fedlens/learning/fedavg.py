@@ -19,7 +19,7 @@ _SERVER_RATES = {"average": 1.0, "momentum": 1.0, "adam": 0.02, "yogi": 0.02}
 
 
 class TrainingSettings(LocalTraining):
-    rounds: int = Field(100, ge=0, description="The most rounds. With 0, the starting weights are only explained.")
+    rounds: int | None = Field(100, ge=0, description="The most rounds; 0 only explains; null is the paper's number.")
     patience: int | None = Field(20, ge=1, description="Stop after this many rounds without a better validation loss.")
     server_optimiser: ServerOptimiser = Field("momentum", description="How the server applies the sites' mean change.")
     server_rate: float | None = Field(None, gt=0, description="Its rate: by default 0.02 for adam and yogi, else 1.")
@@ -67,7 +67,8 @@ def fedavg(
     moments = {key: np.zeros((2, *value.shape)) for key, value in weights.items()}
     state = Training(**saved) if saved else Training(weights, weights, moments)
     rate = settings.server_rate or _SERVER_RATES[settings.server_optimiser]
-    for number in range(len(state.history) + 1, settings.rounds + 1):
+    rounds = settings.rounds or 0
+    for number in range(len(state.history) + 1, rounds + 1):
         if settings.patience and number - state.best_round > settings.patience:
             break
         federation.progress.current_round = number
@@ -84,7 +85,7 @@ def fedavg(
             state.best_loss = figures.get("validation_loss", state.best_loss)
         state.history.append({"round": number, "sites": len(federation.sites), **figures})
         federation.checkpoint(name, asdict(state))
-        federation.progress.round(number, settings.rounds, figures)
+        federation.progress.round(number, rounds, figures)
     return state
 
 

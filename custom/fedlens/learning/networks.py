@@ -28,6 +28,10 @@ class Architecture(NetworkSettings):
     outputs: int
     own: bool = False
 
+    @property
+    def in_words(self) -> str:
+        return "A neural network" if self.hidden or self.own else "A linear model"
+
 
 class MLP(nn.Module):
     def __init__(self, inputs: int, hidden: tuple[int, ...], outputs: int) -> None:

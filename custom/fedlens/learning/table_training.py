@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from fedlens import hardware
-from fedlens.arrays import Arrays
+from fedlens.arrays import Array, Arrays
 from fedlens.data.holdout import TRAIN, VALIDATION
 from fedlens.data.site_rows import Part, Plan, site_part
 from fedlens.federation.answers import Sum, Update
@@ -15,6 +15,7 @@ from fedlens.learning.fedavg import BY_ROWS, Aggregator, Training, TrainingSetti
 from fedlens.learning.local_training import LocalTraining, train_locally
 from fedlens.learning.model import Model, loss, site_model, training_targets
 from fedlens.learning.networks import Architecture, weights_of
+from fedlens.learning.shap_weighting import BY_IMPORTANCE, EXPLAINED_ROWS, importance_factors, site_importance
 from fedlens.privacy.ring import WEIGHTS
 
 _PRIOR = {True: 1.0, False: 0.3}  # for classes, and for a standardised value
@@ -26,27 +27,45 @@ def fit(model: Model, rows: Part, local: LocalTraining, rng: np.random.Generator
     return train_locally(network, lambda batch: loss(target, network(x[batch]), y[batch]), len(rows), local, rng)
 
 
+def total_loss(model: Model, rows: Part) -> tuple[float, int]:
+    """The summed loss, and how many classes were right."""
+    target, logits = model.schema.target, model.logits(rows.x)
+    total = loss(target, torch.from_numpy(logits).float(), training_targets(target, rows.y), "none").double().sum()
+    predicted = logits.argmax(axis=1) if target.task == "multiclass" else logits[:, 0] >= 0
+    return total.item(), int(np.sum(predicted == rows.y)) if target.classes else 0
+
+
 def change_since(model: Model, weights: Arrays) -> Arrays:
     return {name: np.asarray(value - weights[name]) for name, value in weights_of(model.network).items()}
 
 
 @step("the change of the weights after training on this site's rows, times its number of rows", ring=WEIGHTS)
 def weight_update(
-    site: Site, *, plan: Plan, architecture: Architecture, weights: Arrays, local: LocalTraining
+    site: Site,
+    *,
+    plan: Plan,
+    architecture: Architecture,
+    weights: Arrays,
+    local: LocalTraining,
+    reference: Array | None,
 ) -> Update:
+    """With `reference` rows, the change is also sent weighted by this site's importances against them."""
     model, rows = site_model(site, plan.columns, architecture, weights), site_part(site, plan, TRAIN)
     steps = fit(model, rows, local, site.rng)
-    return Update(change_since(model, weights), rows.people, {BY_ROWS: len(rows)}, steps)
+    weightings: dict[str, float | Arrays] = {BY_ROWS: len(rows)}
+    if reference is not None:
+        explained = rows.x[site.rng.permutation(len(rows))[:EXPLAINED_ROWS]]
+        weightings[BY_IMPORTANCE] = importance_factors(
+            model, site_importance(model, explained, reference, site.rng), len(rows)
+        )
+    return Update(change_since(model, weights), rows.people, weightings, steps)
 
 
 @step("the loss and the number of right answers on validation rows", {"rows": "", "loss": "", "right": ""})
 def validation_sums(site: Site, *, plan: Plan, architecture: Architecture, weights: Arrays) -> Sum:
-    target, rows = plan.columns.target, site_part(site, plan, VALIDATION)
-    logits = site_model(site, plan.columns, architecture, weights).logits(rows.x)
-    total = loss(target, torch.from_numpy(logits).float(), training_targets(target, rows.y), "none").double().sum()
-    predicted = logits.argmax(axis=1) if target.task == "multiclass" else logits[:, 0] >= 0
-    right = np.sum(predicted == rows.y) if target.classes else 0
-    return Sum({"rows": len(rows), "loss": total.item(), "right": right}, rows.people)
+    rows = site_part(site, plan, VALIDATION)
+    total, right = total_loss(site_model(site, plan.columns, architecture, weights), rows)
+    return Sum({"rows": len(rows), "loss": total, "right": right}, rows.people)
 
 
 def validation_figures(
@@ -61,6 +80,11 @@ def validation_figures(
     return {"validation_loss": float(sums["loss"] / sums["rows"]), **accuracy}
 
 
+def local_training(settings: TrainingSettings, plan: Plan, rows: int) -> LocalTraining:
+    """The default decay is a fixed prior on the weights, without which a small table's model grows too sure."""
+    return settings.local(default_decay=_PRIOR[bool(plan.columns.target.classes)] / max(rows, 1))
+
+
 def train_on_tables(
     federation: Federation,
     plan: Plan,
@@ -69,14 +93,14 @@ def train_on_tables(
     settings: TrainingSettings,
     aggregator: Aggregator,
     rows: int,
+    reference: Array | None = None,
 ) -> Training:
-    # A fixed prior on the weights: without it, a model of a small table grows far too sure of itself.
-    local = settings.local(default_decay=_PRIOR[bool(plan.columns.target.classes)] / rows)
+    local = local_training(settings, plan, rows)
     return fedavg(
         federation,
         start,
         lambda weights: federation.average(
-            weight_update(plan=plan, architecture=architecture, weights=weights, local=local)
+            weight_update(plan=plan, architecture=architecture, weights=weights, local=local, reference=reference)
         ),
         lambda weights: validation_figures(federation, plan, architecture, weights),
         settings,

@@ -19,8 +19,11 @@ from fedlens.federation.steps import Call, Step
 from fedlens.learning.fedavg import Aggregator
 from fedlens.learning.networks import OwnNetwork
 from fedlens.privacy.policy import Promise
+from fedlens.report.page import Page
 
 Files = dict[str, bytes]
+SHARD = "shard.parquet"
+"""The name of public rows that a simulation set aside from its one table."""
 
 
 class JobSettings(Section):
@@ -72,7 +75,15 @@ class Parts:
 class Outcome:
     summary: dict[str, Any]  # the method's keys of results.json
     files: Files
+    page: Callable[[dict[str, Any]], Page]  # from the whole of results.json
     delivery: Callable[[Files], Call]  # the step that stores the finished result at a site
+
+
+@dataclass(frozen=True)
+class Demo:
+    description: str
+    settings: Mapping[str, Any]
+    write: Callable[[Path, int, int], Path]  # given a path without a suffix, writes one site's share of so many
 
 
 @dataclass(frozen=True)
@@ -84,7 +95,11 @@ class Method(Generic[S]):
     steps: Callable[[S], Sequence[Step[...]]]  # those that it may ask of a site
     aggregator: Callable[[S], Aggregator]
     split: Callable[[S, Cut, Inputs], tuple[dict[str, Path], Inputs]]
+    check: Callable[[Federation, S, Path], list[dict[str, str]]]  # the rows that `fedlens check` shows
+    demo: Demo
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # where they differ from those of `settings`
     paper: Mapping[str, Any] = field(default_factory=dict)
+    simulation: tuple[int, Split] = (2, "iid")  # into how many sites `--data` is split by default, and how
 
     def chosen(self, values: Mapping[str, Any], assignments: Sequence[str] = ()) -> dict[str, Any]:
         for text in assignments:
@@ -95,7 +110,19 @@ class Method(Generic[S]):
         """The defaults, then the preset, then `values`."""
         if not isinstance(values, Mapping):
             raise FedlensError("The job's settings must be a JSON object.")
-        return validated(self.settings, merged(self.paper if values.get("preset") == "paper" else {}, values))
+        if values.get("preset") != "paper":
+            return validated(self.settings, merged(self.defaults, values))
+        settings, plain = (
+            validated(self.settings, merged(merged(self.defaults, self.paper), values)),
+            self.configured({}),
+        )
+        if all(
+            getattr(getattr(settings, part), name) == getattr(getattr(plain, part), name)
+            for part in self.paper
+            for name in self.paper[part]
+        ):
+            raise FedlensError("The other settings override all of the preset. Use `fedlens export --preset paper`.")
+        return settings
 
 
 def versions() -> dict[str, str]:

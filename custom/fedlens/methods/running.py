@@ -7,6 +7,7 @@ from typing import Any
 
 from fedlens.federation.federation import Federation
 from fedlens.methods.base import Files, Inputs, JobSettings, Method, Parts, versions
+from fedlens.report.page import REPORT, render
 from fedlens.storage.result_folder import sealed
 
 
@@ -23,6 +24,8 @@ def run_method(
     determining = settings.model_dump(mode="json", exclude={"federation"})
     job = [method.name, determining, _digest(inputs.start), _digest(inputs.public), parts.network is not None]
     federation.begin(job, settings.dataset, settings.seed, settings.promise)
+    if federation.demo:
+        federation.progress.note(f"No data is configured, so this is a demo on {method.demo.description}.")
     outcome = method.run(federation, settings, parts, inputs)
     promise = settings.promise
     summary = {
@@ -36,12 +39,14 @@ def run_method(
             "secure_aggregation": federation.masked,
             "min_group": federation.min_group,
             "released": federation.released,
+            **outcome.summary.get("privacy", {}),
         },
         "settings": settings.model_dump(mode="json"),
         "versions": versions(),
     }
-    files = sealed(summary, outcome.files)
-    federation.progress.stage("Delivering the result")
+    federation.progress.stage("Writing the report, and delivering the result")
+    # The report is outside the seal, since each site adds its own figures to its copy.
+    files = sealed(summary, outcome.files) | {REPORT: render(outcome.page(summary))}
     federation.tell(outcome.delivery(files))
     save(files)
     federation.end()
@@ -55,11 +60,16 @@ def _digest(path: Path | None) -> list[str]:
 
 def closing_words(summary: dict[str, Any], folder: Path) -> list[str]:
     """What a run ends with: its metrics, its top features and where the result is."""
-    metrics = ", ".join(f"{name} {value:.4g}" for name, value in summary["metrics"].items() if value is not None)
-    top = ", ".join(f"{name} ({value:.3g})" for name, value in list(summary["importance"].items())[:5])
-    scored = f"Metrics on {summary['rows']['scored']:,} test rows: {metrics}"
-    return [
-        scored if metrics else "No metrics: no site had enough test rows.",
-        f"Top features: {top}",
-        f"Result: {folder}",
-    ]
+    shown = {name: value for name, value in summary["metrics"].items() if value is not None}
+    lines = ["No metrics: there were too few test rows, or none."]
+    if shown:
+        noised = " (with privacy noise; the report has intervals)" * bool(summary.get("noised_metrics"))
+        figures = ", ".join(f"{name} {value:.4g}" for name, value in shown.items())
+        lines = [f"Metrics on {summary['rows']['scored']:,} test rows{noised}: {figures}"]
+    if top := list(summary["importance"].items())[:5]:
+        lines.append(f"Top features: {', '.join(f'{name} ({value:.3g})' for name, value in top)}")
+    if (error := summary["fidelity"]["relative_error"]) is not None:
+        lines.append(f"Explanations are {error:.1%} from those of pooled data.")
+    if (privacy := summary["privacy"])["epsilon"]:
+        lines.append(f"Private for each {privacy['unit']} at ε = {privacy['epsilon']:g}, δ = {privacy['delta']:g}.")
+    return [*lines, f"Result: {folder} (open {REPORT})"]

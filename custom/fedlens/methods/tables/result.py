@@ -62,15 +62,16 @@ class Evaluation:
     without_target: int
 
 
-def evaluate(model: Model, table: Table) -> Evaluation:
+def evaluate(model: Model, table: Table, among: Array | None = None) -> Evaluation:
     target = model.schema.target
     y = target.values(table)
     usable = np.isfinite(y)
     if not usable.any():
         classes = f", one of {quoted(target.classes)}" if target.classes else ""
         raise FedlensError(f"No row has a value for '{target.name}'{classes}.")
-    sums = table_sums(target, model.logits(model.schema.encode(table)[usable]), y[usable], clipped=False)
-    return Evaluation(metrics_from(target, sums), sums, int(usable.sum()), int((~usable).sum()))
+    chosen = usable if among is None else usable & among
+    sums = table_sums(target, model.logits(model.schema.encode(table)[chosen]), y[chosen], clipped=False)
+    return Evaluation(metrics_from(target, sums), sums, int(chosen.sum()), int((~usable).sum()))
 
 
 class TableResult:

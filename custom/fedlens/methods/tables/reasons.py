@@ -5,22 +5,17 @@ import pandas as pd
 
 from fedlens.data.cells import name_key
 from fedlens.data.table import Table, is_unnamed
+from fedlens.explain.shapley import Attribution
 from fedlens.learning.model import Output
-from fedlens.methods.table_result import TableResult
+from fedlens.methods.tables.result import TableResult
+from fedlens.report.words import shown
 
 TOP_REASONS = 3
 
 
-def shown(value: object) -> str:
-    if isinstance(value, float):
-        return "missing" if np.isnan(value) else f"{value:.6g}" if abs(value) < 1e6 else f"{value:.0f}"
-    return str(value)
-
-
-def reasons_table(result: TableResult, table: Table, output: Output | None = None) -> pd.DataFrame:
+def reasons_table(result: TableResult, table: Table, attribution: Attribution, output: Output) -> pd.DataFrame:
     """Other columns, such as identifiers, pass through. A multiclass row explains its predicted class."""
-    target, output = result.schema.target, output or result.card.output
-    predicted, attribution = result.predict(table), result.attribute(table, output=output)
+    target, predicted = result.schema.target, result.predict(table)
     every = np.arange(len(table))
     which = predicted.argmax(axis=1) if target.task == "multiclass" else np.zeros(len(table), int)
     values, errors = attribution.values[every, :, which], attribution.errors[every, :, which]

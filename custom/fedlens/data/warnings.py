@@ -1,0 +1,114 @@
+"""Columns that deserve a second look: one that nearly gives away the target, or has a code for a missing value."""
+
+from statistics import NormalDist
+
+import numpy as np
+
+from fedlens.arrays import Array
+from fedlens.data.holdout import TRAIN
+from fedlens.data.schema import Categorical, Numeric, Schema
+from fedlens.data.site_rows import Plan, site_part, site_parts, site_table
+from fedlens.federation.answers import Sum
+from fedlens.federation.federation import Federation
+from fedlens.federation.site import Site
+from fedlens.federation.steps import step
+
+CODES = np.array([0, -1, -9, -99, -999, -9999, 9, 99, 999, 9999, 99999])
+_EDGES = np.array([NormalDist().inv_cdf(number / 24) for number in range(1, 24)])
+_GIVES_AWAY = 0.95  # of the target's variance
+_FAR = 3.8  # standard deviations of the other values
+_FEWEST = 20  # rows, below which a coincidence is likely
+
+
+def _bins(feature: Numeric | Categorical) -> int:
+    return feature.width + 1 if isinstance(feature, Categorical) else len(_EDGES) + 2
+
+
+@step(
+    "the target's sums in coarse bins of each column, and counts of values such as 0, -1 and 999",
+    {"bins": "bins terms", "codes": "columns codes", "moments": "columns 3"},
+)
+def warning_sums(site: Site, *, plan: Plan) -> Sum:
+    """A column's last bin holds its missing cells. The terms are 1, then each class's indicator, or y and y²."""
+    schema, rows, target = plan.columns, site_part(site, plan, TRAIN), plan.columns.target
+    table, training = site_table(site, plan.source), site_parts(site, plan) == TRAIN
+    y = target.numeric.standardise(rows.y) if target.numeric else rows.y.astype(int)
+    bins, codes, moments = [], [], []
+    for feature, block in schema.blocks:
+        if isinstance(feature, Categorical):
+            named = feature.codes(table)[training]
+            position = np.where(named > len(feature.categories), feature.width, named)
+        else:
+            values, standard = table.numbers(feature.name)[training], rows.x[:, block.start]
+            position = np.where(np.isnan(values), len(_EDGES) + 1, np.searchsorted(_EDGES, standard))
+            present = standard[~np.isnan(values)].astype(np.float64)
+            enough = len(present) >= site.policy.min_group
+            codes.append([enough * np.sum(values == code) for code in CODES])
+            moments.append(enough * np.array([len(present), present.sum(), present @ present]))
+        terms = [y, y**2] if target.numeric else [y == number for number in range(len(target.classes))]
+        bins.append(np.stack([np.bincount(position, term, _bins(feature)) for term in [None, *terms]], axis=1))
+    sums = {
+        "bins": np.concatenate(bins),
+        "codes": np.reshape(codes, (-1, len(CODES))),
+        "moments": np.reshape(moments, (-1, 3)),
+    }
+    return Sum(sums, rows.people)
+
+
+def find_warnings(federation: Federation, plan: Plan) -> list[str]:
+    schema, sums = plan.columns, federation.sum(warning_sums(plan=plan))
+    fewest = max(_FEWEST, federation.min_group)
+    by_feature = np.split(sums["bins"], np.cumsum([_bins(feature) for feature in schema.features])[:-1])
+    found = [
+        _giveaway(schema, feature.name, bins, fewest) for feature, bins in zip(schema.features, by_feature, strict=True)
+    ]
+    numeric = [feature for feature in schema.features if isinstance(feature, Numeric)]
+    for feature, counts, moments in zip(numeric, sums["codes"], sums["moments"], strict=True):
+        found.append(_code(feature, counts, moments, federation.min_group))
+    return [warning for warning in found if warning]
+
+
+def _giveaway(schema: Schema, name: str, bins: Array, fewest: int) -> str | None:
+    target, counts = schema.target, bins[:, 0]
+    rows, values = counts.sum(), bins[:, 1:2] if target.numeric else bins[:, 1:]
+    overall = np.square(values.sum(0)).sum() / rows
+    spread = (bins[:, 2].sum() if target.numeric else rows) - overall
+    unexplained = spread - (np.square(values[counts > 0]).sum(1) / counts[counts > 0]).sum() + overall
+    freedom = rows - np.count_nonzero(counts)
+    advice = "If it is not known before the outcome, leave it out with data.drop."
+    if freedom >= fewest and unexplained / freedom < (1 - _GIVES_AWAY) * spread / (rows - 1):
+        return f"'{name}' alone nearly gives away '{target.name}'. {advice}"
+    if target.classes and min(counts[-1], rows - counts[-1]) >= fewest:
+        likeliest = int(values[-1].argmax())
+        share, elsewhere = values[-1, likeliest] / counts[-1], values[:-1, likeliest].sum() / (rows - counts[-1])
+        if (
+            share >= 0.75
+            and elsewhere < 0.9
+            and 1 - share <= 0.5 * (1 - elsewhere)
+            and share - elsewhere > 2 / np.sqrt(counts[-1])
+        ):
+            return (
+                f"'{name}' nearly gives away '{target.name}' by being missing: about {round(share * 20) * 5}% of "
+                "those rows are "
+                f"'{target.classes[likeliest]}', against {round(elsewhere * 20) * 5}% of the others. The model may "
+                "learn how or "
+                "where it was recorded."
+            )
+    return None
+
+
+def _code(feature: Numeric, counts: Array, moments: Array, min_group: int) -> str | None:
+    for code, count, at in zip(CODES, counts, feature.standardise(CODES), strict=True):
+        rest, total, squares = moments - count * np.array([1, at, at**2])
+        if count >= min_group and rest >= _FEWEST:
+            deviation = np.sqrt(max(squares / rest - (total / rest) ** 2, 0))
+            if (
+                deviation > 1e-3
+                and abs(at - total / rest) > _FAR * deviation
+                and feature.high - feature.low > 2 * feature.whole
+            ):
+                return (
+                    f"'{feature.name}' is exactly {code} in {count:.0f} rows, far from its other values. If that means "
+                    f"missing, set data.missing.{feature.name}={code}."
+                )
+    return None

@@ -1,0 +1,64 @@
+"""The sum of per-row gradients, each clipped to a norm (Abadi et al. 2016)."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from fedlens.learning.networks import MLP
+
+RowLoss = Callable[[Tensor, Tensor], Tensor]
+"""From logits and targets to each row's loss."""
+
+
+def clipped_gradient_sum(
+    network: nn.Module, loss: RowLoss, x: Tensor, y: Tensor, shares: Tensor, clip: float
+) -> dict[str, Tensor]:
+    """By parameter: Σ shareᵢ · gᵢ · min(1, clip / ‖gᵢ‖). The network is in evaluation mode, so rows never mix."""
+    total = {name: torch.zeros_like(value, dtype=torch.float64) for name, value in network.named_parameters()}
+    size = 4096 if isinstance(network, MLP) else max(2**24 // sum(value.numel() for value in total.values()), 1)
+    for rows in zip(x.split(size), y.split(size), shares.split(size), strict=True):
+        block = (
+            _of_perceptron(network, loss, *rows, clip)
+            if isinstance(network, MLP)
+            else _of_any(network.eval(), loss, *rows, clip)
+        )
+        for name, value in block.items():
+            total[name] += value
+    return total
+
+
+def _factors(squared_norms: Tensor, shares: Tensor, clip: float) -> Tensor:
+    """A row whose gradient is not finite counts for nothing, since an error would tell of that row."""
+    return torch.nan_to_num(shares * clip / squared_norms.sqrt().clamp_min(clip), nan=0.0)
+
+
+def _of_perceptron(network: MLP, loss: RowLoss, x: Tensor, y: Tensor, shares: Tensor, clip: float) -> dict[str, Tensor]:
+    """A layer's gradient for one row is an outer product, whose norm is known without forming it."""
+    inputs: list[Tensor] = []
+    outputs: list[Tensor] = []
+    for layer in network.layers:
+        inputs.append(outputs[-1].relu() if outputs else x)
+        outputs.append(layer(inputs[-1]))
+    slopes = torch.autograd.grad(loss(outputs[-1], y).sum(), outputs)
+    layers = [(given.detach(), slope) for given, slope in zip(inputs, slopes, strict=True)]
+    squares = torch.stack([(given.square().sum(1) + 1) * slope.square().sum(1) for given, slope in layers]).sum(0)
+    factors, sums = _factors(squares, shares, clip)[:, None], {}
+    for number, (given, slope) in enumerate(layers):
+        scaled = torch.nan_to_num(slope * factors)
+        sums[f"layers.{number}.weight"], sums[f"layers.{number}.bias"] = (
+            scaled.T @ torch.nan_to_num(given),
+            scaled.sum(0),
+        )
+    return sums
+
+
+def _of_any(network: nn.Module, loss: RowLoss, x: Tensor, y: Tensor, shares: Tensor, clip: float) -> dict[str, Tensor]:
+    def of_row(parameters: dict[str, Tensor], row: Tensor, target: Tensor) -> Tensor:
+        return loss(torch.func.functional_call(network, parameters, row[None]), target[None]).sum()
+
+    parameters = {name: value.detach() for name, value in network.named_parameters() if value.requires_grad}
+    gradients = torch.func.vmap(torch.func.grad(of_row), in_dims=(None, 0, 0))(parameters, x, y)
+    squares = torch.stack([value.reshape(len(x), -1).square().sum(1) for value in gradients.values()]).sum(0)
+    factors = _factors(squares, shares, clip)
+    return {name: torch.tensordot(factors, torch.nan_to_num(value), dims=1) for name, value in gradients.items()}

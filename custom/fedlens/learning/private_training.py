@@ -1,0 +1,138 @@
+"""Training under differential privacy. The last round is kept, since choosing one would cost budget."""
+
+import math
+
+import numpy as np
+import torch
+
+from fedlens import hardware
+from fedlens.arrays import Array, Arrays
+from fedlens.data.holdout import TRAIN
+from fedlens.data.site_rows import Plan, person_shares, site_part
+from fedlens.errors import FedlensError
+from fedlens.federation.answers import Factors, Update, Weightings
+from fedlens.federation.federation import Federation
+from fedlens.federation.protocols import Means
+from fedlens.federation.site import Site
+from fedlens.federation.steps import step
+from fedlens.learning.clipping import clipped_gradient_sum
+from fedlens.learning.fedavg import BY_ROWS, Aggregator, Training, TrainingSettings, fedavg
+from fedlens.learning.local_training import LocalTraining
+from fedlens.learning.model import loss, site_model, training_targets
+from fedlens.learning.networks import Architecture
+from fedlens.learning.shap_weighting import BY_IMPORTANCE, EXPLAINED_ROWS, importance_factors, site_importance
+from fedlens.learning.table_training import change_since, fit
+from fedlens.privacy.ring import WEIGHTS
+from fedlens.privacy.spending import PrivacySettings, Spending, published_noise
+
+_DRIFT = 0.15  # how far all rounds' noise together may move a weight
+_FASTEST = 0.15
+
+
+def _after_noise(
+    site: Site, plan: Plan, architecture: Architecture, weights: Arrays, reference: Array | None
+) -> Weightings:
+    """Sites count equally, as their sizes are private. Importances come from public rows and the noised model."""
+
+    def weightings(change: Arrays) -> Factors:
+        if reference is None:
+            return {BY_ROWS: 1.0}
+        model = site_model(site, plan.columns, architecture, {name: weights[name] + change[name] for name in weights})
+        importance = site_importance(model, reference[:EXPLAINED_ROWS], reference, site.rng)
+        return {BY_ROWS: 1.0, BY_IMPORTANCE: importance_factors(model, importance, 1.0)}
+
+    return weightings
+
+
+@step("the noised sum of each training row's clipped gradient", ring=WEIGHTS)
+def private_gradient(
+    site: Site,
+    *,
+    plan: Plan,
+    architecture: Architecture,
+    weights: Arrays,
+    clip: float,
+    rate: float,
+    reference: Array | None,
+) -> Update:
+    rows, target = site_part(site, plan, TRAIN), plan.columns.target
+    given = (
+        torch.from_numpy(rows.x),
+        training_targets(target, rows.y),
+        torch.tensor(person_shares(rows.persons)).float(),
+    )
+    x, y, shares = (part.to(hardware.device()) for part in given)
+    network = site_model(site, plan.columns, architecture, weights).network
+    sums = clipped_gradient_sum(network, lambda logits, truth: loss(target, logits, truth, "none"), x, y, shares, clip)
+    change = {
+        name: -rate * sums[name].cpu().numpy() if name in sums else np.zeros(value.shape)
+        for name, value in weights.items()
+    }
+    weightings = _after_noise(site, plan, architecture, weights, reference)
+    return Update(change, rows.people, weightings, sensitivity=abs(rate * clip))
+
+
+@step("this site's whole change of the weights, clipped and noised", ring=WEIGHTS)
+def clipped_update(
+    site: Site,
+    *,
+    plan: Plan,
+    architecture: Architecture,
+    weights: Arrays,
+    local: LocalTraining,
+    clip: float,
+    reference: Array | None,
+) -> Update:
+    model, rows = site_model(site, plan.columns, architecture, weights), site_part(site, plan, TRAIN)
+    steps = fit(model, rows, local, site.rng)
+    change = {name: np.nan_to_num(value).astype(np.float64) for name, value in change_since(model, weights).items()}
+    shrink = clip / max(math.sqrt(sum(np.square(value).sum() for value in change.values())), clip)
+    weightings = _after_noise(site, plan, architecture, weights, reference)
+    clipped = {name: shrink * value for name, value in change.items()}
+    return Update(clipped, rows.people, weightings, steps, sensitivity=abs(clip), whole_site=True)
+
+
+def train_privately(
+    federation: Federation,
+    plan: Plan,
+    architecture: Architecture,
+    start: Arrays,
+    settings: TrainingSettings,
+    aggregator: Aggregator,
+    privacy: PrivacySettings,
+    spending: Spending,
+    share: float,
+    people: int,
+    reference: Array | None,
+    published: bool,
+) -> Training:
+    """Spend `share` of the budget: on full-batch steps of clipped gradients, or for whole sites on clipped updates."""
+    rounds = settings.rounds or 0
+    noise = spending.take("training", share, rounds) if rounds else 0.0
+    if published and rounds and privacy.epsilon:
+        noise = max(noise, published_noise(privacy.epsilon, privacy.delta, rounds))
+    gain = 10 if settings.server_optimiser == "momentum" else 1
+    # The rate at which the noise of all rounds moves a weight by _DRIFT, unless that is too fast to be stable.
+    drift = spending.in_total(noise, privacy.clip) / max(people, 1) * math.sqrt(rounds)
+    rate = privacy.learning_rate or min(_DRIFT / max(drift, 1e-12) / gain, _FASTEST * 10 / gain / privacy.clip)
+
+    def train(weights: Arrays) -> Means:
+        if spending.unit == "site":
+            call = clipped_update(
+                plan=plan,
+                architecture=architecture,
+                weights=weights,
+                local=settings.local(),
+                clip=privacy.clip,
+                reference=reference,
+            )
+        else:
+            each = rate * len(federation.invited) / people
+            call = private_gradient(
+                plan=plan, architecture=architecture, weights=weights, clip=privacy.clip, rate=each, reference=reference
+            )
+        return federation.average(call, noise=noise)
+
+    if any(name.endswith("running_var") for name in start):
+        raise FedlensError("Batch normalisation mixes rows, which differential privacy forbids. Use LayerNorm instead.")
+    return fedavg(federation, start, train, lambda _weights: {}, settings, aggregator)

@@ -1,0 +1,74 @@
+"""What the commands do with a table before a job runs: split it into sites, check it, or write a demo's share."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from fedlens.data import demo
+from fedlens.data.agreement import agree
+from fedlens.data.public import carve_shard
+from fedlens.data.reading import read_table
+from fedlens.data.schema import Numeric
+from fedlens.data.splitting import split_table
+from fedlens.data.table import Table
+from fedlens.data.warnings import find_warnings
+from fedlens.errors import FedlensError, quoted
+from fedlens.federation.federation import Federation
+from fedlens.methods.base import SHARD, Cut, Demo, Inputs
+from fedlens.methods.tables.settings import TableSettings
+from fedlens.methods.tables.start import announce
+from fedlens.privacy.policy import Policy
+
+
+def _pooled(settings: TableSettings, path: Path) -> tuple[Table, str]:
+    if settings.data.target is None:
+        raise FedlensError("Name the column to predict with --target.")
+    table = read_table(path, settings.data.reading, [settings.data.target])
+    return table, table.meant(settings.data.target)
+
+
+def split_into_sites(settings: TableSettings, cut: Cut, inputs: Inputs) -> tuple[dict[str, Path], Inputs]:
+    table, target = _pooled(settings, cut.path)
+    group = settings.data.group and table.meant(settings.data.group)
+    if settings.promise and not inputs.public and not inputs.start:
+        shard, remaining = carve_shard(table, group, Policy().min_group, settings.seed)
+        inputs = replace(inputs, public=cut.folder / SHARD)
+        shard.to_parquet(cut.folder / SHARD, index=False)
+        table = Table(table.frame[remaining].reset_index(drop=True), settings.data.missing)
+    assigned = split_table(table, target, group, len(cut.sites), cut.split, settings.seed)
+    files = {site: cut.folder / f"{site}.parquet" for site in cut.sites}
+    for number, path in enumerate(files.values()):
+        table.frame[assigned == number].to_parquet(path, index=False)
+    return files, inputs
+
+
+def check_table(federation: Federation, settings: TableSettings, path: Path) -> list[dict[str, str]]:
+    table, _ = _pooled(settings, path)
+    agreement = agree(federation, settings.data, settings.task, settings.seed)
+    rows = agreement.rows
+    federation.progress.say(
+        f"{len(table):,} rows: {rows['train']:,} to train, {rows['validation']:,} to validate, {rows['test']:,} to "
+        "test."
+    )
+    announce(federation, replace(agreement, set_aside={}))
+    for warning in find_warnings(federation, agreement.plan):
+        federation.progress.say(f"Warning: {warning}")
+    readings = {name: f"set aside: it {why}" for name, why in agreement.set_aside.items()}
+    readings[agreement.plan.columns.target.name] = "the target"
+    for feature in agreement.plan.columns.features:
+        if isinstance(feature, Numeric):
+            readings[feature.name] = f"{'whole ' * feature.whole}numbers, mostly {feature.low:g} to {feature.high:g}"
+        else:
+            more = len(feature.categories) - 12
+            readings[feature.name] = f"categories {quoted(feature.categories[:12])}" + f" and {more} more" * (more > 0)
+    return [
+        {"Column": name, "Read as": readings[name], "Missing": f"{(table.labels(name).codes < 0).sum():,}"}
+        for name in table.names
+    ]
+
+
+def _write_share(path: Path, index: int, sites: int) -> Path:
+    demo.demo_table().iloc[index::sites].to_csv(path.with_suffix(".csv"), index=False)
+    return path.with_suffix(".csv")
+
+
+CANCER_DEMO = Demo(demo.DESCRIPTION, {"data": {"target": demo.TARGET}}, _write_share)

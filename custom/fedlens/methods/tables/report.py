@@ -1,0 +1,203 @@
+"""The report of a job on tables."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+
+from fedlens.arrays import Arrays
+from fedlens.data.schema import Schema, Target
+from fedlens.explain.shapley import Attribution
+from fedlens.learning.model import Output
+from fedlens.report import chapters
+from fedlens.report.chapters import Summary
+from fedlens.report.explanation_plots import Explained, explanation_plots, importance_plot
+from fedlens.report.page import Chapter, Figure, Grid, Page
+from fedlens.report.performance_plots import (
+    calibration_plot,
+    comparison_plot,
+    history_plots,
+    ranking_plots,
+    residual_plot,
+)
+from fedlens.report.words import METRICS, counted, listed
+
+Blocks = list[str | Grid | Sequence[Figure]]
+
+
+def explained(target: Target, output: Output, rows: pd.DataFrame, attribution: Attribution, kind: str) -> Explained:
+    """Of several classes, the one whose values vary most is drawn."""
+    which = int(abs(attribution.values).mean(axis=(0, 1)).argmax())
+    words = f"{output.replace('_', '-')} of {target.classes[which - target.outputs]}" if target.classes else target.name
+    return Explained(rows, attribution.values[..., which], float(attribution.base[which]), words, kind)
+
+
+@dataclass(frozen=True)
+class TableReport:
+    schema: Schema
+    sums: Arrays
+    examples: Explained
+    leading: Sequence[str]  # the metrics that the page opens with
+    network: str
+    extra: Sequence[Chapter] = ()
+
+    def page(self, summary: Summary) -> Page:
+        target = self.schema.target
+        opening = [
+            f"{self._what(summary)} {chapters.quality_sentence(summary, self.leading)}",
+            f"Its predictions depend most on {listed([f'“{name}”' for name in list(summary['importance'])[:3]])}. "
+            + chapters.fidelity_sentence(summary),
+            chapters.privacy_sentence(summary),
+        ]
+        parts = [
+            self._performance(summary),
+            *self.extra,
+            self._sites(summary),
+            self._drivers(summary),
+            _audit(summary),
+            _data(summary),
+        ]
+        return Page(
+            f"A federated model of {target.name}",
+            chapters.subtitle(summary),
+            opening,
+            [
+                *(part for part in parts if part.blocks),
+                chapters.privacy_chapter(summary),
+                chapters.repeat_chapter(summary),
+            ],
+            [*chapters.metric_tiles(summary, self.leading), *chapters.evidence_tiles(summary)],
+            [*summary["warnings"], *chapters.lost_sites(summary), *summary["notes"][: summary["demo"]]],
+        )
+
+    @property
+    def _order(self) -> list[str]:
+        return list(dict.fromkeys([*self.leading, *METRICS]))
+
+    def _what(self, summary: Summary) -> str:
+        target, sites = self.schema.target, counted(len(summary["participation"]), "site")
+        goal = {
+            "binary": f"whether “{target.name}” is “{''.join(target.classes[-1:])}”",
+            "multiclass": f"which of {len(target.classes)} classes “{target.name}” is",
+            "regression": f"“{target.name}”",
+        }[target.task]
+        unit = "person" if summary["privacy"]["unit"] == "person" else "row"
+        rows = f"{'about ' * bool(summary['privacy']['epsilon'])}{counted(summary['rows'].get('train', 0), unit)}"
+        data = f"{rows} at {sites}" if summary["rows"].get("train") else f"the rows of {sites}"
+        verb = "was trained on" if summary["history"] else "that was trained earlier is explained here with"
+        return f"{self.network} {verb} {data}. It predicts {goal} from {counted(len(self.schema.features), 'feature')}."
+
+    def _performance(self, summary: Summary) -> Chapter:
+        target, least = self.schema.target, summary["privacy"]["min_group"]
+        blocks: Blocks = []
+        if summary["metrics"]:
+            everyone = {
+                "rows": summary["rows"]["scored"],
+                "metrics": summary["metrics"],
+                "intervals": summary["intervals"],
+            }
+            groups = {"Everyone": everyone} | {
+                f"{summary['subgroup']}: {name}": group for name, group in summary["subgroups"].items()
+            }
+            blocks = ["Metrics with 95% intervals, on rows that neither trained the model nor chose its round."]
+            blocks.append(chapters.metrics_grid("Group", groups, self._order))
+            if summary["subgroups"]:
+                blocks.append(f"A site leaves out of a subgroup's figures any group of fewer than {least} test rows.")
+        if summary["noised_metrics"]:
+            blocks.append("These figures carry privacy noise, which the intervals include.")
+        elif target.numeric and self.sums:
+            blocks.append(residual_plot(self.sums["residuals"], target.unit, target.name, least))
+        elif self.sums:
+            blocks.append(
+                ranking_plots(self.sums["scores"], target.classes, least) + calibration_plot(self.sums["scores"], least)
+            )
+        if curves := history_plots(summary["history"], summary["best_round"]):
+            blocks.append(curves)
+        return Chapter("How good the model is", blocks)
+
+    def _sites(self, summary: Summary) -> Chapter:
+        if not summary["sites"]:
+            return Chapter(
+                "By site", ["No site publishes its own figures. Each finds them in its own copy of this report."]
+            )
+        sites, name = dict(sorted(summary["sites"].items(), key=lambda item: (len(item[0]), item[0]))), self.leading[0]
+        name = "rmse" if name == "r2" else name  # a site's own variance makes R² hard to compare
+        pairs = {site: (figures.get(name), figures.get(f"alone_{name}")) for site, figures in sites.items()}
+        pairs = {site: pair for site, pair in pairs.items() if None not in pair}
+        blocks: Blocks = [
+            chapters.metrics_grid(
+                "Site", {site: chapters.site_group(figures) for site, figures in sites.items()}, self._order
+            )
+        ]
+        if pairs:
+            blocks += [
+                "Each site also trained the same network alone. A site's own model is scored on its own rows "
+                "only, so it "
+                "can lead there and still fail on anyone else's.",
+                [comparison_plot(pairs, METRICS[name])],
+            ]
+        return Chapter("By site", blocks)
+
+    def _drivers(self, summary: Summary) -> Chapter:
+        over = "the synthetic background rows" if summary["privacy"]["epsilon"] else "a sample of every site's rows"
+        return Chapter(
+            "What drives it",
+            [
+                "A Shapley value is a feature's share of the gap between one prediction and the average one. "
+                "Importance is "
+                f"its mean size over {over}. It describes the model, and shows no cause.",
+                [importance_plot(summary["importance"], "mean absolute Shapley value")],
+                "The plots below show synthetic rows, which are no one's data. A site draws them for its own rows with "
+                "fedlens explain --report.",
+                explanation_plots(self.examples),
+            ],
+        )
+
+
+def rows_page(summary: Summary, rows: Explained) -> Page:
+    """The page that `fedlens explain --report` draws of a site's own rows."""
+    sizes = pd.Series(abs(rows.values).mean(axis=0), rows.rows.columns).sort_values(ascending=False)
+    plots = [
+        importance_plot(dict(zip(sizes.index, sizes, strict=True)), "mean absolute Shapley value"),
+        *explanation_plots(rows),
+    ]
+    return Page(
+        f"What drives the {rows.output}",
+        chapters.subtitle(summary),
+        [f"This page explains {len(rows.rows):,} {rows.kind}. {chapters.fidelity_sentence(summary)}"],
+        [Chapter("Explanations", [plots])],
+        warnings=["It shows real rows. Keep it wherever their file may be kept."],
+    )
+
+
+def _audit(summary: Summary) -> Chapter:
+    fidelity, size = summary["fidelity"], counted(summary["fidelity"]["background_size"], "weighted synthetic row")
+    blocks: Blocks = [
+        f"Explanations are measured against one shared background of {size}, so they are the same at every site."
+    ]
+    if fidelity["relative_error"] is not None:
+        tolerance = summary["settings"]["background"]["tolerance"]
+        met = "within" if fidelity["relative_error"] <= tolerance else "above"
+        blocks += [
+            f"For the audit, each site explained {fidelity['probes']} synthetic probes against its own rows. The "
+            "masked sum "
+            f"is the answer that pooled data would give. The background's distance from it is {met} the target of "
+            f"{tolerance:.1%}.",
+            Grid(
+                ["Background rows", "Relative error"],
+                [[str(tried["size"]), f"{tried['relative_error']:.2%}"] for tried in fidelity["tried"]],
+                0,
+            ),
+        ]
+    return Chapter("How faithful the explanations are", blocks)
+
+
+def _data(summary: Summary) -> Chapter:
+    blocks: Blocks = list(summary["notes"][summary["demo"] :])
+    if summary["set_aside"]:
+        blocks.append(
+            Grid(
+                ["Column set aside", "Why"], [[name, f"It {why}."] for name, why in summary["set_aside"].items()], None
+            )
+        )
+    return Chapter("Notes on the data", blocks)

@@ -1,0 +1,59 @@
+"""A report as data, and as one HTML file that opens offline. Everything but our own drawings is escaped."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache
+
+import jinja2
+
+REPORT = "report.html"
+_SITE_SLOT = "<!-- a site's own figures -->"
+
+
+@dataclass(frozen=True)
+class Figure:
+    svg: str
+    caption: str
+    wide: bool = False
+
+
+@dataclass(frozen=True)
+class Grid:
+    headings: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    numeric_from: int | None = 1  # the first column that is aligned as numbers
+    folded: str = ""  # a label under which the table starts closed
+
+
+@dataclass(frozen=True)
+class Chapter:
+    title: str
+    blocks: Sequence[str | Grid | Sequence[Figure]]
+
+
+@dataclass(frozen=True)
+class Page:
+    title: str
+    subtitle: str
+    opening: Sequence[str]
+    chapters: Sequence[Chapter]
+    headline: Sequence[tuple[str, str, str]] = ()  # a label, a figure, and a line below it
+    warnings: Sequence[str] = field(default_factory=list)
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    loader = jinja2.PackageLoader("fedlens.report", ".")
+    return jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+
+
+def render(page: Page) -> bytes:
+    return _templates().get_template("page.html").render(page=page, site_slot=_SITE_SLOT).encode()
+
+
+def with_site_chapter(report: bytes, chapter: Chapter) -> bytes:
+    """A site's own copy. No user's text can pose as the slot, since its angle brackets would be escaped."""
+    own = _templates().get_template("chapter.html").render(chapter=chapter, own=True)
+    return report.replace(_SITE_SLOT.encode(), own.encode(), 1)

@@ -1,0 +1,114 @@
+"""Plots of how well a model does. Each point or bar stands for at least the smallest group."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.ticker import MaxNLocator
+
+from fedlens.arrays import Array
+from fedlens.learning.metrics import LOGIT_LIMIT, RESIDUAL_EDGES
+from fedlens.report.drawing import BLUE, GREY, drawing, short
+from fedlens.report.page import Figure
+
+
+def cuts(counts: Array, least: float) -> Array:
+    """Where to cut `counts` into runs of at least `least` each, for `np.add.reduceat`."""
+    starts, reached = [0], np.cumsum(counts)
+    while (start := int(np.searchsorted(reached, (reached[starts[-1] - 1] if starts[-1] else 0) + least)) + 1) < len(
+        counts
+    ):
+        if reached[-1] - reached[start - 1] < least:
+            break
+        starts.append(start)
+    return np.array(starts)
+
+
+def history_plots(history: Sequence[Mapping[str, float]], best: int | None) -> list[Figure]:
+    figures = []
+    for name in dict.fromkeys(name for entry in history for name in entry if name not in ("round", "sites")):
+        words = name.replace("_", " ")
+        with drawing(3.9, 2.7) as canvas:
+            canvas.axes.plot(
+                *zip(*((entry["round"], entry[name]) for entry in history if name in entry), strict=True),
+                marker="." * (len(history) < 15),
+            )
+            if best:
+                canvas.axes.axvline(best, color=GREY, linestyle=":")
+            canvas.axes.set(xlabel="round", ylabel=words)
+            canvas.axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        figures.append(
+            Figure(canvas.svg, f"{words.capitalize()} by round." + " The dotted line is the round kept." * bool(best))
+        )
+    return figures
+
+
+def ranking_plots(scores: Array, classes: Sequence[str], min_group: int) -> list[Figure]:
+    """`scores` is `(outputs, 2, bins)`. Up to six classes are drawn, each against the rest."""
+    curves = {}
+    for name, counts in list(zip(classes[-len(scores) :], scores[:, :, ::-1], strict=True))[:6]:
+        if counts.sum(axis=1).min() >= min_group:
+            merged = np.add.reduceat(counts, cuts(counts.sum(axis=0), min_group), axis=1).cumsum(axis=1)
+            curves[short(name)] = merged[:, np.unique(np.geomspace(1, merged.shape[1], 400).round().astype(int) - 1)]
+    if not curves:
+        return []
+    with drawing() as roc:
+        lines = [roc.axes.plot([0, *false / false[-1]], [0, *true / true[-1]])[0] for false, true in curves.values()]
+        roc.axes.plot([0, 1], [0, 1], color=GREY, linestyle=":")
+        roc.axes.set(xlabel="false positive rate", ylabel="recall")
+        if len(scores) > 1:
+            roc.axes.legend(lines, list(curves), fontsize=8)
+    with drawing() as precision:
+        for false, true in curves.values():
+            share = true / (true + false)
+            precision.axes.plot([0, *true / true[-1]], [share[0], *share])
+        precision.axes.set(xlabel="recall", ylabel="precision", ylim=(0, 1.04))
+    return [
+        Figure(roc.svg, "ROC curve. The dotted line is guessing."),
+        Figure(precision.svg, "Precision against recall, as the threshold falls."),
+    ]
+
+
+def calibration_plot(scores: Array, min_group: int) -> list[Figure]:
+    others, members = scores.sum(axis=0)
+    rows, bins = others + members, scores.shape[-1]
+    predicted = 1 / (1 + np.exp(-((np.arange(bins) + 0.5) * 2 / bins - 1) * LOGIT_LIMIT))
+    # Runs of about equal width in probability, so that a rare class's upper range is not lost in one of them.
+    tenths = np.unique(np.searchsorted(predicted, np.arange(10) / 10))
+    starts = tenths[cuts(np.add.reduceat(rows, tenths), 2 * min_group * len(scores))]
+    if len(starts) < 2:
+        return []
+    total = np.add.reduceat(rows, starts)
+    with drawing() as canvas:
+        canvas.axes.plot([0, 1], [0, 1], color=GREY, linestyle=":")
+        canvas.axes.plot(
+            np.add.reduceat(rows * predicted, starts) / total, np.add.reduceat(members, starts) / total, "o-"
+        )
+        canvas.axes.set(xlabel="predicted probability", ylabel="observed share")
+    return [Figure(canvas.svg, "Calibration. On the dotted line, probabilities mean what they say.")]
+
+
+def residual_plot(counts: Array, scale: float, target: str, min_group: int) -> list[Figure]:
+    starts = cuts(counts, max(min_group, counts.sum() / 40))
+    if len(starts) < 4:
+        return []
+    # The outermost runs reach to the histogram's ends; drawn, they would say little and could tell an extreme.
+    edges, heights = RESIDUAL_EDGES[starts[1:]] * scale, np.add.reduceat(counts, starts)[1:-1] / counts.sum()
+    with drawing(4.6) as canvas:
+        canvas.axes.stairs(heights / np.diff(edges), edges, fill=True, color=BLUE, alpha=0.85)
+        canvas.axes.axvline(0, color=GREY, linestyle=":")
+        canvas.axes.set(xlabel=f"actual less predicted {short(target)}", ylabel="density")
+    return [Figure(canvas.svg, f"Residuals, without the outermost {1 - heights.sum():.0%} of rows.")]
+
+
+def comparison_plot(sites: Mapping[str, tuple[float, float]], metric: str) -> Figure:
+    with drawing(8, 1.1 + 0.3 * len(sites)) as canvas:
+        places, (together, alone) = np.arange(len(sites)), np.array(list(sites.values())).T
+        canvas.axes.hlines(places, alone, together, color=GREY, linewidth=1)
+        canvas.axes.plot(together, places, "o", label="federated model")
+        canvas.axes.plot(
+            alone, places, "o", color=GREY, markerfacecolor="none", markersize=9, label="the site's own model"
+        )
+        canvas.axes.set_yticks(places, map(short, sites))
+        canvas.axes.set(xlabel=metric, ylim=(len(sites) - 0.5, -0.5))
+        canvas.axes.figure.legend(loc="outside upper right", ncols=2)
+    return Figure(canvas.svg, f"{metric} on each site's own test rows.", wide=True)

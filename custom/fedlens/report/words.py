@@ -1,0 +1,49 @@
+"""Figures and names as a reader should see them."""
+
+import math
+from collections.abc import Sequence
+
+METRICS = {
+    "accuracy": "Accuracy",
+    "auroc": "AUROC",
+    "auprc": "AUPRC",
+    "precision": "Precision",
+    "recall": "Recall",
+    "f1": "F1",
+    "r2": "R²",
+    "rmse": "RMSE",
+    "mae": "MAE",
+    "ndcg_at_10": "NDCG@10",
+    "recall_at_10": "Recall@10",
+}
+
+
+def shown(cell: object) -> str:
+    """A cell in the user's units."""
+    if isinstance(cell, float):
+        return "missing" if math.isnan(cell) else f"{cell:.6g}" if abs(cell) < 1e6 else f"{cell:.0f}"
+    return str(cell)
+
+
+def figure(value: float | None) -> str:
+    if value is None:
+        return "–"
+    return (
+        f"{value:,.0f}"
+        if abs(value) >= 1000
+        else f"{value:.3f}"
+        if 0.01 <= abs(value) < 10 or not value
+        else f"{value:.3g}"
+    )
+
+
+def span(interval: Sequence[float] | None) -> str:
+    return f"{figure(interval[0])} to {figure(interval[1])}" if interval else ""
+
+
+def listed(items: Sequence[str]) -> str:
+    return items[0] if len(items) == 1 else f"{', '.join(items[:-1])} and {items[-1]}"
+
+
+def counted(number: float, noun: str) -> str:
+    return f"{number:,.0f} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,146 @@
+"""FedXAI-DP's Tables 3, 4 and 5 over ten splits of wdbc.csv, and the private sketch against published FCM."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from sklearn import metrics
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.model_selection import train_test_split
+from sklearn.neural_network import MLPClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVC
+
+import fedlens
+from common import PAPER_TABLES, RESULTS, evenly, experiment, interval, publish, relative_error, table_path
+from fedlens.cli.run import Simulation, simulate
+from fedlens.cli.sites import SiteOptions
+from fedlens.methods import method_named
+from fedlens.methods.base import Inputs
+from fedlens.privacy.spending import published_noise
+from fedlens.report.drawing import drawing
+
+EPSILONS = (1, 2, 5, 10, 20)
+POOLED = {
+    "pooled SVM": lambda seed: SVC(random_state=seed),
+    "pooled random forest": lambda seed: RandomForestClassifier(random_state=seed),
+    "pooled MLP": lambda seed: MLPClassifier((128, 64, 32), max_iter=500, random_state=seed),
+}
+# Only the model is scored here, so the evidence that each run also gathers is cut to the least.
+LEAN = ["background.size=5", "background.audit=false", "explain.evaluations=100", "explain.importance_rows=1"]
+
+
+def split(seed: int) -> list[pd.DataFrame]:
+    table = pd.read_csv(table_path("wdbc")).dropna(axis=1)
+    return train_test_split(table, test_size=114, stratify=table["diagnosis"], random_state=seed)
+
+
+def scored(test: pd.DataFrame, predicted, scores) -> dict[str, float]:
+    truth = test["diagnosis"] == "M"
+    figures = {
+        name: getattr(metrics, f"{name}_score")(truth, predicted, zero_division=0)
+        for name in ("precision", "recall", "f1")
+    }
+    return {
+        "accuracy": metrics.accuracy_score(truth, predicted),
+        **figures,
+        "auroc": metrics.roc_auc_score(truth, scores),
+    }
+
+
+def pooled(name: str, seed: int) -> dict[str, float]:
+    train, test = split(seed)
+    x, new = (rows.drop(columns=["id", "diagnosis"]) for rows in (train, test))
+    model = make_pipeline(StandardScaler(), POOLED[name](seed)).fit(x, train["diagnosis"] == "M")
+    scores = model.decision_function(new) if name == "pooled SVM" else model.predict_proba(new)[:, 1]
+    return scored(test, model.predict(new), scores)
+
+
+def federated(seed: int, settings: list[str], how: str = "dirichlet") -> tuple[dict[str, float], dict[str, float]]:
+    """The metrics on rows outside the run, and the importances."""
+    (train, test), method = split(seed), method_named("fedxai_dp")
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        train.to_csv(folder / "train.csv", index=False)
+        test.to_csv(folder / "test.csv", index=False)
+        chosen = method.chosen({"seed": seed, "data": {"target": "diagnosis", "positive": "M"}}, settings)
+        sites, inputs = SiteOptions(folder / "train.csv", 4, how), Inputs(test=folder / "test.csv")
+        simulate(Simulation(method, chosen, sites, inputs), folder / "out", in_process=True)
+        result = fedlens.load(folder / "out")
+    scores = result.predict(test)[:, 1]
+    return scored(test, scores >= 0.5, scores), result.summary["importance"]
+
+
+def summarised(name: str, runs: list[dict[str, float]]) -> dict[str, object]:
+    print(name, interval([run["accuracy"] for run in runs]), flush=True)
+    return {"method": name, **{metric: interval([run[metric] for run in runs]) for metric in runs[0]}}
+
+
+def tables(seeds: range) -> None:
+    plain, fedavg = ["privacy.epsilon=null", *LEAN], "aggregation.shap_weight=0"
+    rows = [summarised(name, [pooled(name, seed) for seed in seeds]) for name in POOLED]
+    for name, settings, how in [
+        ("FedAvg, IID", [*plain, fedavg], "iid"),
+        ("FedAvg, Dirichlet", [*plain, fedavg], "dirichlet"),
+        ("λ = 0.5 without noise", plain, "dirichlet"),
+        ("record, ε = 2, λ = 0", [*LEAN, fedavg], "dirichlet"),
+    ]:
+        rows.append(summarised(name, [federated(seed, settings, how)[0] for seed in seeds]))
+    defaults = [federated(seed, []) for seed in seeds]
+    curves: dict[str, list[list[float]]] = {"record": [], "site": []}
+    for unit, settings in (("record", LEAN), ("site", ["preset=paper", *LEAN])):
+        for epsilon in EPSILONS:
+            runs = (
+                defaults
+                if (unit, epsilon) == ("record", 2)
+                else [federated(seed, [*settings, f"privacy.epsilon={epsilon}"]) for seed in seeds]
+            )
+            sigma = {"σ": published_noise(epsilon, 1e-5, 50)} if unit == "site" else {}
+            rows.append(summarised(f"{unit}, ε = {epsilon}", [run[0] for run in runs]) | sigma)
+            curves[unit].append([run[0]["accuracy"] for run in runs])
+    publish("privacy_utility", rows)
+    importance = pd.DataFrame([run[1] for run in defaults])
+    top = importance.mean().nlargest(10).index
+    publish(
+        "privacy_importance", [{"feature": name, "importance at ε = 2": interval(importance[name], 4)} for name in top]
+    )
+    with drawing(5.5, 3.4) as canvas:
+        for unit, accuracies in curves.items():
+            half_width = 2.26 * np.std(accuracies, axis=1, ddof=1) / np.sqrt(len(seeds))
+            canvas.axes.errorbar(
+                EPSILONS, np.mean(accuracies, axis=1), half_width, marker="o", capsize=3, label=f"each {unit} protected"
+            )
+        canvas.axes.set(xscale="log", xlabel="ε", ylabel="accuracy")
+        canvas.axes.set_xticks(EPSILONS, map(str, EPSILONS))
+        canvas.axes.minorticks_off()
+        canvas.axes.legend()
+        canvas.axes.figure.savefig(RESULTS / "privacy_utility.png", dpi=130)
+
+
+def private_sketch(seeds: range) -> None:
+    rows = []
+    for name in PAPER_TABLES:
+        errors = []
+        for seed in seeds:
+            with experiment(name, seed, settings=LEAN) as run:
+                explained = run.test[:40]
+                truth = run.values(explained, evenly(run.train))
+                backgrounds = run.background(method="fcm"), run.private_background(epsilon=1)
+                errors.append([relative_error(run.values(explained, points), truth) for points in backgrounds])
+        rows.append(
+            {"table": name, **dict(zip(("FCM, not private", "sketch, ε = 1"), np.mean(errors, axis=0), strict=True))}
+        )
+    publish("private_sketch", rows)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["tables", "sketch"])
+    only = parser.parse_args().only
+    if only != "tables":
+        private_sketch(range(3))
+    if only != "sketch":
+        tables(range(10))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fedlens.errors import FedlensError
 
@@ -10,15 +10,13 @@ if TYPE_CHECKING:
     from os import PathLike
 
     from fedlens.learning.networks import OwnNetwork
-    from fedlens.methods.tables.result import TableResult
 
 __version__ = "0.1.0"
 __all__ = ["FedlensError", "__version__", "load"]
 
 
-def load(folder: str | PathLike[str], network: OwnNetwork | None = None) -> TableResult:
-    """Open a result folder. A job that trained the user's own network needs that `network` handed in."""
+def load(folder: str | PathLike[str], network: OwnNetwork | None = None) -> Any:
+    """Open a result folder as its job's own kind of result. One that trained the user's own `network` needs it."""
     from fedlens.methods import load_result
 
-    result: TableResult = load_result(folder, network)
-    return result
+    return load_result(folder, network)

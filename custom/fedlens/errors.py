@@ -14,12 +14,15 @@ REASONS = {
     "bad_config": "cannot read its local/fedlens.json. Its administrator should run `fedlens site` again",
     "no_file": "cannot find or open its data file. Check the path given for this site",
     "unreadable": "cannot read its data file as a table. Run `fedlens check` on the file at that site",
+    "bad_images": "cannot read its images. `fedlens check --job fedshap_gan` at that site names the file",
+    "bad_tables": "cannot read its users and interactions. Run `fedlens check --job ears_xtsk` on them at that site",
     "ambiguous_numbers": "has numbers that read two ways, like 1,234. Set data.decimal to point or comma",
     "no_target": "has no column '{}'. Check the target's name; for a file without a header give its position",
     "no_column": "has no column '{}'. Add it to the file, or leave it out everywhere with data.drop",
     "wrong_names": "has a file whose number of columns differs from data.names",
     "not_numeric": "has text in the numeric column '{0}'. Correct it, declare it missing with data.missing.{0}=TEXT, "
     "or set data.types.{0}=categorical",
+    "not_time": "has something other than numbers, or dates such as 2024-12-31, in the time column '{}'",
     "too_few_rows": "has too few usable rows to hide them in a statistic. Leave this site out or give it more rows",
     "wrong_group": "requires data.group to name the column that tells whose rows are whose",
     "not_finite": "computed a value that is not finite in step '{}'. If training diverged, lower "

@@ -1,5 +1,6 @@
-"""Writes that are either whole or absent, also after a crash or on a full disk."""
+"""Files: writes that are whole or absent, also after a crash or on a full disk, and digests."""
 
+import hashlib
 import os
 import secrets
 import shutil
@@ -57,3 +58,12 @@ def append_line(path: Path, line: str, *, durable: bool = False) -> None:
         except OSError:
             file.truncate(size)
             raise
+
+
+def digest(path: Path) -> bytes:
+    """Of a file's content, or of the names and contents of all files below a folder."""
+    if not path.is_dir():
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
+    visible = sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))
+    return hashlib.sha256(b"".join(os.fsencode(entry.name) + digest(entry) for entry in visible)).digest()

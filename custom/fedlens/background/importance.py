@@ -14,7 +14,7 @@ from fedlens.learning.model import Output, site_model
 from fedlens.learning.networks import Architecture
 
 ROUGH = ShapleySettings(exact_up_to=7, evaluations=6400)
-"""Enough for a mean over hundreds of rows."""
+"""Enough for a mean over hundreds of rows, and for a plot."""
 
 
 @step("the sum of absolute Shapley values of each feature, over a sample of rows", {"total": "features", "rows": ""})

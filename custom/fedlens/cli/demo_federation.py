@@ -6,6 +6,7 @@ from pathlib import Path
 
 from fedlens.cli.kits import TEMPLATES, KitOptions, prepare_kit
 from fedlens.errors import FedlensError
+from fedlens.federation.site import DemoShare
 from fedlens.files import write_folder
 from fedlens.flare.job import EVENTS_FILE, stock_job
 from fedlens.flare.local_federation import SERVER, LocalFederation, provision
@@ -26,7 +27,7 @@ def demo_federation(job: str, parent: Path) -> None:
     # A provisioned site never falls back to demo data, so each is given its share as a file of its own.
     (folder / "data").mkdir()
     for index, site in enumerate(SITES):
-        path = method.demo.write(folder / "data" / site, index, len(SITES))
+        path = method.demo.write(folder / "data" / site, DemoShare(job, index, len(SITES)))
         prepare_kit(kits / site, KitOptions(datasets=[f"default={path}"]))
     write_folder(folder / job, stock_job(method).files())
     print(f"The sites hold {method.demo.description}.\nStarting them with mutual TLS", flush=True)

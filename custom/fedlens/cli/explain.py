@@ -2,54 +2,38 @@
 
 import json
 from pathlib import Path
-from typing import cast
 
-import fedlens
-from fedlens.data.reading import read_table
-from fedlens.data.table import Table
 from fedlens.errors import FedlensError
-from fedlens.files import write_file
-from fedlens.learning.model import Output
+from fedlens.files import write_file, write_folder
 from fedlens.learning.networks import OwnNetwork
-from fedlens.methods.tables.reasons import reasons_table
-from fedlens.methods.tables.result import TableResult
+from fedlens.methods import load_result
+from fedlens.methods.explaining import Options, Result
 from fedlens.report.page import REPORT, render
 from fedlens.storage.result_folder import SUMMARY
 from fedlens.storage.tables import check_suffix, write_table
 
 
-def _rows(result: TableResult, path: Path) -> Table:
-    schema = result.schema
-    return read_table(path, schema.reading, [*schema.names, schema.target.name], optional=schema.target.name)
-
-
 def explain_file(
-    folder: Path, rows: Path, out: Path, output: str | None, report: bool, network: OwnNetwork | None
+    folder: Path, rows: Path, out: Path, options: Options, report: bool, network: OwnNetwork | None
 ) -> None:
     check_suffix(out)
-    result = fedlens.load(folder, network)
-    page = out.with_suffix(".html")
-    read = [rows, *(folder / name for name in [SUMMARY, REPORT, *result.summary["files"]])]
-    for written in [out, *[page] * report]:
+    result: Result = load_result(folder, network)
+    page, beside = out.with_suffix(".html"), out.with_name(f"{out.stem}_maps")
+    read = [rows, *rows.glob("*"), *(folder / name for name in [SUMMARY, REPORT, *result.summary["files"]])]
+    for written in [out, beside, *[page] * report]:
         if written.resolve() in {path.resolve() for path in read}:
             raise FedlensError(f"That would overwrite {written}, which is part of the input. Choose another --out.")
-    table, chosen = _rows(result, rows), cast(Output, output or result.card.output)
-    attribution = result.attribute(table, output=chosen)
-    write_table(reasons_table(result, table, attribution, chosen), out)
-    print(f"Explained {len(table):,} rows: {out}")
+    answer = result.explain_file(rows, options)
+    write_table(answer.table, out)
+    print(*result.summary["notes"][: result.summary["demo"]], f"{answer.done}: {out}", sep="\n")
+    if answer.beside:
+        write_folder(beside, answer.beside)
+        print(f"Heat maps: {beside}")
     if report:
-        from fedlens.methods.tables.report import explained, rows_page
-
-        drawn = explained(result.schema.target, chosen, result.readable(table), attribution, f"rows of {rows.name}")
-        write_file(page, render(rows_page(result.summary, drawn)))
+        write_file(page, render(answer.page()))
         print(f"Report: {page}")
 
 
-def evaluate_file(folder: Path, rows: Path, network: OwnNetwork | None) -> None:
-    result = fedlens.load(folder, network)
-    evaluation = result.evaluate(_rows(result, rows))
-    print(
-        json.dumps(
-            {"rows": evaluation.rows, "without_target": evaluation.without_target, **evaluation.metrics}, indent=2
-        )
-    )
+def evaluate_file(folder: Path, rows: Path, options: Options, network: OwnNetwork | None) -> None:
+    result: Result = load_result(folder, network)
+    print(json.dumps(result.evaluate_file(rows, options), indent=2))

@@ -34,6 +34,7 @@ Start = Annotated[Path | None, Option(help="An earlier result, or a safetensors 
 Public = Annotated[Path | None, Option(help="Rows that are not secret, for the scale of the columns.")]
 Network = Annotated[str | None, Option(metavar="MODULE.CLASS", help="Your own torch network.")]
 Code = Annotated[list[Path] | None, Option(help="A Python file with that network; may be repeated.")]
+Threshold = Annotated[float | None, Option(help="For fraud_fedavg: flag from this probability on.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is already at --out.")]
 
 
@@ -108,6 +109,9 @@ def explain(
     rows: Annotated[Path, Argument(help="The rows to explain.")],
     out: Annotated[Path, Option(help="A .csv, .parquet or .json file to write.")],
     output: Annotated[str | None, Option(help="What to explain: probability or log_odds.")] = None,
+    method: Annotated[str | None, Option(help="For fraud_fedavg: lime or shap. [default: lime]")] = None,
+    threshold: Threshold = None,
+    top: Annotated[int | None, Option(min=1, help="For ears_xtsk: items for each user. [default: 10]")] = None,
     report: Annotated[
         bool, Option("--report", help="Also draw these rows' plots, in an .html file beside --out.")
     ] = False,
@@ -117,22 +121,27 @@ def explain(
     """Predictions and reasons for new rows, from the result folder alone."""
     from fedlens.cli.explain import explain_file
     from fedlens.cli.own_network import import_network
+    from fedlens.methods.explaining import Options
 
-    explain_file(result, rows, out, output, report, import_network(network, code or ()))
+    explain_file(
+        result, rows, out, Options(output, method, threshold, top), report, import_network(network, code or ())
+    )
 
 
 @app.command()
 def evaluate(
     result: Result,
     rows: Annotated[Path, Argument(help="Rows that have the target.")],
+    threshold: Threshold = None,
     network: Network = None,
     code: Code = None,
 ) -> None:
     """Metrics on new labelled rows, as JSON."""
     from fedlens.cli.explain import evaluate_file
     from fedlens.cli.own_network import import_network
+    from fedlens.methods.explaining import Options
 
-    evaluate_file(result, rows, import_network(network, code or ()))
+    evaluate_file(result, rows, Options(threshold=threshold), import_network(network, code or ()))
 
 
 @app.command()

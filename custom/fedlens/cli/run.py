@@ -12,7 +12,7 @@ from fedlens.cli.display import Display
 from fedlens.cli.own_network import import_network
 from fedlens.cli.sites import SiteOptions, site_detail
 from fedlens.errors import FedlensError
-from fedlens.explain.shapley import shapley_values
+from fedlens.explain.explainers import Explainers
 from fedlens.federation.federation import Federation
 from fedlens.federation.in_process import InProcess
 from fedlens.federation.site_config import SiteConfig
@@ -62,6 +62,8 @@ def simulate(
         if options.data:
             cut = Cut(options.data, options.numbered, options.split or "iid", scratch)
             files, inputs = method.split(settings, cut, inputs)
+        if files and not inputs.public and not inputs.start:
+            inputs = replace(inputs, public=method.public_part(list(files.values()), scratch))
         configs = options.configs(files or None, settings.dataset, state / "sites")
         state.mkdir(parents=True, exist_ok=True)
         if not resume:
@@ -71,7 +73,7 @@ def simulate(
                 with closing(FileJournal(state / "journal", resume)) as journal:
                     transport = InProcess(configs, network)
                     federation = Federation(transport, list(configs), journal, Progress(show), settings.federation)
-                    parts = Parts(method.aggregator(settings), shapley_values, network)
+                    parts = Parts(method.aggregator(settings), Explainers(), network)
                     run_method(method, settings, federation, parts, inputs, lambda result: write_result(out, result))
             else:
                 _through_nvflare(replace(simulation, inputs=inputs), configs, out, state, scratch, resume, show)

@@ -14,7 +14,8 @@ from fedlens.data.scaling import scale_columns
 from fedlens.data.schema import Categorical, Numeric, Schema, Target
 from fedlens.data.settings import RULE, DataSettings, Task
 from fedlens.data.site_rows import Plan, Source, site_parts, site_persons, site_table
-from fedlens.data.table import Table
+from fedlens.data.table import Table, find
+from fedlens.data.time_split import split_in_time
 from fedlens.errors import FedlensError, Refusal
 from fedlens.federation.answers import Sum
 from fedlens.federation.federation import Federation
@@ -31,6 +32,7 @@ class Agreement:
     set_aside: dict[str, str]  # column to reason
     rows: dict[str, int]  # train, validation, test, and those without a usable target
     people: int  # behind the training rows
+    classes: tuple[float, ...] = ()  # training rows by class, where they were counted exactly
 
 
 @step("for each column, counts of filled cells and distinct values, and votes on its type", {"profile": "columns 8"})
@@ -98,6 +100,8 @@ def agree(
     holdout = holdout_of(list(features.values()), target, source, data, seed)
     combinations = sum(math.log(_values(profiles[name])) for name in [*features, target.name])
     holdout = holdout.model_copy(update={"coarse": combinations <= math.log(profiles[target.name].present)})
+    if data.time:
+        holdout = split_in_time(federation, source, find(data.time, list(set_aside)) or data.time, holdout)
     plan = Plan(source=source, columns=schema_of(features, target, source, set_aside), holdout=holdout)
     counts = federation.sum(row_counts(plan=plan))
     rows, people = row_totals(counts["parts"]), int(counts["people"])
@@ -120,7 +124,9 @@ def agree(
     if target.task == "regression":
         target = scaled_target(target, scaled.get(target.name))
     schema = schema_of(features, positive_last(target, counts["classes"], labels), source, set_aside)
-    return Agreement(Plan(source=source, columns=schema, holdout=holdout), set_aside, rows, people)
+    by_class = dict(zip(target.classes, counts["classes"], strict=True))
+    classes = tuple(by_class[name] for name in schema.target.classes)
+    return Agreement(Plan(source=source, columns=schema, holdout=holdout), set_aside, rows, people, classes)
 
 
 def _scaled(

@@ -39,6 +39,12 @@ def label_key(cell: object) -> str:
     return key(spelling(cell))
 
 
+def as_users_wrote(labels: Collection[str]) -> list[str] | list[int]:
+    """Labels that are all whole numbers, as numbers."""
+    whole = all(label.removeprefix("-").isdecimal() for label in labels)
+    return [int(label) for label in labels] if whole else list(labels)
+
+
 @dataclass(frozen=True)
 class Numbers:
     values: Array  # float64, NaN where a cell is missing or is text

@@ -62,6 +62,8 @@ def agree_on_columns(federation: Federation, data: DataSettings) -> Columns:
         raise FedlensError(f"The target '{target}' cannot also be in data.drop or be data.group.")
     if group:
         set_aside[group] = "tells whose rows are whose"
+    if data.time:
+        set_aside[meant(data.time, "data.time")] = "orders the rows in time"
     for site, header in headers.items():
         present = set(map(name_key, header))
         for name in names:

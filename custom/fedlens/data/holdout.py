@@ -25,18 +25,21 @@ class Holdout(Section):
     categorical: tuple[str, ...]
     group: str | None = None
     coarse: bool = False
+    time: str | None = None  # with a time column, rows are held out from the two `cuts` on, and not by hash
+    cuts: tuple[float, float] = (0, 0)
 
     def parts(self, table: Table) -> Array:
         """TRAIN, VALIDATION or TEST for each row."""
+        if self.time:
+            moments = table.times(self.time)  # a row without one trains
+            return np.where(moments >= self.cuts[1], TEST, np.where(moments >= self.cuts[0], VALIDATION, TRAIN))
         hashes = self._content(table)
         if self.coarse:
             hashes = _mixed(hashes, pd.Series(hashes).groupby(hashes).cumcount().to_numpy(np.uint64))
         if self.group:
             person = _label_hashes(table, self.group)
             hashes = np.where(person == 0, hashes, person)
-        salt = seeded("holdout", self.seed).integers(2**64, dtype=np.uint64)
-        draw = _mixed(hashes, np.full(len(table), salt)) / 2.0**64
-        return np.where(draw < self.test, TEST, np.where(draw >= 1 - self.validation, VALIDATION, TRAIN))
+        return parts_by(draws(hashes, self.seed), self.validation, self.test)
 
     def _content(self, table: Table) -> Array:
         hashes = np.zeros(len(table), np.uint64)
@@ -49,6 +52,16 @@ class Holdout(Section):
             else:
                 hashes = _mixed(hashes, _label_hashes(table, name))
         return hashes
+
+
+def draws(hashes: Array, seed: int) -> Array:
+    """A number in [0, 1) for each hash."""
+    salt = seeded("holdout", seed).integers(2**64, dtype=np.uint64)
+    return np.asarray(_mixed(hashes, np.full(len(hashes), salt)) / 2.0**64)
+
+
+def parts_by(draw: Array, validation: float, test: float) -> Array:
+    return np.where(draw < test, TEST, np.where(draw >= 1 - validation, VALIDATION, TRAIN))
 
 
 def persons(table: Table, group: str | None) -> Array:

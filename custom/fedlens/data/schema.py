@@ -15,6 +15,7 @@ from fedlens.data.settings import RULE, Reading, Task
 from fedlens.data.table import Table
 
 OTHER = "(other)"
+_UNLABELLED = ("unknown", "unlabelled", "unlabeled", "pending", "missing", "-")
 _COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
 
 
@@ -92,13 +93,14 @@ Feature = Annotated[Numeric | Categorical, Field(discriminator="kind")]
 
 
 class Target(Section):
-    """With `positive` set, every other label is the negative class. The positive class is last in `classes`."""
+    """With `positive` set, other labels are negative, but for such as "unknown". The positive class comes last."""
 
     name: str
     task: Task
     classes: tuple[str, ...] = ()
     positive: tuple[str, ...] = ()
     numeric: Numeric | None = None
+    threshold: float = 0.5  # the probability from which a row counts as positive
 
     @property
     def outputs(self) -> int:
@@ -118,7 +120,8 @@ class Target(Section):
             return np.where(np.isnan(numbers), np.nan, _COMPARISONS[rule[1]](numbers, float(rule[2])))
         labels = table.labels(self.name)
         if self.positive:
-            known, otherwise = dict.fromkeys(map(label_key, self.positive), 1), 0.0
+            known = dict.fromkeys(_UNLABELLED, np.nan) | dict.fromkeys(map(label_key, self.positive), 1)
+            otherwise = 0.0
         else:
             known, otherwise = {label_key(name): index for index, name in enumerate(self.classes)}, np.nan
         return labels.mapped(np.array([known.get(label_key(name), otherwise) for name in labels.names], float), np.nan)

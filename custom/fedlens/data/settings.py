@@ -34,6 +34,7 @@ class DataSettings(Reading):
     target: str | None = Field(None, description="The column to predict: its name or, without a header, its position.")
     positive: Several[str] = Field((), description="The positive class: labels, or a rule such as >0.")
     group: str | None = Field(None, description="The column that tells which rows belong to one person.")
+    time: str | None = Field(None, description="A column of times: the latest rows are held out, and it is no feature.")
     drop: Several[str] = Field((), description="Columns to leave out.")
     types: dict[str, Literal["numeric", "categorical"]] = Field({}, description="Types that override the inferred.")
     ranges: dict[str, Several[float]] = Field({}, description="Public LOW,HIGH of numeric columns, by column.")

@@ -1,5 +1,6 @@
 """Splitting one table into simulated sites."""
 
+from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
@@ -20,16 +21,23 @@ def split_table(table: Table, target: str, group: str | None, sites: int, split:
     """The site of each row. One person's rows, and duplicates of a row in a table that has few, go to one site."""
     copies = table.frame.groupby(table.names, dropna=False, sort=False).ngroup().to_numpy()
     units = copies if group is None and copies.max() >= len(table) / 2 else persons(table, group)
+    outcome, rng = _ordinal(table, target), seeded("split", seed)
+    return assign(units, outcome, lambda: _skewing_feature(table, target, group), sites, split, rng)
+
+
+def assign(
+    units: Array, outcome: Array, feature: Callable[[], Array], sites: int, split: Split, rng: np.random.Generator
+) -> Array:
+    """The site of each row. Rows of one of `units` go together, by the `outcome` and the `feature` of the first."""
     _, first, unit_of_row = np.unique(units, return_index=True, return_inverse=True)
     if len(first) < MIN_PEOPLE * sites:
         raise FedlensError(f"{len(first)} people are too few for {sites} sites of {MIN_PEOPLE}. Lower --sites.")
-    rng, outcome = seeded("split", seed), _ordinal(table, target)[first]
     if split == "iid":
         assigned = rng.permutation(len(first)) % sites
     elif split == "dirichlet":
-        assigned = dirichlet(outcome, sites, rng)
+        assigned = dirichlet(outcome[first], sites, rng)
     else:
-        assigned = skewed(outcome, _skewing_feature(table, target, group)[first], sites, rng)
+        assigned = skewed(outcome[first], feature()[first], sites, rng)
     return np.asarray(assigned[unit_of_row])
 
 

@@ -72,3 +72,14 @@ class Table:
             detail = f"The numeric column '{name}' has '{cell}' in row {row + 1} of the data. Correct it, or set "
             raise Refusal("not_numeric", name, detail + f"data.missing.{name}={cell} if it means a missing value.")
         return parsed.values
+
+    def times(self, name: str) -> Array:
+        """A column of numbers as it is, or one of ISO 8601 dates as seconds since 1970. NaN where missing."""
+        parsed = self.parse(name)
+        if not parsed.text.any():
+            return parsed.values
+        moments = pd.to_datetime(self.column(name).astype("str"), format="ISO8601", utc=True, errors="coerce")
+        if (unread := moments.isna().to_numpy() & (parsed.text | np.isfinite(parsed.values))).any():
+            cell = self.column(name).iloc[int(unread.argmax())]
+            raise Refusal("not_time", name, f"The time column '{name}' has '{cell}'. Write dates as 2024-12-31.")
+        return (moments - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy()

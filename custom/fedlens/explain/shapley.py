@@ -5,7 +5,6 @@ Every row meets the same coalitions, so its values do not depend on the rest of 
 
 import math
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -32,23 +31,11 @@ class Attribution:
     base: Array  # (outputs,)
 
 
-class Explainer(Protocol):
-    def __call__(
-        self,
-        function: Function,
-        rows: Array,
-        background: Background,
-        owners: Array,
-        settings: ShapleySettings,
-        seed: int,
-    ) -> Attribution:
-        """`owners` gives the feature of each input: a feature's inputs join or leave a coalition together."""
-
-
 @torch.inference_mode()
 def shapley_values(
     function: Function, rows: Array, background: Background, owners: Array, settings: ShapleySettings, seed: int
 ) -> Attribution:
+    """`owners` gives the feature of each input: a feature's inputs join or leave a coalition together."""
     game = Game(function, background, owners)
     # Sampling a few features would take more evaluations than there are coalitions.
     exact = game.features <= max(settings.exact_up_to, 5)

@@ -1,6 +1,5 @@
 """A site's side of the protocol, the same under NVFLARE and in process."""
 
-import hashlib
 import hmac
 import re
 import secrets
@@ -15,7 +14,7 @@ from fedlens.federation.gate import Draft, Gate, Message, error_reply
 from fedlens.federation.site import DemoShare, Site
 from fedlens.federation.site_config import Dataset, SiteConfig
 from fedlens.federation.steps import STEPS
-from fedlens.files import write_file
+from fedlens.files import digest, write_file
 from fedlens.privacy.masks import Masker
 from fedlens.privacy.policy import Promise
 
@@ -102,7 +101,7 @@ class Agent:
         if dataset in config.datasets:
             source = config.datasets[dataset]
         elif self._simulated and not config.datasets and dataset == "default":
-            source = DemoShare(message["sites"].index(self._name), len(message["sites"]))
+            source = DemoShare(message["job"], message["sites"].index(self._name), len(message["sites"]))
         else:
             raise Refusal("no_dataset", dataset)
         self._site = Site(self._name, source, config.policy, config.state, network=self._network)
@@ -120,11 +119,10 @@ class Agent:
         if isinstance(source, DemoShare):
             return "demo"
         try:
-            with source.path.open("rb") as file:
-                digest = hashlib.file_digest(file, "sha256").digest()
+            content = digest(source.path)
         except OSError as error:
             raise Refusal("no_file", detail=f"Cannot open {source.path}: {error.strerror}.") from None
         key = self._state / "identity.key"
         if not key.exists():
             write_file(key, secrets.token_bytes(32))
-        return hmac.new(key.read_bytes(), digest, "sha256").hexdigest()
+        return hmac.new(key.read_bytes(), content, "sha256").hexdigest()

@@ -65,10 +65,10 @@ class Federation:
         """The strictest of the sites' policies, which binds all that is published."""
         return int(max(policy["min_group"] for policy in self._policies.values()))
 
-    def begin(self, job: object, dataset: str, seed: int, promise: Promise | None = None) -> None:
-        """Greet the sites and open the journal of `job`, which is all that determines the run besides their data."""
+    def begin(self, job: str, dataset: str, seed: int, promise: Promise | None = None, given: object = None) -> None:
+        """Greet the sites and open the journal. `given` is all that determines the run besides the sites' data."""
         self._summer = Summer(self._transport, self.masked)
-        hello = {"op": "hello", "version": __version__, "dataset": dataset, "sites": self.invited}
+        hello = {"op": "hello", "version": __version__, "job": job, "dataset": dataset, "sites": self.invited}
         replies = ask(self._transport, self.invited, hello)
         for site, reply in replies.items():
             if reply["version"] != __version__:
@@ -81,7 +81,8 @@ class Federation:
             raise FedlensError(f"Site {quoted(without_data)} has no data configured, while other sites have.")
         self.demo = bool(without_data)
         self._policies = {site: reply["policy"] for site, reply in replies.items()}
-        self._journal.open(fingerprint(__version__, job, {site: reply["identity"] for site, reply in replies.items()}))
+        identities = {site: reply["identity"] for site, reply in replies.items()}
+        self._journal.open(fingerprint(__version__, job, given, identities))
         self.run = self._journal.read("run")
         if self.run:
             self.progress.say("Resuming from the last checkpoint.")
@@ -152,6 +153,17 @@ class Federation:
         for number in range(self._loop_start + 1, self._calls + 1):
             self._journal.remove(f"call-{number}")
         self._loop_start = self._calls
+
+    def once(self, name: str, compute: Callable[[], Any]) -> Any:
+        """Journal the server's own long computation, so that a resumed job goes on from the very same value."""
+        if (value := self._journal.read(name)) is None:
+            value = compute()
+            self._journal.write(name, value)
+        return value
+
+    def archive(self, name: str, content: bytes) -> None:
+        """Keep a file on the server beyond the job's end, outside the result and the admin's download."""
+        self._journal.archive(f"{self.run}/{name}", content)
 
     def _message(self, call: Call, noise: float | None, risk: float) -> Message:
         step = {"step": call.step.name, "arguments": call.arguments, "call": self._calls}

@@ -31,6 +31,9 @@ class Journal(Protocol):
 
     def clear(self) -> None: ...
 
+    def archive(self, name: str, content: bytes) -> None:
+        """Store a file that `clear` leaves."""
+
 
 class NoJournal:
     """For runs that will not be resumed."""
@@ -45,3 +48,5 @@ class NoJournal:
     def remove(self, name: str) -> None: ...
 
     def clear(self) -> None: ...
+
+    def archive(self, name: str, content: bytes) -> None: ...

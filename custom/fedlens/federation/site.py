@@ -18,6 +18,7 @@ T = TypeVar("T")
 class DemoShare:
     """A simulated site's part of the job's demo data."""
 
+    job: str
     index: int
     sites: int
 

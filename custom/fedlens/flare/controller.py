@@ -71,7 +71,7 @@ class MethodController(Controller):
             self.system_panic(text, fl_ctx)
 
     def _run(self, abort_signal: Signal, fl_ctx: FLContext) -> None:
-        method, app = method_named(self.job), Path(fl_ctx.get_workspace().get_app_config_dir(fl_ctx.get_job_id()))
+        method, app = method_named(self.job), Path(fl_ctx.get_workspace().get_app_dir(fl_ctx.get_job_id())) / "config"
         settings = method.configured(read_settings(app))
         persistor = self._component(self.persistor_id, fl_ctx)
         parts = Parts(

@@ -1,11 +1,9 @@
-"""The server-side explainer component. It is given synthetic rows only."""
+"""The server-side explainer component."""
 
 from nvflare.apis.fl_component import FLComponent
 
-from fedlens.explain.shapley import shapley_values
+from fedlens.explain.explainers import Explainers
 
 
-class ServerExplainer(FLComponent):
-    """Any component that can be called as `fedlens.explain.shapley.Explainer` can take its place."""
-
-    __call__ = staticmethod(shapley_values)
+class ServerExplainer(FLComponent, Explainers):
+    """A subclass, or any component with the methods of `Explainers`, can take its place."""

@@ -1,6 +1,7 @@
 """A site's own minibatch training."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from fedlens import hardware
 from fedlens.config import Section
 from fedlens.learning.optimisers import Adam, flatten_parameters
 
@@ -15,13 +17,32 @@ _LONGEST = 5.0  # SGD clips its gradient to this norm, so that wide tables of co
 
 
 class LocalTraining(Section):
-    steps: int = Field(5, ge=1, description="Local steps in each round. Few keep sites that differ from drifting.")
+    steps: int = Field(2, ge=1, description="Local steps in each round. Few keep sites that differ from drifting.")
     epochs: int | None = Field(None, ge=1, description="Passes over a site's rows in each round, in place of steps.")
     batch_size: int = Field(128, ge=2, description="Rows in each local step.")
     optimiser: Literal["sgd", "adam"] = Field("sgd", description="The sites' optimiser.")
-    learning_rate: float = Field(0.05, gt=0, description="The sites' learning rate.")
+    learning_rate: float = Field(0.1, gt=0, description="The sites' learning rate.")
     weight_decay: float | None = Field(None, ge=0, description="The L2 penalty; by default it falls as 1 / all rows.")
     proximal: float = Field(0.0, ge=0, description="FedProx's μ: the pull towards the round's global weights.")
+
+
+def batches(rows: int, settings: LocalTraining, rng: np.random.Generator) -> list[Tensor]:
+    """Row numbers for each step of a round, in batches of nearly equal size, so that none is a row or two."""
+    count = -(-rows // settings.batch_size)
+    steps = settings.epochs * count if settings.epochs else settings.steps
+    if 2 * steps <= count:  # a large site's round must not cost a shuffle of all its rows
+        drawn = rng.choice(rows, steps * settings.batch_size, replace=False)
+        return list(torch.from_numpy(drawn).to(hardware.device()).split(settings.batch_size))
+    orders = (torch.from_numpy(rng.permutation(rows)).to(hardware.device()) for _ in range(-(-steps // count)))
+    return [batch for order in orders for batch in order.tensor_split(count)][:steps]
+
+
+@contextmanager
+def seeded_torch(rng: np.random.Generator) -> Iterator[None]:
+    """torch's own draws, such as dropout's, follow `rng` inside the block."""
+    with torch.random.fork_rng(devices=[hardware.device()] if torch.cuda.is_available() else []):
+        torch.manual_seed(int(rng.integers(2**63)))
+        yield
 
 
 def train_locally(
@@ -32,16 +53,11 @@ def train_locally(
     rng: np.random.Generator,
 ) -> int:
     """Train in place, on the loss of batches of row numbers. Returns the number of steps."""
+    hardware.reuse_freed_memory()
     flat, gradient = flatten_parameters(network.train())
-    start, adam = flat.clone(), Adam(flat)
-    # Batches of nearly equal size, so that no step rests on a row or two left over.
-    count = -(-rows // settings.batch_size)
-    steps = settings.epochs * count if settings.epochs else settings.steps
-    orders = (torch.from_numpy(rng.permutation(rows)).to(flat.device) for _ in range(-(-steps // count)))
-    batches = [batch for order in orders for batch in order.tensor_split(count)][:steps]
-    with torch.random.fork_rng(devices=[flat.device] if flat.is_cuda else []):
-        torch.manual_seed(int(rng.integers(2**63)))
-        for batch in batches:
+    start, adam, steps = flat.clone(), Adam(flat), batches(rows, settings, rng)
+    with seeded_torch(rng):
+        for batch in steps:
             gradient.zero_()
             batch_loss(batch).backward()
             if settings.proximal:
@@ -51,6 +67,6 @@ def train_locally(
             if settings.optimiser == "adam":
                 adam.step(gradient, settings.learning_rate)
             else:
-                flat.sub_(gradient * (settings.learning_rate * _LONGEST / gradient.norm().clamp_min(_LONGEST)))
+                flat.addcmul_(gradient, _LONGEST / gradient.norm().clamp_min(_LONGEST), value=-settings.learning_rate)
     network.eval()
-    return len(batches)
+    return len(steps)

@@ -15,6 +15,15 @@ def score_bins(outputs: int) -> int:
     return 4800 if outputs == 1 else 480
 
 
+def bin_logits(bins: int) -> Array:
+    """The log-odds in the middle of each bin of a score histogram."""
+    return np.asarray(((np.arange(bins) + 0.5) * 2 / bins - 1) * LOGIT_LIMIT)
+
+
+def logit(probability: float) -> float:
+    return float(np.log(probability) - np.log1p(-probability))
+
+
 def log_odds(logits: Array) -> Array:
     """Of each class against the rest, `(rows, outputs)`."""
     if logits.shape[1] == 1:
@@ -110,6 +119,6 @@ def ratio(top: ArrayLike, bottom: ArrayLike) -> Array:
 def table_sums(target: Target, logits: Array, y: Array, *, clipped: bool = True) -> Arrays:
     """At a site a regression's values are `clipped` to the target's limits, so that no outlier shows in a sum."""
     if target.numeric is None:
-        return class_sums(logits, y)
+        return class_sums(logits, y, logit(target.threshold))
     standard = target.numeric.standardise(y) if clipped else (y - target.numeric.centre) / target.numeric.scale
     return value_sums(logits[:, 0], standard)

@@ -1,24 +1,30 @@
-"""The multilayer perceptron, users' own networks, and weights as named arrays."""
+"""Building a network for a table, users' own networks, and weights as named arrays."""
 
 import copy
 from collections.abc import Callable
-from itertools import pairwise
+from typing import Literal, TypeVar
 
+import numpy as np
 import torch
 from pydantic import Field, PositiveInt
-from torch import Tensor, nn
+from torch import nn
 
 from fedlens import hardware
 from fedlens.arrays import Arrays, seeded
 from fedlens.config import Section, Several
 from fedlens.errors import FedlensError, Refusal
+from fedlens.learning.local_training import seeded_torch
+from fedlens.learning.table_networks import MLP, Autoencoder, Convolutional, Recurrent, Stacked
 
 OwnNetwork = nn.Module | Callable[[int, int], nn.Module]
-"""A module, or a callable that makes one from the numbers of inputs and outputs."""
+"""A module, or a callable that makes one from the numbers of inputs (for images, channels) and outputs."""
+
+N = TypeVar("N", bound=nn.Module)
 
 
 class NetworkSettings(Section):
     hidden: Several[PositiveInt] = Field((128, 128), description="Widths of the hidden layers; none is a linear model.")
+    dropout: float = Field(0.0, ge=0, lt=1, description="The dropout rate after each hidden layer.")
 
 
 class Architecture(NetworkSettings):
@@ -26,53 +32,47 @@ class Architecture(NetworkSettings):
 
     inputs: int
     outputs: int
-    own: bool = False
+    kind: Literal["mlp", "cnn", "lstm", "autoencoder", "stacked", "own"] = "mlp"
+    calibration: tuple[float, float] | None = None  # the slope and the shift that are applied to the logit
 
     @property
     def in_words(self) -> str:
-        return "A neural network" if self.hidden or self.own else "A linear model"
+        return "A neural network" if self.hidden or self.kind != "mlp" else "A linear model"
 
 
-class MLP(nn.Module):
-    def __init__(self, inputs: int, hidden: tuple[int, ...], outputs: int) -> None:
-        super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(a, b) for a, b in pairwise([inputs, *hidden, outputs]))
-
-    def forward(self, x: Tensor) -> Tensor:
-        # oneDNN's fused layer is twice as fast on a CPU, and explaining is nearly all forward passes.
-        fused = torch.is_inference_mode_enabled() and x.is_cpu and len(x) >= 256 and x.dtype == torch.float32
-        fused = fused and torch.backends.mkldnn.is_available()
-        for number, layer in enumerate(self.layers, 1):
-            hidden = number < len(self.layers)
-            if fused:
-                x = torch.ops.mkldnn._linear_pointwise(
-                    x, layer.weight, layer.bias, "relu" if hidden else "none", [], ""
-                )
-            else:
-                x = layer(x).relu_() if hidden else layer(x)
-        return x
+def drawn(make: Callable[[], N], seed: int) -> N:
+    """A network on this machine's device, with weights drawn from `seed`."""
+    with seeded_torch(seeded("network", seed)):
+        return make().to(hardware.device()).eval()
 
 
 def build_network(architecture: Architecture, own: OwnNetwork | None = None, seed: int = 0) -> nn.Module:
-    """A network on this machine's device, with weights drawn from `seed`."""
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(int(seeded("network", seed).integers(2**63)))
-        if not architecture.own:
-            network: nn.Module = MLP(architecture.inputs, architecture.hidden, architecture.outputs)
-        elif own is None:
-            raise Refusal("network", detail="This model is a network of your own: hand it in as `network`.")
-        else:
-            network = _fresh(own, architecture.inputs, architecture.outputs)
-    return network.to(hardware.device()).eval()
+    inputs, outputs, hidden = architecture.inputs, architecture.outputs, architecture.hidden
+    makers: dict[str, Callable[[], nn.Module]] = {
+        "mlp": lambda: MLP(inputs, hidden, outputs, architecture.dropout),
+        "cnn": lambda: Convolutional(inputs),
+        "lstm": lambda: Recurrent(inputs),
+        "autoencoder": lambda: Autoencoder(inputs),
+        "stacked": lambda: Stacked(inputs, hidden),
+        "own": lambda: own_network(own, (inputs,), outputs),
+    }
+    network = drawn(makers[architecture.kind], seed)
+    if architecture.calibration:
+        slope, shift = architecture.calibration
+        network.register_forward_hook(lambda _network, _inputs, logits: slope * logits + shift)
+    return network
 
 
-def _fresh(own: OwnNetwork, inputs: int, outputs: int) -> nn.Module:
+def own_network(own: OwnNetwork | None, inputs: tuple[int, ...], outputs: int) -> nn.Module:
+    """A fresh copy of the user's network, checked against the shape of one row or image."""
+    if own is None:
+        raise Refusal("network", detail="This model is a network of your own: hand it in as `network`.")
     try:
-        network = copy.deepcopy(own) if isinstance(own, nn.Module) else own(inputs, outputs)
+        network = copy.deepcopy(own).cpu() if isinstance(own, nn.Module) else own(inputs[0], outputs)
         with torch.no_grad():
-            shape = tuple(network.eval()(torch.zeros(2, inputs)).shape)  # also gives lazy layers their size
+            shape = tuple(network.eval()(torch.zeros(2, *inputs)).shape)  # also gives lazy layers their size
     except (RuntimeError, TypeError) as error:
-        raise Refusal("network", detail=f"The network does not take this table's {inputs} inputs: {error}") from None
+        raise Refusal("network", detail=f"The network does not take inputs of shape {inputs}: {error}") from None
     if shape != (2, outputs):
         raise Refusal("network", detail=f"The network must give {outputs} logits for each row, and gives {shape[1:]}.")
     for module in network.modules():
@@ -81,11 +81,15 @@ def _fresh(own: OwnNetwork, inputs: int, outputs: int) -> nn.Module:
     return network
 
 
+def change_since(network: nn.Module, weights: Arrays) -> Arrays:
+    return {name: np.asarray(value - weights[name]) for name, value in weights_of(network).items()}
+
+
 def weights_of(network: nn.Module) -> Arrays:
     return {name: value.detach().cpu().numpy().copy() for name, value in network.state_dict().items()}
 
 
-def load_weights(network: nn.Module, weights: Arrays) -> nn.Module:
+def load_weights(network: N, weights: Arrays) -> N:
     try:
         network.load_state_dict({name: torch.tensor(value) for name, value in weights.items()})
     except RuntimeError as error:

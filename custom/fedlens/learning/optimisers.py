@@ -42,7 +42,7 @@ class Adam:
 
 
 def server_step(kind: ServerOptimiser, rate: float, change: Array, moments: Array) -> Array:
-    """The step that follows the sites' mean `change` (Reddi et al. 2021). Updates `moments`, `(2, *shape)`."""
+    """The step that follows the sites' mean `change` (Reddi et al. 2021). Updates `moments` in place."""
     if kind == "average":
         return rate * change
     if kind == "momentum":

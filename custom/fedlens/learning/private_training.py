@@ -19,9 +19,9 @@ from fedlens.learning.clipping import clipped_gradient_sum
 from fedlens.learning.fedavg import BY_ROWS, Aggregator, Training, TrainingSettings, fedavg
 from fedlens.learning.local_training import LocalTraining
 from fedlens.learning.model import loss, site_model, training_targets
-from fedlens.learning.networks import Architecture
+from fedlens.learning.networks import Architecture, change_since
 from fedlens.learning.shap_weighting import BY_IMPORTANCE, EXPLAINED_ROWS, importance_factors, site_importance
-from fedlens.learning.table_training import change_since, fit
+from fedlens.learning.table_training import fit
 from fedlens.privacy.ring import WEIGHTS
 from fedlens.privacy.spending import PrivacySettings, Spending, published_noise
 
@@ -85,7 +85,9 @@ def clipped_update(
 ) -> Update:
     model, rows = site_model(site, plan.columns, architecture, weights), site_part(site, plan, TRAIN)
     steps = fit(model, rows, local, site.rng)
-    change = {name: np.nan_to_num(value).astype(np.float64) for name, value in change_since(model, weights).items()}
+    change = {
+        name: np.nan_to_num(value).astype(np.float64) for name, value in change_since(model.network, weights).items()
+    }
     shrink = clip / max(math.sqrt(sum(np.square(value).sum() for value in change.values())), clip)
     weightings = _after_noise(site, plan, architecture, weights, reference)
     clipped = {name: shrink * value for name, value in change.items()}
@@ -111,12 +113,13 @@ def train_privately(
     noise = spending.take("training", share, rounds) if rounds else 0.0
     if published and rounds and privacy.epsilon:
         noise = max(noise, published_noise(privacy.epsilon, privacy.delta, rounds))
-    gain = 10 if settings.server_optimiser == "momentum" else 1
+    gain = 10 * settings.rate_at_server if settings.server_optimiser == "momentum" else 1
     # The rate at which the noise of all rounds moves a weight by _DRIFT, unless that is too fast to be stable.
     drift = spending.in_total(noise, privacy.clip) / max(people, 1) * math.sqrt(rounds)
     rate = privacy.learning_rate or min(_DRIFT / max(drift, 1e-12) / gain, _FASTEST * 10 / gain / privacy.clip)
 
-    def train(weights: Arrays) -> Means:
+    def train(state: Training) -> Means:
+        weights = state.weights
         if spending.unit == "site":
             call = clipped_update(
                 plan=plan,
@@ -135,4 +138,4 @@ def train_privately(
 
     if any(name.endswith("running_var") for name in start):
         raise FedlensError("Batch normalisation mixes rows, which differential privacy forbids. Use LayerNorm instead.")
-    return fedavg(federation, start, train, lambda _weights: {}, settings, aggregator)
+    return fedavg(federation, start, train, lambda _state: {}, settings, aggregator)

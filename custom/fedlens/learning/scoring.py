@@ -1,6 +1,7 @@
 """Scoring a model on the sites' test rows: overall, by subgroup, and at each site beside a model of its own."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from fedlens.federation.site import Site
 from fedlens.federation.steps import step
 from fedlens.learning.intervals import intervals
 from fedlens.learning.local_training import LocalTraining
-from fedlens.learning.metrics import Metrics, log_odds, metrics_from, table_sums
+from fedlens.learning.metrics import Metrics, log_odds, metrics_from, rows_in, table_sums
 from fedlens.learning.model import Model, site_model
 from fedlens.learning.networks import Architecture, build_network, load_weights, weights_of
 from fedlens.learning.table_training import fit, total_loss
@@ -117,7 +118,7 @@ def score_privately(
 
 def _own_model(site: Site, plan: Plan, architecture: Architecture, local: LocalTraining) -> Model:
     """What this site would have had alone: the same network, trained on its rows and chosen on its validation rows."""
-    model = Model(plan.columns, build_network(architecture, site.network))
+    model = Model(plan.columns, build_network(architecture.model_copy(update={"calibration": None}), site.network))
     rows, validation = site_part(site, plan, TRAIN), site_part(site, plan, VALIDATION)
     steps = min(max(len(rows) // 100, 15), 200)
     settings = local.model_copy(update={"optimiser": "adam", "learning_rate": 0.003, "steps": steps, "epochs": None})
@@ -134,13 +135,27 @@ def _metrics(model: Model, rows: Part) -> Metrics:
     return with_intervals(target, table_sums(target, model.logits(rows.x), rows.y))
 
 
+def described(target: Target, sums: Arrays, least: int = 1, noise: float = 0.0) -> dict[str, Any]:
+    """The `rows`, `metrics` and `intervals` of a group, which are empty if it has fewer than `least` rows."""
+    if not sums or rows_in(sums) < least:
+        return {"rows": None, "metrics": {}, "intervals": {}}
+    metrics, spans = metrics_from(target, sums), intervals(sums, target.unit, noise)
+    defined = {name: span for name, span in spans.items() if metrics[name] is not None}
+    return {"rows": rows_in(sums), "metrics": metrics, "intervals": defined}
+
+
 def with_intervals(target: Target, sums: Arrays) -> Metrics:
-    """Flat figures: each metric, and the ends of its interval as `…_low` and `…_high`."""
-    figures = metrics_from(target, sums)
-    for name, (low, high) in intervals(sums, target.unit).items() if figures else ():
-        if figures[name] is not None:
-            figures |= {f"{name}_low": low, f"{name}_high": high}
-    return figures
+    return flat_figures(described(target, sums))
+
+
+def flat_figures(group: dict[str, Any]) -> Metrics:
+    """Each metric, and the ends of its interval as `…_low` and `…_high`."""
+    ends = {
+        f"{name}_{end}": value
+        for name, span in group["intervals"].items()
+        for end, value in zip(("low", "high"), span, strict=True)
+    }
+    return {**group["metrics"], **ends}
 
 
 def own_figures(site: Site, plan: Plan, architecture: Architecture, weights: Arrays, local: LocalTraining) -> Metrics:

@@ -9,12 +9,13 @@ from fedlens.data.holdout import TRAIN, VALIDATION
 from fedlens.data.site_rows import Part, Plan, site_part
 from fedlens.federation.answers import Sum, Update
 from fedlens.federation.federation import Federation
+from fedlens.federation.protocols import Means
 from fedlens.federation.site import Site
 from fedlens.federation.steps import step
 from fedlens.learning.fedavg import BY_ROWS, Aggregator, Training, TrainingSettings, fedavg
 from fedlens.learning.local_training import LocalTraining, train_locally
 from fedlens.learning.model import Model, loss, site_model, training_targets
-from fedlens.learning.networks import Architecture, weights_of
+from fedlens.learning.networks import Architecture, change_since
 from fedlens.learning.shap_weighting import BY_IMPORTANCE, EXPLAINED_ROWS, importance_factors, site_importance
 from fedlens.privacy.ring import WEIGHTS
 
@@ -33,10 +34,6 @@ def total_loss(model: Model, rows: Part) -> tuple[float, int]:
     total = loss(target, torch.from_numpy(logits).float(), training_targets(target, rows.y), "none").double().sum()
     predicted = logits.argmax(axis=1) if target.task == "multiclass" else logits[:, 0] >= 0
     return total.item(), int(np.sum(predicted == rows.y)) if target.classes else 0
-
-
-def change_since(model: Model, weights: Arrays) -> Arrays:
-    return {name: np.asarray(value - weights[name]) for name, value in weights_of(model.network).items()}
 
 
 @step("the change of the weights after training on this site's rows, times its number of rows", ring=WEIGHTS)
@@ -58,7 +55,7 @@ def weight_update(
         weightings[BY_IMPORTANCE] = importance_factors(
             model, site_importance(model, explained, reference, site.rng), len(rows)
         )
-    return Update(change_since(model, weights), rows.people, weightings, steps)
+    return Update(change_since(model.network, weights), rows.people, weightings, steps)
 
 
 @step("the loss and the number of right answers on validation rows", {"rows": "", "loss": "", "right": ""})
@@ -80,9 +77,9 @@ def validation_figures(
     return {"validation_loss": float(sums["loss"] / sums["rows"]), **accuracy}
 
 
-def local_training(settings: TrainingSettings, plan: Plan, rows: int) -> LocalTraining:
+def local_training(settings: TrainingSettings, plan: Plan, rows: int, pace: float = 1.0) -> LocalTraining:
     """The default decay is a fixed prior on the weights, without which a small table's model grows too sure."""
-    return settings.local(default_decay=_PRIOR[bool(plan.columns.target.classes)] / max(rows, 1))
+    return settings.local(_PRIOR[bool(plan.columns.target.classes)] / max(rows, 1), pace)
 
 
 def train_on_tables(
@@ -95,14 +92,13 @@ def train_on_tables(
     rows: int,
     reference: Array | None = None,
 ) -> Training:
-    local = local_training(settings, plan, rows)
-    return fedavg(
-        federation,
-        start,
-        lambda weights: federation.average(
-            weight_update(plan=plan, architecture=architecture, weights=weights, local=local, reference=reference)
-        ),
-        lambda weights: validation_figures(federation, plan, architecture, weights),
-        settings,
-        aggregator,
-    )
+    def train(state: Training) -> Means:
+        local = local_training(settings, plan, rows, state.pace)
+        return federation.average(
+            weight_update(plan=plan, architecture=architecture, weights=state.weights, local=local, reference=reference)
+        )
+
+    def validate(state: Training) -> dict[str, float]:
+        return validation_figures(federation, plan, architecture, state.weights)
+
+    return fedavg(federation, start, train, validate, settings, aggregator)

@@ -13,8 +13,9 @@ from fedlens import __version__
 from fedlens.config import Section, assignment, merged, validated
 from fedlens.data.splitting import Split
 from fedlens.errors import FedlensError
-from fedlens.explain.shapley import Explainer
+from fedlens.explain.explainers import Explainers
 from fedlens.federation.federation import Federation, FederationSettings
+from fedlens.federation.site import DemoShare
 from fedlens.federation.steps import Call, Step
 from fedlens.learning.fedavg import Aggregator
 from fedlens.learning.networks import OwnNetwork
@@ -22,6 +23,7 @@ from fedlens.privacy.policy import Promise
 from fedlens.report.page import Page
 
 Files = dict[str, bytes]
+MODEL, WEIGHTS = "model.json", "weights.safetensors"
 SHARD = "shard.parquet"
 """The name of public rows that a simulation set aside from its one table."""
 
@@ -67,7 +69,7 @@ class Parts:
     """The swappable parts of a job. Under NVFLARE each is a component of the server's config."""
 
     aggregator: Aggregator
-    explainer: Explainer
+    explainer: Explainers
     network: OwnNetwork | None = None
 
 
@@ -83,7 +85,7 @@ class Outcome:
 class Demo:
     description: str
     settings: Mapping[str, Any]
-    write: Callable[[Path, int, int], Path]  # given a path without a suffix, writes one site's share of so many
+    write: Callable[[Path, DemoShare], Path]  # given a path without a suffix, writes one site's share
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,8 @@ class Method(Generic[S]):
     defaults: Mapping[str, Any] = field(default_factory=dict)  # where they differ from those of `settings`
     paper: Mapping[str, Any] = field(default_factory=dict)
     simulation: tuple[int, Split] = (2, "iid")  # into how many sites `--data` is split by default, and how
+    # For a simulation without --public: what is public in the sites' own data, written into a folder.
+    public_part: Callable[[Sequence[Path], Path], Path | None] = lambda _paths, _folder: None
 
     def chosen(self, values: Mapping[str, Any], assignments: Sequence[str] = ()) -> dict[str, Any]:
         for text in assignments:

@@ -1,11 +1,11 @@
 """Running a method from the greeting to the delivered result."""
 
-import hashlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from fedlens.federation.federation import Federation
+from fedlens.files import digest
 from fedlens.methods.base import Files, Inputs, JobSettings, Method, Parts, versions
 from fedlens.report.page import REPORT, render
 from fedlens.storage.result_folder import sealed
@@ -22,10 +22,10 @@ def run_method(
     """Returns the result's summary. The server saves last, so its result never stands for a job that failed."""
     # How patiently the server waits may change between a failure and its resumption.
     determining = settings.model_dump(mode="json", exclude={"federation"})
-    job = [method.name, determining, _digest(inputs.start), _digest(inputs.public), parts.network is not None]
-    federation.begin(job, settings.dataset, settings.seed, settings.promise)
+    given = [determining, *(path and digest(path) for path in (inputs.start, inputs.public)), parts.network is not None]
+    federation.begin(method.name, settings.dataset, settings.seed, settings.promise, given)
     if federation.demo:
-        federation.progress.note(f"No data is configured, so this is a demo on {method.demo.description}.")
+        federation.progress.note(f"This is a demo, since no data is configured. It runs on {method.demo.description}.")
     outcome = method.run(federation, settings, parts, inputs)
     promise = settings.promise
     summary = {
@@ -53,11 +53,6 @@ def run_method(
     return summary
 
 
-def _digest(path: Path | None) -> list[str]:
-    files = [] if path is None else sorted(path.iterdir()) if path.is_dir() else [path]
-    return [hashlib.sha256(file.read_bytes()).hexdigest() for file in files if file.is_file()]
-
-
 def closing_words(summary: dict[str, Any], folder: Path) -> list[str]:
     """What a run ends with: its metrics, its top features and where the result is."""
     shown = {name: value for name, value in summary["metrics"].items() if value is not None}
@@ -65,11 +60,13 @@ def closing_words(summary: dict[str, Any], folder: Path) -> list[str]:
     if shown:
         noised = " (with privacy noise; the report has intervals)" * bool(summary.get("noised_metrics"))
         figures = ", ".join(f"{name} {value:.4g}" for name, value in shown.items())
-        lines = [f"Metrics on {summary['rows']['scored']:,} test rows{noised}: {figures}"]
+        lines = [
+            f"Metrics on {summary['rows']['scored']:,} test {summary.get('scored_unit', 'row')}s{noised}: {figures}"
+        ]
     if top := list(summary["importance"].items())[:5]:
         lines.append(f"Top features: {', '.join(f'{name} ({value:.3g})' for name, value in top)}")
     if (error := summary["fidelity"]["relative_error"]) is not None:
         lines.append(f"Explanations are {error:.1%} from those of pooled data.")
     if (privacy := summary["privacy"])["epsilon"]:
         lines.append(f"Private for each {privacy['unit']} at ε = {privacy['epsilon']:g}, δ = {privacy['delta']:g}.")
-    return [*lines, f"Result: {folder} (open {REPORT})"]
+    return [*summary["notes"][: summary["demo"]], *lines, f"Result: {folder} (open {REPORT})"]

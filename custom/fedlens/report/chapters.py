@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from fedlens.report.page import Chapter, Grid
+from fedlens.report.page import Block, Chapter, Grid, Page
 from fedlens.report.words import METRICS, counted, figure, listed, span
 
 Summary = Mapping[str, Any]
@@ -34,14 +34,14 @@ def evidence_tiles(summary: Summary) -> list[tuple[str, str, str]]:
     ]
 
 
-def quality_sentence(summary: Summary, names: Sequence[str], rows: str = "test row") -> str:
+def quality_sentence(summary: Summary, names: Sequence[str]) -> str:
     parts = [
         f"{label} {value}" + f" ({interval})" * bool(interval)
         for label, value, interval in metric_tiles(summary, names)
     ]
     if not parts:
         return "It was not scored: there were too few test rows, or none."
-    about = "about " * bool(summary.get("noised_metrics"))
+    rows, about = f"test {summary.get('scored_unit', 'row')}", "about " * bool(summary.get("noised_metrics"))
     return (
         f"On {about}{counted(summary['rows']['scored'], rows)} that it never saw, it reached {listed(parts)}, with "
         "95% intervals."
@@ -99,6 +99,42 @@ def site_group(figures: Mapping[str, Any], prefix: str = "") -> Summary:
         "metrics": metrics,
         "intervals": {name: pair for name, pair in ends.items() if None not in pair},
     }
+
+
+def overall_group(summary: Summary) -> Summary:
+    return {"rows": summary["rows"]["scored"], "metrics": summary["metrics"], "intervals": summary["intervals"]}
+
+
+def sites_chapter(summary: Summary, order: Sequence[str], more: Sequence[Block] = ()) -> Chapter:
+    if not summary["sites"]:
+        return Chapter(
+            "By site", ["No site publishes its own figures. Each finds them in its own copy of this report."]
+        )
+    groups = {site: site_group(figures) for site, figures in in_order(summary["sites"]).items()}
+    return Chapter("By site", [metrics_grid("Site", groups, order), *more])
+
+
+def in_order(sites: Summary) -> Summary:
+    """site-2 before site-10."""
+    return dict(sorted(sites.items(), key=lambda item: (len(item[0]), item[0])))
+
+
+def whole_page(
+    summary: Summary, title: str, opening: Sequence[str], leading: Sequence[str], own: Sequence[Chapter]
+) -> Page:
+    """A job's report, around its `opening` sentences and its `own` chapters."""
+    notes: list[Block] = list(summary["notes"][summary["demo"] :])
+    if set_aside := summary.get("set_aside"):
+        notes.append(Grid(["Column set aside", "Why"], [[name, f"It {why}."] for name, why in set_aside.items()], None))
+    chapters = [*own, Chapter("Notes on the data", notes), privacy_chapter(summary), repeat_chapter(summary)]
+    return Page(
+        title,
+        subtitle(summary),
+        [*opening, privacy_sentence(summary)],
+        [chapter for chapter in chapters if chapter.blocks],
+        [*metric_tiles(summary, leading), *evidence_tiles(summary)],
+        [*summary["notes"][: summary["demo"]], *summary.get("warnings", ()), *lost_sites(summary)],
+    )
 
 
 def privacy_chapter(summary: Summary) -> Chapter:

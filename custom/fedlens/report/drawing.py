@@ -11,7 +11,6 @@ import matplotlib
 from matplotlib.figure import Figure
 
 BLUE, RED, GREY, AMBER = "#1f6fb2", "#c8374f", "#8794a1", "#c77700"
-_LABEL_LENGTH = 38
 _STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "fedlens",
@@ -48,7 +47,6 @@ def drawing(width: float = 3.9, height: float = 3.2, **grid: Any) -> Iterator[Ca
     canvas.svg = text.getvalue()[text.getvalue().index("<svg") :]
 
 
-def short(label: str) -> str:
+def short(label: str, length: int = 38) -> str:
     """Shortened in the middle, since long names often differ only at their ends."""
-    half = _LABEL_LENGTH // 2
-    return label if len(label) <= _LABEL_LENGTH else f"{label[: half - 1]}…{label[-half:]}"
+    return label if len(label) <= length else f"{label[: length // 2 - 1]}…{label[-(length // 2) :]}"

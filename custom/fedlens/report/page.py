@@ -25,10 +25,13 @@ class Grid:
     folded: str = ""  # a label under which the table starts closed
 
 
+Block = str | Grid | Sequence[Figure]
+
+
 @dataclass(frozen=True)
 class Chapter:
     title: str
-    blocks: Sequence[str | Grid | Sequence[Figure]]
+    blocks: Sequence[Block]
 
 
 @dataclass(frozen=True)

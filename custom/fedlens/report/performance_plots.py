@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator
 
 from fedlens.arrays import Array
-from fedlens.learning.metrics import LOGIT_LIMIT, RESIDUAL_EDGES
+from fedlens.learning.metrics import RESIDUAL_EDGES, bin_logits
 from fedlens.report.drawing import BLUE, GREY, drawing, short
 from fedlens.report.page import Figure
 
@@ -71,7 +71,7 @@ def ranking_plots(scores: Array, classes: Sequence[str], min_group: int) -> list
 def calibration_plot(scores: Array, min_group: int) -> list[Figure]:
     others, members = scores.sum(axis=0)
     rows, bins = others + members, scores.shape[-1]
-    predicted = 1 / (1 + np.exp(-((np.arange(bins) + 0.5) * 2 / bins - 1) * LOGIT_LIMIT))
+    predicted = 1 / (1 + np.exp(-bin_logits(bins)))
     # Runs of about equal width in probability, so that a rare class's upper range is not lost in one of them.
     tenths = np.unique(np.searchsorted(predicted, np.arange(10) / 10))
     starts = tenths[cuts(np.add.reduceat(rows, tenths), 2 * min_group * len(scores))]

@@ -47,8 +47,14 @@ class FileJournal:
         raise FedlensError(f"The checkpoint {path} is damaged or of a newer format. Delete its folder to start anew.")
 
     def write(self, name: str, value: Any) -> None:
+        self._store(self._folder / f"{name}.msgpack", pack({"format": FORMAT, "entry": value}))
+
+    def archive(self, name: str, content: bytes) -> None:
+        self._store(self._root.with_name("rounds") / name, content)
+
+    def _store(self, path: Path, content: bytes) -> None:
         try:
-            write_file(self._folder / f"{name}.msgpack", pack({"format": FORMAT, "entry": value}))
+            write_file(path, content)
         except OSError as error:
             raise self._unwritable(error) from None
 

@@ -1,6 +1,6 @@
 """What follows training in every job on tables: scores, the background and its audit, importance and the report."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from fedlens.arrays import Array, Arrays
 from fedlens.background.audit import PROBES, Audit, run_audit
-from fedlens.background.importance import importance_sums
+from fedlens.background.importance import ROUGH, importance_sums
 from fedlens.background.tables import Builder
 from fedlens.data.subgroups import Subgroups, agree_on_subgroups
 from fedlens.data.warnings import find_warnings
@@ -16,11 +16,10 @@ from fedlens.explain.game import Background
 from fedlens.explain.shapley import Attribution, ShapleySettings
 from fedlens.federation.federation import Federation
 from fedlens.learning.fedavg import Training
-from fedlens.learning.intervals import intervals
-from fedlens.learning.metrics import metrics_from, rows_in
+from fedlens.learning.metrics import rows_in
 from fedlens.learning.model import Model, Output
 from fedlens.learning.networks import build_network, load_weights
-from fedlens.learning.scoring import score, score_privately, site_figures
+from fedlens.learning.scoring import described, score, score_privately, site_figures
 from fedlens.learning.table_training import local_training
 from fedlens.methods.base import Files, Outcome, Parts
 from fedlens.methods.tables.delivery import keep_table_result
@@ -70,7 +69,13 @@ class Evidence:
         }
         self._local = local_training(settings.training, start.plan, start.agreement.rows.get("train", 0))
 
-    def gather(self, findings: Findings, leading: Sequence[str] = (), chapters: Sequence[Chapter] = ()) -> Outcome:
+    def gather(
+        self,
+        findings: Findings,
+        leading: Sequence[str] = (),
+        chapters: Callable[[dict[str, Any], Background], Sequence[Chapter]] = lambda _summary, _background: (),
+    ) -> Outcome:
+        """The report opens with the `leading` metrics, and has the method's own `chapters`."""
         settings, start, progress = self._settings, self._start, self._federation.progress
         schema, target = self.model.schema, self.model.schema.target
         progress.stage("Scoring")
@@ -79,8 +84,8 @@ class Evidence:
         background, audit, fidelity = self._background()
         progress.stage("Explaining")
         shapley = ShapleySettings(**settings.explain.model_dump(include=set(ShapleySettings.model_fields)))
-        examples = self._parts.explainer(
-            self.model.function(self._output), background.points, background, schema.owners, shapley, settings.seed
+        examples = self._parts.explainer.shapley(
+            self.model.function(self._output), background.points, background, schema.owners, ROUGH, settings.seed
         )
         importance = self._importance(background, examples)
         summary = {
@@ -103,7 +108,8 @@ class Evidence:
 
             drawn = explained(target, self._output, schema.decode(background.points), examples, "synthetic rows")
             first = leading or (("r2", "rmse") if target.numeric else ("accuracy", "auroc"))
-            return TableReport(schema, sums, drawn, first, start.architecture.in_words, chapters).page(summary)
+            extra = chapters(summary, background)
+            return TableReport(schema, sums, drawn, first, start.architecture.in_words, extra).page(summary)
 
         def delivery(files: Files) -> Any:
             return keep_table_result(
@@ -132,16 +138,7 @@ class Evidence:
         elif start.plan.holdout.test:
             by_group = score(self._federation, **self._shared, groups=groups)
 
-        def described(sums: Arrays, least: int) -> dict[str, Any]:
-            if not sums or rows_in(sums) < least:
-                return {"rows": None, "metrics": {}, "intervals": {}}
-            metrics = metrics_from(target, sums)
-            spans = {
-                name: span for name, span in intervals(sums, target.unit, noise).items() if metrics[name] is not None
-            }
-            return {"rows": rows_in(sums), "metrics": metrics, "intervals": spans}
-
-        overall = described(by_group[0], 1)
+        overall = described(target, by_group[0], 1, noise)
         named = zip(groups.names if groups else (), by_group[1:], strict=False)
         scored_at_sites = start.plan.holdout.test and not start.spending
         return by_group[0], {
@@ -149,7 +146,7 @@ class Evidence:
             "intervals": overall["intervals"],
             "noised_metrics": bool(noise),
             "subgroup": groups and groups.column,
-            "subgroups": {name: described(sums, self._federation.min_group) for name, sums in named},
+            "subgroups": {name: described(target, sums, self._federation.min_group) for name, sums in named},
             "sites": self._federation.figures(site_figures(**self._shared, local=self._local))
             if scored_at_sites
             else {},

@@ -13,6 +13,7 @@ from fedlens.data.table import Table
 from fedlens.data.warnings import find_warnings
 from fedlens.errors import FedlensError, quoted
 from fedlens.federation.federation import Federation
+from fedlens.federation.site import DemoShare
 from fedlens.methods.base import SHARD, Cut, Demo, Inputs
 from fedlens.methods.tables.settings import TableSettings
 from fedlens.methods.tables.start import announce
@@ -66,9 +67,9 @@ def check_table(federation: Federation, settings: TableSettings, path: Path) -> 
     ]
 
 
-def _write_share(path: Path, index: int, sites: int) -> Path:
-    demo.demo_table().iloc[index::sites].to_csv(path.with_suffix(".csv"), index=False)
+def write_demo_share(path: Path, share: DemoShare) -> Path:
+    demo.demo_share(share).to_csv(path.with_suffix(".csv"), index=False)
     return path.with_suffix(".csv")
 
 
-CANCER_DEMO = Demo(demo.DESCRIPTION, {"data": {"target": demo.TARGET}}, _write_share)
+CANCER_DEMO = Demo(demo.DESCRIPTION, {"data": {"target": demo.TARGET}}, write_demo_share)

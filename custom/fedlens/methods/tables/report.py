@@ -12,7 +12,7 @@ from fedlens.learning.model import Output
 from fedlens.report import chapters
 from fedlens.report.chapters import Summary
 from fedlens.report.explanation_plots import Explained, explanation_plots, importance_plot
-from fedlens.report.page import Chapter, Figure, Grid, Page
+from fedlens.report.page import Block, Chapter, Grid, Page
 from fedlens.report.performance_plots import (
     calibration_plot,
     comparison_plot,
@@ -22,7 +22,7 @@ from fedlens.report.performance_plots import (
 )
 from fedlens.report.words import METRICS, counted, listed
 
-Blocks = list[str | Grid | Sequence[Figure]]
+Blocks = list[Block]
 
 
 def explained(target: Target, output: Output, rows: pd.DataFrame, attribution: Attribution, kind: str) -> Explained:
@@ -47,7 +47,6 @@ class TableReport:
             f"{self._what(summary)} {chapters.quality_sentence(summary, self.leading)}",
             f"Its predictions depend most on {listed([f'“{name}”' for name in list(summary['importance'])[:3]])}. "
             + chapters.fidelity_sentence(summary),
-            chapters.privacy_sentence(summary),
         ]
         parts = [
             self._performance(summary),
@@ -55,20 +54,8 @@ class TableReport:
             self._sites(summary),
             self._drivers(summary),
             _audit(summary),
-            _data(summary),
         ]
-        return Page(
-            f"A federated model of {target.name}",
-            chapters.subtitle(summary),
-            opening,
-            [
-                *(part for part in parts if part.blocks),
-                chapters.privacy_chapter(summary),
-                chapters.repeat_chapter(summary),
-            ],
-            [*chapters.metric_tiles(summary, self.leading), *chapters.evidence_tiles(summary)],
-            [*summary["warnings"], *chapters.lost_sites(summary), *summary["notes"][: summary["demo"]]],
-        )
+        return chapters.whole_page(summary, f"A federated model of {target.name}", opening, self.leading, parts)
 
     @property
     def _order(self) -> list[str]:
@@ -91,12 +78,7 @@ class TableReport:
         target, least = self.schema.target, summary["privacy"]["min_group"]
         blocks: Blocks = []
         if summary["metrics"]:
-            everyone = {
-                "rows": summary["rows"]["scored"],
-                "metrics": summary["metrics"],
-                "intervals": summary["intervals"],
-            }
-            groups = {"Everyone": everyone} | {
+            groups = {"Everyone": chapters.overall_group(summary)} | {
                 f"{summary['subgroup']}: {name}": group for name, group in summary["subgroups"].items()
             }
             blocks = ["Metrics with 95% intervals, on rows that neither trained the model nor chose its round."]
@@ -116,27 +98,16 @@ class TableReport:
         return Chapter("How good the model is", blocks)
 
     def _sites(self, summary: Summary) -> Chapter:
-        if not summary["sites"]:
-            return Chapter(
-                "By site", ["No site publishes its own figures. Each finds them in its own copy of this report."]
-            )
-        sites, name = dict(sorted(summary["sites"].items(), key=lambda item: (len(item[0]), item[0]))), self.leading[0]
-        name = "rmse" if name == "r2" else name  # a site's own variance makes R² hard to compare
+        name = "rmse" if self.leading[0] == "r2" else self.leading[0]  # a site's own variance makes R² hard to compare
+        sites = chapters.in_order(summary["sites"])
         pairs = {site: (figures.get(name), figures.get(f"alone_{name}")) for site, figures in sites.items()}
-        pairs = {site: pair for site, pair in pairs.items() if None not in pair}
-        blocks: Blocks = [
-            chapters.metrics_grid(
-                "Site", {site: chapters.site_group(figures) for site, figures in sites.items()}, self._order
-            )
-        ]
-        if pairs:
-            blocks += [
-                "Each site also trained the same network alone. A site's own model is scored on its own rows "
-                "only, so it "
-                "can lead there and still fail on anyone else's.",
-                [comparison_plot(pairs, METRICS[name])],
-            ]
-        return Chapter("By site", blocks)
+        if not (pairs := {site: pair for site, pair in pairs.items() if None not in pair}):
+            return chapters.sites_chapter(summary, self._order)
+        caution = (
+            "Each site also trained the same network alone. A site's own model is scored on its own rows only, so it "
+            "can lead there and still fail on anyone else's."
+        )
+        return chapters.sites_chapter(summary, self._order, [caution, [comparison_plot(pairs, METRICS[name])]])
 
     def _drivers(self, summary: Summary) -> Chapter:
         over = "the synthetic background rows" if summary["privacy"]["epsilon"] else "a sample of every site's rows"
@@ -190,14 +161,3 @@ def _audit(summary: Summary) -> Chapter:
             ),
         ]
     return Chapter("How faithful the explanations are", blocks)
-
-
-def _data(summary: Summary) -> Chapter:
-    blocks: Blocks = list(summary["notes"][summary["demo"] :])
-    if summary["set_aside"]:
-        blocks.append(
-            Grid(
-                ["Column set aside", "Why"], [[name, f"It {why}."] for name, why in summary["set_aside"].items()], None
-            )
-        )
-    return Chapter("Notes on the data", blocks)

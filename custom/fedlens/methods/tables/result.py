@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import pandas as pd
@@ -12,22 +15,28 @@ import safetensors.numpy
 
 from fedlens.arrays import Array, Arrays
 from fedlens.config import Section
+from fedlens.data.cells import as_users_wrote
+from fedlens.data.reading import read_table
 from fedlens.data.schema import Numeric, Schema
 from fedlens.data.site_rows import Plan
 from fedlens.data.table import Table
 from fedlens.errors import FedlensError, quoted
+from fedlens.explain.any_model import explain_function, explanation, shap_background, shares_of
 from fedlens.explain.game import Background
 from fedlens.explain.shapley import Attribution, ShapleySettings, shapley_values
 from fedlens.learning.metrics import Metrics, metrics_from, table_sums
 from fedlens.learning.model import Model, Output
 from fedlens.learning.networks import Architecture, OwnNetwork, build_network, load_weights
-from fedlens.methods.base import Files
+from fedlens.methods.base import MODEL, WEIGHTS, Files
+from fedlens.methods.explaining import Answer, Options
+from fedlens.methods.tables.reasons import reasons_table, with_other_columns
+from fedlens.report.page import Page
 from fedlens.storage.result_folder import to_json
 
 if TYPE_CHECKING:
     import shap
 
-MODEL, WEIGHTS, BACKGROUND = "model.json", "weights.safetensors", "background.json"
+BACKGROUND = "background.json"
 Rows = pd.DataFrame | Table
 
 
@@ -94,9 +103,7 @@ class TableResult:
     @property
     def classes(self) -> list[str] | list[int] | None:
         """The labels in the order of `predict`'s columns, the positive one last; None for a regression."""
-        labels = list(self.schema.target.classes)
-        whole = all(label.removeprefix("-").isdecimal() for label in labels)
-        return ([int(label) for label in labels] if whole else labels) or None
+        return as_users_wrote(self.schema.target.classes) or None
 
     def predict(self, rows: Rows) -> Array:
         """`(rows, classes)` probabilities, or `(rows,)` values in the target's units."""
@@ -132,6 +139,20 @@ class TableResult:
         several = self.schema.target.task == "multiclass"
         return explanation(attribution, self.readable(rows), list(self.schema.target.classes) if several else None)
 
+    def shap_background(self) -> Any:
+        """The background with its weights, as shap's KernelExplainer and SamplingExplainer take it."""
+        return shap_background(self.background, self.background_weights)
+
+    def repeated_background(self, rows: int = 1000) -> pd.DataFrame:
+        """The background with each row repeated in proportion to its weight, for explainers that take no weights."""
+        ends = np.round(np.cumsum(self.background_weights) * rows).astype(int)
+        return self.background.iloc[np.repeat(np.arange(len(ends)), np.diff(ends, prepend=0))].reset_index(drop=True)
+
+    def explain_model(self, predict: Callable[[pd.DataFrame], Any], rows: Rows) -> shap.Explanation:
+        """Explain any other model against this background. `predict` takes a DataFrame of `features`."""
+        table, weights = self.readable(rows), self.background_weights
+        return explain_function(predict, table, self.background, weights, self.card.shapley, self.card.seed)
+
     def readable(self, rows: Rows) -> pd.DataFrame:
         """The features of `rows` as they were read: numbers, or labels."""
         table, columns = self._table(rows), {}
@@ -143,29 +164,29 @@ class TableResult:
                 columns[feature.name] = labels.mapped(np.array(labels.names, object), np.nan)
         return pd.DataFrame(columns)
 
+    def explain_file(self, path: Path, options: Options) -> Answer:
+        options.allow(self.summary["job"], "output")
+        table, output = self._read(path), cast(Output, options.output or self.card.output)
+        attribution, rows = self.attribute(table, output=output), self.readable(table)
+        reasons = reasons_table(self.schema.target, self.classes, rows, self.predict(table), attribution, output)
+        page = partial(self._page, rows, attribution, output, f"rows of {path.name}")
+        return Answer(with_other_columns(table, self.features, reasons), f"Explained {len(table):,} rows", page)
+
+    def evaluate_file(self, path: Path, options: Options) -> dict[str, Any]:
+        options.allow(self.summary["job"])
+        evaluation = self.evaluate(self._read(path))
+        return {"rows": evaluation.rows, "without_target": evaluation.without_target, **evaluation.metrics}
+
+    def _page(self, rows: pd.DataFrame, attribution: Attribution, output: Output, kind: str) -> Page:
+        from fedlens.methods.tables.report import explained, rows_page
+
+        return rows_page(self.summary, explained(self.schema.target, output, rows, attribution, kind))
+
+    def _read(self, path: Path) -> Table:
+        target = self.schema.target.name
+        return read_table(path, self.schema.reading, [*self.features, target], optional=target)
+
     def _table(self, rows: Rows) -> Table:
         if not isinstance(rows, Rows):
             raise FedlensError(f"Rows must be a DataFrame with the columns {quoted(self.features)}.")
         return rows if isinstance(rows, Table) else self.schema.table(rows)
-
-
-def shares_of(weights: Array | None, rows: int) -> Array:
-    shares = np.ones(rows) if weights is None else np.asarray(weights, np.float64)
-    if shares.shape != (rows,) or not np.isfinite(shares).all() or (shares < 0).any() or not shares.sum() > 0:
-        raise FedlensError("A background needs at least one row, and one weight of zero or more for each.")
-    return np.asarray(shares / shares.sum())
-
-
-def explanation(attribution: Attribution, rows: pd.DataFrame, outputs: list[str] | None) -> shap.Explanation:
-    """Without names for `outputs` there is one, and its axis is dropped."""
-    import shap
-
-    which = slice(None) if outputs else 0
-    return shap.Explanation(
-        values=attribution.values[..., which],
-        base_values=np.tile(attribution.base, (len(rows), 1))[..., which],
-        data=rows.to_numpy(),
-        feature_names=[str(name) for name in rows.columns],
-        output_names=outputs,
-        error_std=attribution.errors[..., which],
-    )

@@ -37,8 +37,9 @@ class TableSettings(JobSettings):
     def _has_mechanisms(self) -> Self:
         if self.privacy.epsilon and self.background.method == "fcm":
             raise ValueError("background.method=fcm has no privacy mechanism. With privacy.epsilon, use sketch")
-        if self.privacy.epsilon and self.report.subgroup:
-            raise ValueError("report.subgroup has no privacy mechanism. With privacy.epsilon, leave it out")
+        for name, value in {"report.subgroup": self.report.subgroup, "data.time": self.data.time}.items():
+            if self.privacy.epsilon and value:
+                raise ValueError(f"{name} has no privacy mechanism. With privacy.epsilon, leave it out")
         return self
 
     @property

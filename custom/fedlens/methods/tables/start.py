@@ -1,9 +1,6 @@
 """Where a job on tables starts: the columns agreed or taken from an earlier result, and the first weights."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
-
-import safetensors.numpy
 
 from fedlens.arrays import Array, Arrays
 from fedlens.data import demo
@@ -18,10 +15,10 @@ from fedlens.errors import FedlensError, quoted
 from fedlens.federation.federation import Federation
 from fedlens.learning.networks import Architecture, OwnNetwork, build_network, load_weights, weights_of
 from fedlens.methods.base import SHARD, Inputs
-from fedlens.methods.tables.result import MODEL, WEIGHTS, ModelCard
+from fedlens.methods.starting import starting_point
+from fedlens.methods.tables.result import ModelCard
 from fedlens.methods.tables.settings import TableSettings
 from fedlens.privacy.spending import Spending
-from fedlens.storage.result_folder import read_result
 
 
 @dataclass(frozen=True)
@@ -42,9 +39,7 @@ def start_on_tables(
     federation: Federation, settings: TableSettings, network: OwnNetwork | None, inputs: Inputs
 ) -> Start:
     federation.progress.stage(f"Agreeing on columns with {len(federation.sites)} sites")
-    earlier, weights = _given(inputs.start)
-    if settings.training.rounds == 0 and weights is None:
-        raise FedlensError("With training.rounds=0 the job needs a model to explain. Give one with --start.")
+    earlier, weights = starting_point(inputs.start, ModelCard, settings.training.rounds)
     spending = Spending(settings.promise, len(federation.sites)) if settings.promise else None
     public, test = _outside_rows(federation, settings, inputs)
     data = settings.data
@@ -68,28 +63,13 @@ def start_on_tables(
     schema = agreement.plan.columns
     if test:
         schema.encode(test)  # so that a fault in the test rows shows before training
-    shape = {"inputs": schema.inputs, "outputs": schema.target.outputs, "own": network is not None}
+    shape = {"inputs": schema.inputs, "outputs": schema.target.outputs, "kind": "mlp" if network is None else "own"}
     architecture = earlier.architecture if earlier else Architecture(**settings.network.model_dump(), **shape)
     built = build_network(architecture, network, settings.seed)
     encoded = schema.encode(public, lenient=True) if public and all(name in public for name in schema.names) else None
     return Start(
         agreement, architecture, weights_of(load_weights(built, weights) if weights else built), spending, encoded, test
     )
-
-
-def _given(path: Path | None) -> tuple[ModelCard | None, Arrays | None]:
-    """An earlier result gives its columns and weights; a safetensors file gives weights alone."""
-    if path is None:
-        return None, None
-    if path.is_dir():
-        _, files = read_result(path)
-        return ModelCard.model_validate_json(files[MODEL]), safetensors.numpy.load(files[WEIGHTS])
-    try:
-        return None, safetensors.numpy.load_file(path)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise FedlensError(
-            f"Cannot start from {path.name}: it is no result folder or safetensors file ({error})."
-        ) from None
 
 
 def _outside_rows(federation: Federation, settings: TableSettings, inputs: Inputs) -> tuple[Table | None, Table | None]:
@@ -124,7 +104,7 @@ def _adopt(federation: Federation, plan: Plan, data: DataSettings, spending: Spe
     if spending:
         return counted_privately(federation, plan, {}, spending, None, ordered=True)
     counts = federation.sum(row_counts(plan=plan))
-    return Agreement(plan, {}, row_totals(counts["parts"]), int(counts["people"]))
+    return Agreement(plan, {}, row_totals(counts["parts"]), int(counts["people"]), tuple(counts["classes"]))
 
 
 def announce(federation: Federation, agreement: Agreement) -> None:

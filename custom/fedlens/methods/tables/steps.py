@@ -9,6 +9,7 @@ from fedlens.data import agreement, private_agreement, scaling
 from fedlens.data.categories import common_labels
 from fedlens.data.header import column_names
 from fedlens.data.private_scaling import noisy_histograms
+from fedlens.data.time_split import rows_after
 from fedlens.data.warnings import warning_sums
 from fedlens.federation.steps import Step
 from fedlens.learning import scoring
@@ -40,7 +41,7 @@ EVIDENCE: list[Step[...]] = [
 
 def table_steps(settings: TableSettings) -> list[Step[...]]:
     if settings.promise is None:
-        return [*AGREEING, weight_update, validation_sums, *EVIDENCE]
+        return [*AGREEING, *[rows_after] * bool(settings.data.time), weight_update, validation_sums, *EVIDENCE]
     if settings.promise.unit == "site":
         return [column_names, clipped_update]
     agreeing: list[Step[...]] = [

@@ -1,0 +1,42 @@
+"""Holding out the latest rows. The two moments that part them are found by bisection on summed counts."""
+
+import numpy as np
+
+from fedlens.arrays import Array
+from fedlens.data.holdout import Holdout
+from fedlens.data.site_rows import Source, site_persons, site_table
+from fedlens.errors import FedlensError
+from fedlens.federation.answers import Sum
+from fedlens.federation.federation import Federation
+from fedlens.federation.site import Site
+from fedlens.federation.steps import step
+from fedlens.privacy.ring import COUNTS
+
+_REACH = 46.0  # asinh of a time beyond any in nanoseconds since 1970
+_TOLERANCE = 0.001
+
+
+@step("how many rows have a time, and how many lie after each of two moments", {"timed": "", "later": "2"}, COUNTS)
+def rows_after(site: Site, *, source: Source, column: str, moments: Array) -> Sum:
+    times = site.cached("times", (source, column), lambda: site_table(site, source).times(column))
+    timed = np.isfinite(times)
+    people = site.cached("timed", (source, column), lambda: len(np.unique(site_persons(site, source)[timed])))
+    return Sum({"timed": timed.sum(), "later": [np.sum(times >= moment) for moment in moments]}, people)
+
+
+def split_in_time(federation: Federation, source: Source, column: str, holdout: Holdout) -> Holdout:
+    wanted = np.array([holdout.validation + holdout.test, holdout.test])
+    low, high = np.full(2, -_REACH), np.where(wanted > 0, _REACH, _REACH * 2)
+    low[wanted == 0] = high[wanted == 0]
+    for _ in range(55):
+        middle = (low + high) / 2
+        counts = federation.sum(rows_after(source=source, column=column, moments=np.sinh(middle)))
+        if not counts["timed"]:
+            raise FedlensError(f"The time column '{column}' is empty, or nearly so.")
+        excess = counts["later"] / counts["timed"] - wanted
+        close = np.abs(excess) <= max(_TOLERANCE, 1 / counts["timed"])
+        low, high = np.where(close | (excess > 0), middle, low), np.where(close | (excess < 0), middle, high)
+        if close.all():
+            break
+    # Where many rows share a time, the earlier end holds them all out, rather than none.
+    return holdout.model_copy(update={"time": column, "cuts": tuple(np.sinh(low).tolist())})

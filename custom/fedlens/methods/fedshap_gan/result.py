@@ -1,0 +1,147 @@
+"""The image job's result."""
+
+from __future__ import annotations
+
+import io
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import safetensors.numpy
+import torch
+
+from fedlens.arrays import Array, Arrays
+from fedlens.config import Section
+from fedlens.data.cells import as_users_wrote
+from fedlens.data.images import Images, as_images, read_images
+from fedlens.data.site_images import scaled
+from fedlens.errors import FedlensError, quoted
+from fedlens.explain.expected_gradients import Maps, expected_gradients
+from fedlens.learning.image_training import Classifier, image_logits
+from fedlens.learning.metrics import class_sums, metrics_from
+from fedlens.learning.networks import OwnNetwork, load_weights
+from fedlens.methods.base import MODEL, WEIGHTS, Files
+from fedlens.methods.explaining import Answer, Options
+from fedlens.storage.result_folder import to_json
+
+if TYPE_CHECKING:
+    import shap
+
+BACKGROUND = "background.npz"
+
+
+class ImageCard(Section):
+    """model.json."""
+
+    classifier: Classifier
+    samples: int
+    seed: int
+
+
+def npz(**arrays: Any) -> bytes:
+    content = io.BytesIO()
+    np.savez_compressed(content, **arrays)
+    return content.getvalue()
+
+
+def image_files(card: ImageCard, weights: Arrays, background: Array) -> Files:
+    return {
+        MODEL: to_json(card.model_dump(mode="json")),
+        WEIGHTS: safetensors.numpy.save(weights),
+        BACKGROUND: npz(x=background[..., 0] if background.shape[3] == 1 else background),
+    }
+
+
+def scored(classifier: Classifier, network: torch.nn.Module, images: Images) -> Arrays:
+    plan, codes = classifier.plan, classifier.plan.codes(images)
+    if not (codes >= 0).any():
+        raise FedlensError(f"No image has one of the classes {quoted(plan.classes)}.")
+    return class_sums(
+        image_logits(network, images.shaped(plan.shape)[codes >= 0], len(plan.classes)), codes[codes >= 0]
+    )
+
+
+class ImageResult:
+    """Images are uint8 `[N,H,W]` or `[N,H,W,3]`. `background` holds synthetic ones."""
+
+    def __init__(self, summary: dict[str, Any], files: Files, network: OwnNetwork | None = None) -> None:
+        self.summary = summary
+        self.card = ImageCard.model_validate_json(files[MODEL])
+        self.plan = self.card.classifier.plan
+        self.network = load_weights(self.card.classifier.build(network), safetensors.numpy.load(files[WEIGHTS]))
+        self.background: Array = np.load(io.BytesIO(files[BACKGROUND]))["x"]
+        self.features: list[str] = []  # pixels have no names
+        self.classes = as_users_wrote(self.plan.classes)
+
+    def predict(self, images: Array | Images) -> Array:
+        """`(images, classes)` probabilities."""
+        return torch.from_numpy(image_logits(self.network, self._pixels(images), len(self.classes))).softmax(1).numpy()
+
+    def attribute(self, images: Array | Images, background: Array | None = None, output: str | None = None) -> Maps:
+        """At the model's size, as `(images, channels, height, width)`."""
+        if output not in (None, "probability", "log_odds"):
+            raise FedlensError(f"This model has no output '{output}'. A classifier has probability and log_odds.")
+        baselines = scaled(self._pixels(self.background if background is None else background))
+        x = scaled(self._pixels(images))
+        return expected_gradients(self.network, x, baselines, self.card.samples, self.card.seed, output == "log_odds")
+
+    def explain(self, images: Array, background: Array | None = None, *, output: str | None = None) -> shap.Explanation:
+        """Values in the images' own shape, for the predicted class. `error_std` holds their standard errors."""
+        import shap
+
+        maps, shape = self.attribute(images, background, output), np.shape(images)
+        return shap.Explanation(
+            _spread(maps.values, shape), maps.base, np.asarray(images), error_std=_spread(maps.errors, shape)
+        )
+
+    def explain_file(self, path: Path, options: Options) -> Answer:
+        from fedlens.methods.fedshap_gan.report import maps_page
+        from fedlens.report.image_plots import heat_map_png
+
+        options.allow(self.summary["job"], "output")
+        images = read_images(path)
+        pixels, maps, predicted = (
+            self._pixels(images),
+            self.attribute(images, None, options.output),
+            self.predict(images),
+        )
+        stems = [re.sub(r"[^\w-]+", "_", Path(name).stem)[:80] for name in images.names] or ["image"] * len(images)
+        names = [f"{number}_{stem}.png" for number, stem in enumerate(stems, 1)]
+        values, errors = (part.reshape(len(images), -1) for part in (maps.values, maps.errors))
+        columns: dict[str, Any] = {"row": np.arange(1, len(images) + 1)} | (
+            {"file": images.names} if images.names else {}
+        )
+        columns |= {"prediction": [self.classes[label] for label in maps.classes]}
+        columns |= {f"probability:{name}": predicted[:, index] for index, name in enumerate(self.classes)}
+        columns |= {"base_value": maps.base, "heat_map": names}
+        columns["sampling_error"] = np.linalg.norm(errors, axis=1) / np.linalg.norm(values, axis=1).clip(1e-30)
+        beside = {name: heat_map_png(image, heat) for name, image, heat in zip(names, pixels, maps.values, strict=True)}
+        beside["values.npz"] = npz(values=maps.values.transpose(0, 2, 3, 1), errors=maps.errors.transpose(0, 2, 3, 1))
+        done = f"Explained {len(images):,} images"
+        return Answer(pd.DataFrame(columns), done, lambda: maps_page(self.summary, pixels, maps), beside)
+
+    def evaluate_file(self, path: Path, options: Options) -> dict[str, Any]:
+        options.allow(self.summary["job"])
+        images = read_images(path)
+        sums = scored(self.card.classifier, self.network, images)
+        rows = int(sums["confusion"].sum())
+        return {"rows": rows, "without_target": len(images) - rows, **metrics_from(self.card.classifier.target, sums)}
+
+    def _pixels(self, images: Array | Images) -> Array:
+        return (images if isinstance(images, Images) else as_images(images)).shaped(self.plan.shape)
+
+
+def _spread(values: Array, shape: tuple[int, ...]) -> Array:
+    """From the model's size and channels to those of the user's images, keeping each image's sum."""
+    channels = shape[3] if len(shape) == 4 else 1
+    if values.shape[1] != channels:
+        values = np.repeat(values.sum(axis=1, keepdims=True) / channels, channels, axis=1)
+    rows, columns = (_overlaps(have, want) for have, want in zip(values.shape[2:], shape[1:3], strict=True))
+    return np.asarray(rows.T @ values @ columns).transpose(0, 2, 3, 1).reshape(shape)
+
+
+def _overlaps(have: int, want: int) -> Array:
+    """`(have, want)`: the share of each of our pixels that lies in each of theirs."""
+    return np.diff((np.arange(want + 1) * have / want - np.arange(have)[:, None]).clip(0, 1))

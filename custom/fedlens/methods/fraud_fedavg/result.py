@@ -1,0 +1,97 @@
+"""The fraud job's result: a table result with a threshold, and with LIME beside Shapley values."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import pandas as pd
+
+from fedlens.arrays import Array
+from fedlens.data.cells import as_users_wrote
+from fedlens.errors import FedlensError
+from fedlens.explain.local_fit import Distribution, LimeSettings, LocalFit
+from fedlens.explain.shapley import Attribution
+from fedlens.learning.model import Output
+from fedlens.learning.networks import OwnNetwork
+from fedlens.methods.base import Files
+from fedlens.methods.explaining import Answer, Options
+from fedlens.methods.fraud_fedavg.lime_columns import lime_by_feature
+from fedlens.methods.tables.reasons import in_words, subject, with_other_columns
+from fedlens.methods.tables.result import Rows, TableResult
+from fedlens.report.page import Page
+
+LIME = "lime.json"
+
+
+class FraudResult(TableResult):
+    """Set `threshold` to flag by a site's own."""
+
+    def __init__(self, summary: dict[str, Any], files: Files, network: OwnNetwork | None = None) -> None:
+        super().__init__(summary, files, network)
+        stored = json.loads(files[LIME])
+        self._lime = LimeSettings(**stored["settings"])
+        self._columns = [Distribution(**column) for column in stored["columns"]]
+
+    @property
+    def threshold(self) -> float:
+        return self.model.schema.target.threshold
+
+    @threshold.setter
+    def threshold(self, probability: float) -> None:
+        if not 0 < probability < 1:
+            raise FedlensError(f"A threshold is a probability between 0 and 1, and this one is {probability:g}.")
+        target = self.schema.target.model_copy(update={"threshold": probability})
+        self.model = replace(self.model, schema=self.schema.model_copy(update={"target": target}))
+
+    def flag(self, rows: Rows) -> Array:
+        return np.asarray(self.predict(rows)[:, 1] >= self.threshold)
+
+    def lime(self, rows: Rows, output: Output = "log_odds") -> LocalFit:
+        """`values` has each feature's effect in each row, and `fit` the R² of each row's local model."""
+        self.model.function(output)  # refuses an unknown one
+        x = self.schema.encode(self._table(rows))
+        return lime_by_feature(self.model, x, self._columns, self._lime, self.card.seed, output)
+
+    def explain_file(self, path: Path, options: Options) -> Answer:
+        """Every row is scored, and the flagged ones get reasons, ranked by how much they raise the score."""
+        options.allow(self.summary["job"], "output", "method", "threshold")
+        method, output = options.method or "lime", cast(Output, options.output or self.card.output)
+        if method not in ("lime", "shap"):
+            raise FedlensError(f"--method is lime or shap, not '{method}'.")
+        self.threshold = self.threshold if options.threshold is None else options.threshold
+        table, (legitimate, fraud) = self._read(path), as_users_wrote(self.schema.target.classes)
+        probability = self.predict(table)[:, 1]
+        flagged = probability >= self.threshold
+        rows = self.readable(table)[flagged]
+        scores = {
+            "prediction": [fraud if flag else legitimate for flag in flagged],
+            f"probability:{fraud}": probability,
+            "flagged": flagged,
+            "rank": pd.Series(probability).rank(method="first", ascending=False).astype(int),
+        }
+        answers = pd.DataFrame(scores).join(self._reasons(rows, method, output))
+
+        def page() -> Page:
+            if rows.empty:
+                raise FedlensError("No row is flagged, so there is nothing to draw. The scores were written.")
+            some = rows.head(200)
+            return self._page(some, self.attribute(some, output=output), output, f"flagged rows of {path.name}")
+
+        done = f"Scored {len(table):,} rows and flagged {flagged.sum():,}, from a probability of {self.threshold:.3g}"
+        return Answer(with_other_columns(table, self.features, answers), done, page)
+
+    def evaluate_file(self, path: Path, options: Options) -> dict[str, Any]:
+        self.threshold = self.threshold if options.threshold is None else options.threshold
+        return super().evaluate_file(path, Options()) | {"threshold": self.threshold}
+
+    def _reasons(self, rows: pd.DataFrame, method: str, output: Output) -> pd.DataFrame:
+        found: LocalFit | Attribution = (
+            self.lime(rows, output) if method == "lime" else self.attribute(rows, output=output)
+        )
+        values = found.values.reshape(len(rows), len(self.features))
+        words = in_words(rows, values, [subject(output, self.schema.target.classes[1])] * len(rows), by=values)
+        quality = {"local_fit": found.fit} if isinstance(found, LocalFit) else {"base_value": found.base[0]}
+        by_feature = {f"{method}:{name}": values[:, index] for index, name in enumerate(self.features)}
+        return pd.DataFrame({**words, **quality, **by_feature}, index=rows.index)

@@ -1,0 +1,187 @@
+"""Training on resampled rows: every network at every ratio, compared on validation rows."""
+
+import math
+from dataclasses import dataclass
+from itertools import product
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import binary_cross_entropy_with_logits as cross_entropy
+
+from fedlens import hardware
+from fedlens.arrays import Array, Arrays, seeded
+from fedlens.config import Section
+from fedlens.data.holdout import TEST, TRAIN, VALIDATION
+from fedlens.data.schema import Categorical, Schema
+from fedlens.data.site_rows import Plan, site_part, site_parts, site_table
+from fedlens.federation.answers import Update
+from fedlens.federation.federation import Federation
+from fedlens.federation.protocols import Means
+from fedlens.federation.site import Site
+from fedlens.federation.steps import step
+from fedlens.learning.decisions import log_loss
+from fedlens.learning.fedavg import BY_ROWS, Training, fedavg
+from fedlens.learning.local_training import LocalTraining, train_locally
+from fedlens.learning.metrics import ranking_metrics
+from fedlens.learning.model import site_model
+from fedlens.learning.networks import Architecture, build_network, change_since, weights_of
+from fedlens.learning.scoring import score
+from fedlens.learning.table_networks import Autoencoder, Stacked
+from fedlens.learning.table_training import local_training
+from fedlens.methods.base import Parts
+from fedlens.methods.fraud_fedavg.settings import TABLE_I, Network, ResamplingSettings, Settings
+from fedlens.methods.tables.start import Start
+from fedlens.privacy.ring import WEIGHTS
+
+_MOST_COPIES = 1000  # new rows for each real fraud, so that a site with two does not fill half of its batches
+_META_SHARE = 0.2
+
+
+class Recipe(Section):
+    ratio: float
+    resampling: ResamplingSettings
+    seed: int
+
+
+def resample(schema: Schema, x: Array, y: Array, recipe: Recipe, seed: int) -> tuple[Array, Array]:
+    frauds = int(y.sum())
+    wanted = min(round(recipe.ratio * (len(y) - frauds)), _MOST_COPIES * frauds)
+    if wanted <= frauds:
+        return x, y
+    from fedlens.learning.resampling import KMeansSMOTEENN
+
+    values = [block.start for feature, block in schema.blocks if not isinstance(feature, Categorical)]
+    sampler = KMeansSMOTEENN(
+        sampling_strategy={1: wanted},
+        cluster=recipe.resampling.cluster,
+        n_clusters=recipe.resampling.clusters,
+        categorical_features=[index for index in range(schema.inputs) if index not in values],
+        random_state=seed,
+    )
+    x, y = sampler.fit_resample(x, y.astype(int))
+    for feature, block in schema.blocks:
+        if not isinstance(feature, Categorical) and feature.missing:
+            x[:, block.start] *= 1 - x[:, block.start + 1]
+    return x, y
+
+
+def meta_rows(site: Site, plan: Plan) -> Array:
+    """Which training rows are kept from a stack's members, for its meta-learner. Duplicates stay together."""
+    inner = plan.holdout.model_copy(update={"seed": plan.holdout.seed + 1, "test": _META_SHARE, "time": None})
+    return np.asarray(inner.parts(site_table(site, plan.source))[site_parts(site, plan) == TRAIN] == TEST)
+
+
+@dataclass(frozen=True)
+class _Rows:
+    x: Tensor
+    y: Tensor
+    offset: float  # what resampling added to the log-odds
+    meta: tuple[Tensor, Tensor]
+
+
+def _rows(site: Site, plan: Plan, recipe: Recipe, stacked: bool) -> _Rows:
+    real = site_part(site, plan, TRAIN)
+    apart = meta_rows(site, plan) if stacked else np.zeros(len(real), bool)
+    base, seed = real[~apart], int(seeded("resampling", recipe.seed, site.name).integers(2**32))
+    x, y = resample(plan.columns, base.x, base.y, recipe, seed)
+    offset = math.log((y.sum() + 1) / (len(y) - y.sum() + 1) * (len(base) - base.y.sum() + 1) / (base.y.sum() + 1))
+    tensors = [
+        torch.as_tensor(part, dtype=torch.float32).to(hardware.device())
+        for part in (x, y, real.x[apart], real.y[apart])
+    ]
+    return _Rows(tensors[0], tensors[1], offset * recipe.resampling.correct, (tensors[2], tensors[3]))
+
+
+def _loss(network: nn.Module, x: Tensor, y: Tensor, offset: float) -> Tensor:
+    if isinstance(network, Autoencoder):
+        logits, error = network.scored(x)
+        return cross_entropy(logits[:, 0] + offset, y) + 0.1 * (error.log1p() * (1 - y)).mean()
+    logits = network.votes(x) if isinstance(network, Stacked) else network(x)
+    return cross_entropy(logits + offset, y[:, None].expand_as(logits))
+
+
+@step("the change of the weights after training on resampled rows, times the number of real rows", ring=WEIGHTS)
+def resampled_update(
+    site: Site, *, plan: Plan, architecture: Architecture, weights: Arrays, local: LocalTraining, recipe: Recipe
+) -> Update:
+    network, real = site_model(site, plan.columns, architecture, weights).network, site_part(site, plan, TRAIN)
+    stacked = isinstance(network, Stacked)
+    rows = site.cached("resampled", (plan, recipe, stacked), lambda: _rows(site, plan, recipe, stacked))
+    trained = network.members if isinstance(network, Stacked) else network
+    steps = train_locally(
+        trained, lambda batch: _loss(network, rows.x[batch], rows.y[batch], rows.offset), len(rows.y), local, site.rng
+    )
+    if isinstance(network, Stacked) and len(rows.meta[1]):
+        with torch.no_grad():
+            votes, truth = network.votes(rows.meta[0]), rows.meta[1]
+        whole = LocalTraining(steps=10, batch_size=50_000, optimiser="adam", learning_rate=0.005)
+        meta = network.meta
+        train_locally(
+            meta, lambda batch: cross_entropy(meta(votes[batch])[:, 0], truth[batch]), len(truth), whole, site.rng
+        )
+    return Update(change_since(network, weights), real.people, {BY_ROWS: len(real)}, steps)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    network: str
+    ratio: float
+    architecture: Architecture
+    training: Training
+    scores: Array  # (2, bins), on validation rows
+
+    @property
+    def auprc(self) -> float | None:
+        area = float(ranking_metrics(self.scores[None])["auprc"])
+        return area if math.isfinite(area) else None
+
+
+def train_candidates(
+    federation: Federation, settings: Settings, start: Start, parts: Parts, given: bool
+) -> list[Candidate]:
+    """With `given` weights or the user's own network there is one network, and `fraud.networks` does not apply."""
+    own = given or parts.network is not None
+    ratios = settings.resampling.ratios if settings.training.rounds else (0.0,)
+    # Ratios come first, so that a site resamples once for all the networks.
+    return [
+        _train(federation, settings, start, parts, network, ratio)
+        for ratio, network in product(dict.fromkeys(ratios), [None] if own else dict.fromkeys(settings.fraud.networks))
+    ]
+
+
+def _train(
+    federation: Federation, settings: Settings, start: Start, parts: Parts, network: Network | None, ratio: float
+) -> Candidate:
+    plan, training, name = start.plan, settings.training, network or "given"
+    federation.progress.stage(
+        f"Training the {name} network " + (f"at a ratio of {ratio:g}" if ratio else "without resampling")
+    )
+    shape = {None: {}, "dnn": {}, "fnn": {"hidden": (64,), "dropout": 0.0}}.get(network, {"kind": network})
+    architecture = start.architecture.model_copy(update=shape | {"calibration": None})
+    weights = weights_of(build_network(architecture, seed=settings.seed)) if network else start.weights
+    if settings.preset and network in TABLE_I:
+        factor, decay = TABLE_I[network]
+        training = training.model_copy(update={"learning_rate": factor * training.learning_rate, "decay": decay})
+    recipe = Recipe(ratio=ratio, resampling=settings.resampling, seed=settings.seed)
+
+    def train(state: Training) -> Means:
+        local = local_training(training, plan, start.agreement.rows["train"], state.pace)
+        call = resampled_update(plan=plan, architecture=architecture, weights=state.weights, local=local, recipe=recipe)
+        return federation.average(call)
+
+    def validate(state: Training) -> dict[str, float]:
+        scores = validation_scores(federation, plan, architecture, state.weights)
+        if not scores.sum(axis=1).all():
+            return {}
+        area = float(ranking_metrics(scores[None])["auprc"])
+        return {"validation_loss": log_loss(scores) / scores.sum(), "validation_auprc": area}
+
+    # Uncorrected resampling distorts the loss on real rows, and leaves their ranking to judge by.
+    measure = "validation_loss" if settings.resampling.correct else "-validation_auprc"
+    found = fedavg(federation, weights, train, validate, training, parts.aggregator, f"{name}-{ratio}", measure)
+    return Candidate(name, ratio, architecture, found, validation_scores(federation, plan, architecture, found.best))
+
+
+def validation_scores(federation: Federation, plan: Plan, architecture: Architecture, weights: Arrays) -> Array:
+    return np.asarray(score(federation, plan, architecture, weights, part=VALIDATION)[0]["scores"][0])

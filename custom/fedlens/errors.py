@@ -24,6 +24,8 @@ REASONS = {
     "or set data.types.{0}=categorical",
     "not_time": "has something other than numbers, or dates such as 2024-12-31, in the time column '{}'",
     "too_few_rows": "has too few usable rows to hide them in a statistic. Leave this site out or give it more rows",
+    "no_interactions": "has too few users with a positive interaction on an item of the catalogue. Check that its "
+    "item_id values are the catalogue's, and data.threshold",
     "wrong_group": "requires data.group to name the column that tells whose rows are whose",
     "not_finite": "computed a value that is not finite in step '{}'. If training diverged, lower "
     "training.learning_rate",

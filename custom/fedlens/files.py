@@ -67,3 +67,9 @@ def digest(path: Path) -> bytes:
             return hashlib.file_digest(file, "sha256").digest()
     visible = sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))
     return hashlib.sha256(b"".join(os.fsencode(entry.name) + digest(entry) for entry in visible)).digest()
+
+
+def cache_folder() -> Path:
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedlens"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder

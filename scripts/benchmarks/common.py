@@ -4,7 +4,8 @@ import json
 import os
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -107,24 +108,51 @@ def relative_error(values: Array, pooled: Array) -> float:
 @contextmanager
 def experiment(name: str, seed: int, sites: int = 10, settings: Sequence[str] = ()) -> Iterator[Experiment]:
     """Run the main job in process on `sites` skewed sites."""
-    method, path = method_named("fedshap_fcm"), table_path(name)
-    chosen = method.chosen({"seed": seed, "data": {"target": TARGETS[name]}}, settings)
-    options = SiteOptions(path, sites, "skewed")
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
-        simulate(Simulation(method, chosen, options), folder / "out", in_process=True)
-        result = fedlens.load(folder / "out")
-        files, _ = method.split(method.configured(chosen), Cut(path, options.numbered, "skewed", folder), Inputs())
-        configs = options.configs(files, "default", folder / "again")
-        federation = Federation(InProcess(configs), list(configs), NoJournal(), Progress(), FederationSettings())
-        federation.begin(name, "default", seed)
+    path, settings = table_path(name), [f"seed={seed}", f"data.target={TARGETS[name]}", *settings]
+    with scratch() as folder:
+        result = run_job("fedshap_fcm", folder / "out", SiteOptions(path, sites, "skewed"), *settings)
+        federation, files = reopened("fedshap_fcm", path, sites, "skewed", settings, folder)
         plan = result.card.plan
-        tables = [read_table(file, plan.source.reading) for file in files.values()]
+        tables = [read_table(file, plan.source.reading) for file in files]
         x = np.concatenate([plan.columns.encode(table) for table in tables])
         parts = np.concatenate([plan.holdout.parts(table) for table in tables])
         site_of = np.repeat(np.arange(sites), [len(table) for table in tables])
         test = np.random.default_rng(seed).permutation(x[parts == TEST])
         yield Experiment(result, federation, x[parts == TRAIN], test, x[parts != TRAIN], site_of[parts == TRAIN])
+
+
+def run_job(job: str, out: Path, sites: SiteOptions, *settings: str, nvflare: bool = False, **inputs: Path) -> Any:
+    """The loaded result. Masks change no result, so runs in process spare their time."""
+    method = method_named(job)
+    chosen = method.chosen({"federation": {"secure": nvflare}}, settings)
+    simulate(Simulation(method, chosen, sites, Inputs(**inputs)), out, in_process=not nvflare, overwrite=True)
+    return fedlens.load(out)
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as temporary:
+        yield Path(temporary)
+
+
+def timed(work: Callable[[], Any]) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return work(), time.perf_counter() - start
+
+
+def reopened(
+    job: str, data: Path, sites: int, split: str, settings: Sequence[str], folder: Path
+) -> tuple[Federation, list[Path]]:
+    """The sites that a run with these settings had, open for further steps, and their files."""
+    method, options = method_named(job), SiteOptions(data, sites, split)
+    configured = method.configured(method.chosen({}, settings))
+    files, _ = method.split(configured, Cut(data, options.numbered, split, folder), Inputs())
+    configs = options.configs(files, "default", folder / "again")
+    federation = Federation(
+        InProcess(configs), list(configs), NoJournal(), Progress(), FederationSettings(secure=False)
+    )
+    federation.begin(job, "default", configured.seed)
+    return federation, list(files.values())
 
 
 def geometric_mean(values: Sequence[float]) -> float:

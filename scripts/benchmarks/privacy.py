@@ -1,8 +1,6 @@
 """FedXAI-DP's Tables 3, 4 and 5 over ten splits of wdbc.csv, and the private sketch against published FCM."""
 
 import argparse
-import tempfile
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -14,12 +12,19 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
-import fedlens
-from common import PAPER_TABLES, RESULTS, evenly, experiment, interval, publish, relative_error, table_path
-from fedlens.cli.run import Simulation, simulate
+from common import (
+    PAPER_TABLES,
+    RESULTS,
+    evenly,
+    experiment,
+    interval,
+    publish,
+    relative_error,
+    run_job,
+    scratch,
+    table_path,
+)
 from fedlens.cli.sites import SiteOptions
-from fedlens.methods import method_named
-from fedlens.methods.base import Inputs
 from fedlens.privacy.spending import published_noise
 from fedlens.report.drawing import drawing
 
@@ -61,15 +66,15 @@ def pooled(name: str, seed: int) -> dict[str, float]:
 
 def federated(seed: int, settings: list[str], how: str = "dirichlet") -> tuple[dict[str, float], dict[str, float]]:
     """The metrics on rows outside the run, and the importances."""
-    (train, test), method = split(seed), method_named("fedxai_dp")
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
+    train, test = split(seed)
+    with scratch() as folder:
         train.to_csv(folder / "train.csv", index=False)
         test.to_csv(folder / "test.csv", index=False)
-        chosen = method.chosen({"seed": seed, "data": {"target": "diagnosis", "positive": "M"}}, settings)
-        sites, inputs = SiteOptions(folder / "train.csv", 4, how), Inputs(test=folder / "test.csv")
-        simulate(Simulation(method, chosen, sites, inputs), folder / "out", in_process=True)
-        result = fedlens.load(folder / "out")
+        sites, chosen = (
+            SiteOptions(folder / "train.csv", 4, how),
+            [f"seed={seed}", "data.target=diagnosis", "data.positive=M"],
+        )
+        result = run_job("fedxai_dp", folder / "out", sites, *chosen, *settings, test=folder / "test.csv")
     scores = result.predict(test)[:, 1]
     return scored(test, scores >= 0.5, scores), result.summary["importance"]
 

@@ -1,13 +1,12 @@
 """Our Shapley values against shap's KernelExplainer: speed where both are exact, accuracy where both sample."""
 
-import time
 
 import numpy as np
 import shap
 import torch
 from shap.utils._legacy import DenseData
 
-from common import experiment, geometric_mean, publish, relative_error
+from common import experiment, geometric_mean, publish, relative_error, timed
 from fedlens.explain.shapley import ShapleySettings, shapley_values
 
 BY_FEATURES = {4: "powerplant", 5: "phoneme", 8: "concrete", 10: "magic"}
@@ -24,11 +23,6 @@ def kernel_explainer(model, background) -> shap.KernelExplainer:
 
     names = [str(index) for index in range(background.points.shape[1])]
     return shap.KernelExplainer(predict, DenseData(background.points, names, None, background.weights.copy()))
-
-
-def timed(work):
-    start = time.perf_counter()
-    return work(), time.perf_counter() - start
 
 
 def speed(features: int, name: str) -> dict[str, object]:

@@ -31,7 +31,7 @@ Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help
 Preset = Annotated[str | None, Option(help="'paper': the paper's method and hyper-parameters.")]
 Seed = Annotated[int | None, Option(help="Repeats a run exactly, privacy noise aside.")]
 Start = Annotated[Path | None, Option(help="An earlier result, or a safetensors file of weights, to start from.")]
-Public = Annotated[Path | None, Option(help="Rows that are not secret, for the scale of the columns.")]
+Public = Annotated[Path | None, Option(help="Rows that are not secret, for the columns' scale; or a catalogue.")]
 Network = Annotated[str | None, Option(metavar="MODULE.CLASS", help="Your own torch network.")]
 Code = Annotated[list[Path] | None, Option(help="A Python file with that network; may be repeated.")]
 Threshold = Annotated[float | None, Option(help="For fraud_fedavg: flag from this probability on.")]
@@ -209,6 +209,38 @@ def site(
     print(
         "\n".join(prepare_kit(kit, KitOptions(dataset or (), policy or (), allow or (), gpus, gpu_memory, no_custom)))
     )
+
+
+@app.command()
+def catalogue(
+    source: Annotated[Path, Argument(help="A table of items; with --omdb, a list of IMDb identifiers or titles.")],
+    out: Annotated[Path, Option(help="A .safetensors file of vectors; with --omdb, a table.")],
+    omdb: Annotated[bool, Option("--omdb", help="Fetch the table from OMDb, with the key in OMDB_API_KEY.")] = False,
+    limit: Annotated[int, Option(min=1, help="The most requests to OMDb in this run.")] = 1000,
+    fasttext: Annotated[Path | None, Option(help="Pretrained fastText vectors, as a .bin file.")] = None,
+    sentence_model: Annotated[str | None, Option(help="A folder with the sentence model, or another's name.")] = None,
+) -> None:
+    """Compute the recommender's item vectors ahead of a job, or fetch its items from OMDb."""
+    from fedlens.cli.catalogue import fetch_catalogue, prepare_catalogue
+
+    if omdb:
+        fetch_catalogue(source, out, limit)
+    else:
+        prepare_catalogue(source, out, sentence_model, fasttext)
+
+
+@app.command()
+def generate(
+    items: Annotated[Path, Argument(help="A table of items with genres.")],
+    out: Annotated[Path, Option(help="The folder to write.")],
+    users: Annotated[int, Option(min=1, max=1_000_000)] = 2000,
+    negatives: Annotated[float, Option(min=0, help="Negatives for each positive.")] = 1.0,
+    seed: int = 0,
+) -> None:
+    """Synthetic users for the recommender, in ten classes with preferred genres."""
+    from fedlens.cli.catalogue import generate_folder
+
+    generate_folder(items, out, users, negatives, seed)
 
 
 @app.command("demo-federation")

@@ -41,7 +41,7 @@ def label_key(cell: object) -> str:
 
 def as_users_wrote(labels: Collection[str]) -> list[str] | list[int]:
     """Labels that are all whole numbers, as numbers."""
-    whole = all(label.removeprefix("-").isdecimal() for label in labels)
+    whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", label) for label in labels)
     return [int(label) for label in labels] if whole else list(labels)
 
 

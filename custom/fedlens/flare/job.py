@@ -99,6 +99,8 @@ class JobFolder:
             files = {f"{_START}/{name}": (start / name).read_bytes() for name in names}
         elif start:
             files[_START_WEIGHTS] = start.read_bytes()
+        if public and public.is_dir():
+            raise FedlensError(f"--public takes one file, and {public} is a folder.")
         return files | ({f"{_PUBLIC}.{public.name}": public.read_bytes()} if public else {})
 
 

@@ -24,7 +24,9 @@ class TrainingSettings(LocalTraining):
     patience: int | None = Field(20, ge=1, description="Stop after this many rounds without a better validation loss.")
     decay: float = Field(1.0, gt=0, le=1, description="Multiplies the learning rate each time validation stalls.")
     server_optimiser: ServerOptimiser = Field("momentum", description="How the server applies the sites' mean change.")
-    server_rate: float | None = Field(None, gt=0, description="Its rate: by default 1, 2 for momentum, 0.02 for adam and yogi.")
+    server_rate: float | None = Field(
+        None, gt=0, description="Its rate: by default 1, 2 for momentum, 0.02 for adam and yogi."
+    )
 
     @property
     def rate_at_server(self) -> float:

@@ -6,12 +6,12 @@ from typing import Any
 
 from fedlens.errors import FedlensError, suggestion
 from fedlens.learning.networks import OwnNetwork
-from fedlens.methods import fedshap_fcm, fedshap_gan, fedxai_dp, fraud_fedavg
+from fedlens.methods import ears_xtsk, fedshap_fcm, fedshap_gan, fedxai_dp, fraud_fedavg
 from fedlens.methods.base import Method
 from fedlens.storage.result_folder import read_result
 
 METHODS: dict[str, Method[Any]] = {
-    method.name: method for method in (fedshap_fcm.METHOD, fedshap_gan.METHOD, fedxai_dp.METHOD, fraud_fedavg.METHOD)
+    module.METHOD.name: module.METHOD for module in (fedshap_fcm, fedshap_gan, fedxai_dp, ears_xtsk, fraud_fedavg)
 }
 
 

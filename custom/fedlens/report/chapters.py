@@ -42,10 +42,7 @@ def quality_sentence(summary: Summary, names: Sequence[str]) -> str:
     if not parts:
         return "It was not scored: there were too few test rows, or none."
     rows, about = f"test {summary.get('scored_unit', 'row')}", "about " * bool(summary.get("noised_metrics"))
-    return (
-        f"On {about}{counted(summary['rows']['scored'], rows)} that it never saw, it reached {listed(parts)}, with "
-        "95% intervals."
-    )
+    return f"On {about}{counted(summary['rows']['scored'], rows)} it reached {listed(parts)}, with 95% intervals."
 
 
 def fidelity_sentence(summary: Summary) -> str:
@@ -76,7 +73,7 @@ def privacy_sentence(summary: Summary) -> str:
     )
 
 
-def metrics_grid(first: str, groups: Mapping[str, Summary], order: Sequence[str]) -> Grid:
+def metrics_grid(first: str, groups: Mapping[str, Summary], order: Sequence[str], unit: str = "row") -> Grid:
     """A group has its `rows`, `metrics` and `intervals`."""
     names = [name for name in order if any(name in group["metrics"] for group in groups.values())]
     rows = []
@@ -87,7 +84,7 @@ def metrics_grid(first: str, groups: Mapping[str, Summary], order: Sequence[str]
         ]
         cells = [f"{cell}\n{interval}".strip() for cell, interval in zip(cells, intervals, strict=True)]
         rows.append([label, f"{group['rows']:,.0f}" if group["metrics"] else "too few", *cells])
-    return Grid([first, "Test rows", *(METRICS[name] for name in names)], rows)
+    return Grid([first, f"Test {unit}s", *(METRICS[name] for name in names)], rows)
 
 
 def site_group(figures: Mapping[str, Any], prefix: str = "") -> Summary:
@@ -111,7 +108,7 @@ def sites_chapter(summary: Summary, order: Sequence[str], more: Sequence[Block] 
             "By site", ["No site publishes its own figures. Each finds them in its own copy of this report."]
         )
     groups = {site: site_group(figures) for site, figures in in_order(summary["sites"]).items()}
-    return Chapter("By site", [metrics_grid("Site", groups, order), *more])
+    return Chapter("By site", [metrics_grid("Site", groups, order, summary.get("scored_unit", "row")), *more])
 
 
 def in_order(sites: Summary) -> Summary:

@@ -62,7 +62,7 @@ def _performance(summary: Summary, sums: Arrays) -> Chapter:
         least = summary["privacy"]["min_group"]
         blocks = [
             "Metrics with 95% intervals, on images that neither trained the model nor chose its round.",
-            chapters.metrics_grid("Group", {"Everyone": chapters.overall_group(summary)}, list(METRICS)),
+            chapters.metrics_grid("Group", {"Everyone": chapters.overall_group(summary)}, list(METRICS), "image"),
             ranking_plots(sums["scores"], summary["classes"], least) + calibration_plot(sums["scores"], least),
         ]
     return Chapter("How good the model is", [*blocks, history_plots(summary["history"], summary["best_round"])])

@@ -177,9 +177,9 @@ def _train(
         area = float(ranking_metrics(scores[None])["auprc"])
         return {"validation_loss": log_loss(scores) / scores.sum(), "validation_auprc": area}
 
-    # Uncorrected resampling distorts the loss on real rows, and leaves their ranking to judge by.
-    measure = "validation_loss" if settings.resampling.correct else "-validation_auprc"
-    found = fedavg(federation, weights, train, validate, training, parts.aggregator, f"{name}-{ratio}", measure)
+    found = fedavg(
+        federation, weights, train, validate, training, parts.aggregator, f"{name}-{ratio}", "-validation_auprc"
+    )
     return Candidate(name, ratio, architecture, found, validation_scores(federation, plan, architecture, found.best))
 
 

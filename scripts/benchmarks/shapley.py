@@ -1,6 +1,5 @@
 """Our Shapley values against shap's KernelExplainer: speed where both are exact, accuracy where both sample."""
 
-
 import numpy as np
 import shap
 import torch

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from fedlens.arrays import Array
+from fedlens.data.holdout import count_people
 from fedlens.data.schema import Categorical, Schema
 from fedlens.data.site_rows import Plan, site_part
 from fedlens.errors import FedlensError
@@ -29,7 +30,7 @@ def copy_counts(site: Site, *, plan: Plan, points: Array) -> Sum:
     for rows in parts:
         blocks = torch.from_numpy(rows.x).split(8192)
         near = torch.cat([torch.cdist(block, torch.tensor(points), p=torch.inf) <= NEAR for block in blocks]).numpy()
-        copies += [len(np.unique(rows.persons[matches])) for matches in near.T]
+        copies += [count_people(rows.persons[matches]) for matches in near.T]
     return Sum({"copies": copies}, sum(rows.people for rows in parts))
 
 

@@ -14,6 +14,7 @@ from fedlens.background.image_quality import Quality
 from fedlens.config import Section
 from fedlens.data.holdout import TRAIN
 from fedlens.data.site_images import ImagePlan, as_pixels, image_part, scaled
+from fedlens.errors import FedlensError
 from fedlens.federation.answers import Sum, Update
 from fedlens.federation.federation import Federation
 from fedlens.federation.protocols import Means
@@ -34,46 +35,59 @@ class GanSettings(Section):
     generator: GeneratorKind | None = Field(None, description="By default dense for grey images, else convolutional.")
     rounds: int = Field(40, ge=1, description="The most rounds.")
     patience: int | None = Field(15, ge=1, description="Stop after this many rounds without a lower Fréchet distance.")
-    steps: int = Field(40, ge=1, description="Local steps in each round.")
+    steps: int = Field(20, ge=1, description="Local steps in each round.")
     epochs: int | None = Field(None, ge=1, description="Passes over a site's images in each round, in place of steps.")
     batch_size: int = Field(64, ge=2, description="Images in each local step.")
     generator_rate: float = Field(0.001, gt=0, description="Adam's learning rate for the generator.")
     discriminator_rate: float = Field(0.0005, gt=0, description="Adam's learning rate for the discriminator.")
     share: float = Field(1.0, gt=0, le=1, description="The share of each site's training images that it sees.")
-    from_mean: bool = Field(True, description="Start the generator at the mean image.")
+    matching: float = Field(10, ge=0, description="The weight of the energy distance in the generator's loss.")
+    conditional: bool = Field(True, description="Generate by class, starting from each class's mean image.")
 
-    def kind(self, plan: ImagePlan) -> GeneratorKind:
-        return self.generator or ("dense" if plan.shape[2] == 1 else "convolutional")
+    def build(self, plan: ImagePlan, seed: int = 0) -> GAN:
+        kind = self.generator or ("dense" if plan.shape[2] == 1 else "convolutional")
+        return drawn(lambda: GAN(kind, plan.shape, len(plan.classes) if self.conditional else 1), seed)
 
 
-@step("the sum of the training images", {"total": "height width channels", "rows": ""})
-def image_sum(site: Site, *, plan: ImagePlan) -> Sum:
+@step("for each class, the sum of the training images", {"total": "classes height width channels", "rows": "classes"})
+def class_totals(site: Site, *, plan: ImagePlan) -> Sum:
     images = image_part(site, plan, TRAIN)
-    total = sum(block.sum(0) for block in images.pixels.split(1024))
-    return Sum({"total": torch.as_tensor(total).cpu().numpy() / 255, "rows": len(images)}, images.people)
+    members = [images.pixels[images.y == label].cpu().numpy() for label in range(len(plan.classes))]
+    return Sum(
+        {"total": [some.sum(axis=0) / 255 for some in members], "rows": list(map(len, members))}, images.by_class
+    )
 
 
 @step("the change of the GAN's weights after training, times the number of images", ring=WEIGHTS)
 def gan_update(site: Site, *, plan: ImagePlan, weights: Arrays, settings: GanSettings) -> Update:
-    kind, images = settings.kind(plan), image_part(site, plan, TRAIN)
-    gan = load_weights(site.cached("gan", (kind, plan), lambda: drawn(lambda: GAN(kind, plan.shape), 0)), weights)
+    images = image_part(site, plan, TRAIN)
+    gan = load_weights(site.cached("gan", (settings, plan), lambda: settings.build(plan)), weights)
     count = max(round(settings.share * len(images)), min(len(images), 2 * site.policy.min_group))
     used = torch.from_numpy(seeded("gan share", plan.seed).permutation(len(images))[:count]).to(hardware.device())
     local = LocalTraining(steps=settings.steps, epochs=settings.epochs, batch_size=settings.batch_size)
-    steps = [images.pixels[used[batch]] for batch in batches(count, local, site.rng)]
+    steps = [used[batch] for batch in batches(count, local, site.rng)]
+    hardware.reuse_freed_memory()
+    generator, discriminator = _Player(gan.generator.train()), _Player(gan.discriminator.train())
     with seeded_torch(site.rng):
-        _train(gan.train(), steps, settings)
+        for batch in steps:
+            real, labels = scaled(images.pixels[batch]), images.y[batch] * settings.conditional
+            fake = gan.generate(torch.randn(len(batch), LATENT, device=batch.device), labels)
+            loss = softplus(-gan.judge(real, labels)).mean() + softplus(gan.judge(fake.detach(), labels)).mean()
+            discriminator.lower(loss, settings.discriminator_rate)
+            loss = softplus(-gan.judge(fake, labels)).mean() + settings.matching * _energy_distance(fake, real, labels)
+            generator.lower(loss, settings.generator_rate)
     return Update(change_since(gan, weights), images.people, {BY_ROWS: len(images)}, len(steps))
 
 
-def _train(gan: GAN, steps: list[Tensor], settings: GanSettings) -> None:
-    hardware.reuse_freed_memory()
-    generator, discriminator = _Player(gan.generator), _Player(gan.discriminator)
-    for pixels in steps:
-        fake = gan.generate(torch.randn(len(pixels), LATENT, device=pixels.device))
-        loss = softplus(-gan.judge(scaled(pixels))).mean() + softplus(gan.judge(fake.detach())).mean()
-        discriminator.lower(loss, settings.discriminator_rate)
-        generator.lower(softplus(-gan.judge(fake)).mean(), settings.generator_rate)
+def _energy_distance(fake: Tensor, real: Tensor, labels: Tensor) -> Tensor:
+    """Between the two batches, class by class (Székely and Rizzo 2013), less its constant term."""
+    same = (labels[:, None] == labels).float().fill_diagonal_(0)
+    weights, fake = same / same.sum(1, keepdim=True).clamp_min(1), fake.flatten(1)
+    across, within = (
+        (fake.square().sum(1, keepdim=True) + other.square().sum(1) - 2 * fake @ other.T).clamp_min(1e-4).sqrt()
+        for other in (real.flatten(1), fake)
+    )
+    return (weights * (2 * across - within)).sum(1).mean()
 
 
 class _Player:
@@ -90,34 +104,41 @@ class _Player:
 @dataclass(frozen=True)
 class TrainedGan:
     gan: GAN
+    shares: Array  # of the classes
     training: Training
     by_round: dict[int, Array]  # a few images from the same noise
 
     def sample(self, count: int, rng: np.random.Generator) -> Array:
-        return _sample(self.gan, count, rng)
+        return _sample(self.gan, self.shares, count, rng)
 
 
 @torch.no_grad()
-def _sample(gan: GAN, count: int, rng: np.random.Generator) -> Array:
+def _sample(gan: GAN, shares: Array, count: int, rng: np.random.Generator) -> Array:
     noise = torch.tensor(rng.normal(size=(count, LATENT)), dtype=torch.float32, device=hardware.device())
-    return np.concatenate([as_pixels(gan.eval().generate(block)) for block in noise.split(128)])
+    labels = torch.tensor(
+        rng.permutation(np.searchsorted(shares.cumsum(), (np.arange(count) + 0.5) / count)), device=noise.device
+    )
+    blocks = zip(noise.split(128), labels.split(128), strict=True)
+    return np.concatenate([as_pixels(gan.eval().generate(*block)) for block in blocks])
 
 
 def train_gan(
     federation: Federation, plan: ImagePlan, settings: GanSettings, quality: Quality, seed: int
 ) -> TrainedGan:
     """The round with the lowest Fréchet distance is kept."""
-    gan = drawn(lambda: GAN(settings.kind(plan), plan.shape), seed)
-    if settings.from_mean:
-        sums = federation.sum(image_sum(plan=plan))
-        mean = np.clip(2 * sums["total"] / sums["rows"] - 1, -0.98, 0.98)
-        gan.start.copy_(torch.from_numpy(np.arctanh(mean)).permute(2, 0, 1))
+    gan, shares = settings.build(plan, seed), np.ones(1)
+    if settings.conditional:
+        sums = federation.sum(class_totals(plan=plan))
+        if not sums["rows"].any():
+            raise FedlensError("No site has enough training images of any one class. Set gan.conditional=false.")
+        means, shares = sums["total"] / sums["rows"].clip(1)[:, None, None, None], sums["rows"] / sums["rows"].sum()
+        gan.start.copy_(torch.from_numpy(np.arctanh(np.clip(2 * means - 1, -0.98, 0.98))).permute(0, 3, 1, 2))
 
     def train(state: Training) -> Means:
         return federation.average(gan_update(plan=plan, weights=state.weights, settings=settings))
 
     def validate(state: Training) -> dict[str, float]:
-        images = _sample(load_weights(gan, state.weights), _JUDGED, seeded("judged", seed))
+        images = _sample(load_weights(gan, state.weights), shares, _JUDGED, seeded("judged", seed))
         state.kept[str(len(state.history) + 1)] = images[:_SHOWN]
         return {"frechet_distance": quality.distance(images)}
 
@@ -125,5 +146,5 @@ def train_gan(
     training = fedavg(federation, weights_of(gan), train, validate, loop, RowMean(), "gan", "frechet_distance")
     shown = np.unique(np.geomspace(1, training.best_round, 6).round().astype(int)).tolist()
     return TrainedGan(
-        load_weights(gan, training.best), training, {number: training.kept[str(number)] for number in shown}
+        load_weights(gan, training.best), shares, training, {number: training.kept[str(number)] for number in shown}
     )

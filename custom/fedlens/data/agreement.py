@@ -4,10 +4,11 @@ import math
 from dataclasses import astuple, dataclass
 
 import numpy as np
+import pandas as pd
 
 from fedlens.data.categories import MAX_CATEGORIES, class_target, common_labels, positive_last, united
 from fedlens.data.header import Columns, agree_on_columns
-from fedlens.data.holdout import TRAIN, Holdout
+from fedlens.data.holdout import TRAIN, Holdout, count_people
 from fedlens.data.profile import FEW_VALUES, Profile, named_as_identifier, profile
 from fedlens.data.public import from_range, from_values
 from fedlens.data.scaling import scale_columns
@@ -38,12 +39,12 @@ class Agreement:
 @step("for each column, counts of filled cells and distinct values, and votes on its type", {"profile": "columns 8"})
 def column_profiles(site: Site, *, source: Source, columns: list[str]) -> Sum:
     table, persons = site_table(site, source), site_persons(site, source)
-    distinct_rows = ~table.frame.duplicated().to_numpy()
+    distinct_rows = ~pd.Series(table.row_hashes()).duplicated().to_numpy()
     profiles, people = [], []
     for name in columns:
         facts, present = profile(table, name, distinct_rows)
         profiles.append(astuple(facts))
-        people.append(len(np.unique(persons[present])))
+        people.append(count_people(persons[present]))
     return Sum({"profile": profiles}, np.array(people))
 
 
@@ -55,7 +56,7 @@ def column_profiles(site: Site, *, source: Source, columns: list[str]) -> Sum:
 def row_counts(site: Site, *, plan: Plan) -> Sum:
     table, parts, target = site_table(site, plan.source), site_parts(site, plan), plan.columns.target
     persons, training = site_persons(site, plan.source), parts == TRAIN
-    people = len(np.unique(persons[training]))
+    people = count_people(persons[training])
     if people < site.policy.min_group:
         raise Refusal("too_few_rows")
     y = target.values(table)[training].astype(int) if target.classes else np.zeros(0, int)
@@ -64,7 +65,7 @@ def row_counts(site: Site, *, plan: Plan) -> Sum:
     for feature in plan.columns.features:
         if isinstance(feature, Categorical):
             kind = np.maximum(feature.codes(table) - len(feature.categories) + 1, 0)  # named, other, missing
-            labels.append([len(np.unique(persons[training & (kind == number)])) for number in range(3)])
+            labels.append([count_people(persons[training & (kind == number)]) for number in range(3)])
     counts = {"parts": np.roll(np.bincount(parts + 1, minlength=4), -1), "people": people, "classes": classes}
     return Sum(counts | {"labels": np.reshape(labels, (-1, 3))}, people)
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 import pandas as pd
 
 from fedlens.arrays import Array
 from fedlens.data.cells import label_key, spelling
-from fedlens.data.schema import Target
+from fedlens.data.holdout import count_people
+from fedlens.data.schema import UNLABELLED, Target
 from fedlens.data.settings import RULE, Task
 from fedlens.data.site_rows import Source, site_persons, site_table
 from fedlens.errors import FedlensError, quoted, suggestion
@@ -30,7 +30,7 @@ def common_labels(site: Site, *, source: Source, columns: list[str]) -> Labels:
         # Under differential privacy a person has one vote in each column.
         votes = pairs.drop_duplicates("person" if site.promise else None)["label"].value_counts()
         counts[name] = {labels.names[code]: float(count) for code, count in zip(votes.index, votes, strict=True)}
-    return Labels(counts, people=len(np.unique(persons)))
+    return Labels(counts, people=count_people(persons))
 
 
 def united(named: Mapping[str, Mapping[str, Sequence[str]]], column: str) -> tuple[str, ...]:
@@ -56,7 +56,7 @@ def class_target(name: str, labels: Sequence[str], positive: Sequence[str], task
             )
         known = {label_key(label): label for label in labels}
         shown = " or ".join(known.get(label_key(label), spelling(label)) for label in positive)
-        rest = [label for label in labels if label_key(label) not in map(label_key, positive)]
+        rest = [label for label in labels if label_key(label) not in (*map(label_key, positive), *UNLABELLED)]
         classes = (rest[0] if len(rest) == 1 else f"not {shown}", shown)
         return Target(name=name, task="binary", classes=classes, positive=tuple(positive))
     if len(labels) < 2:

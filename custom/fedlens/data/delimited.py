@@ -1,9 +1,14 @@
 """Delimited text as a grid of cells: its separator, and the marks in its numbers."""
 
 import csv
+import gzip
 import io
+import re
 from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import islice
+from typing import Any, BinaryIO
 
 import pandas as pd
 import pyarrow
@@ -13,6 +18,8 @@ from fedlens.errors import FedlensError, Refusal
 
 SAMPLE_ROWS = 60
 _SEPARATORS = "\t;|, "
+_NO_NUMBER = ["", "?", "NA", "N/A", "NaN", "nan", "NULL", "null"]
+_POINT_ONLY = re.compile(r"\.([0-9]{1,2}|[0-9]{4,})($|[eE])|^-?0\.")
 _SIGNS = r"[-+−$€£¥( ]*"
 _UNITS = r"([eE][-+]?\d+)?[ %€£)]*"
 _GROUPING = "[ '’\u00a0\u202f]"
@@ -26,7 +33,7 @@ def sample(text: str) -> tuple[str, list[tuple[list[str], int]]]:
     """The separator that cuts the first rows most evenly, and those rows, each with the offset at which it ends."""
     best: tuple[tuple[bool, int], str, list[tuple[list[str], int]]] | None = None
     for separator in _SEPARATORS:
-        stream = io.StringIO(text[:5_000_000], newline="")
+        stream = io.StringIO(text, newline="")
         reader = csv.reader(stream, delimiter=separator, skipinitialspace=separator != "\t")
         try:
             rows = [(row, stream.tell()) for row in islice(filter(_filled, reader), SAMPLE_ROWS)]
@@ -42,34 +49,68 @@ def sample(text: str) -> tuple[str, list[tuple[list[str], int]]]:
     return best[1], best[2]
 
 
-def grid(text: str, separator: str, width: int, lines_before: int) -> pd.DataFrame:
-    """All rows of `text`, as text. A row with another number of cells is an error, unless it is blank."""
-    ragged = []
+@dataclass(frozen=True)
+class Body:
+    """The rows of a file, after the `skipped` lines that end with its header."""
 
-    def skip_blank(row: pyarrow.csv.InvalidRow) -> str:
-        if not row.text.strip(separator + ' \t"\x1a'):
-            return "skip"
-        ragged.append(row)
-        return "error"
+    open: Callable[[], BinaryIO | gzip.GzipFile]
+    encoding: str
+    separator: str
+    width: int
+    skipped: int
 
-    names = [str(position) for position in range(width)]
-    try:
-        table = pyarrow.csv.read_csv(
-            io.BytesIO(text.encode()),
-            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=1 << 24),
-            pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True, invalid_row_handler=skip_blank),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pyarrow.large_string())),
-        )
-    except pyarrow.ArrowInvalid:
-        if not ragged:
-            raise
-        row = ragged[0]
-        raise FedlensError(
-            f"the row near line {lines_before + row.number} has {row.actual_columns} cells and the others have "
-            f"{width}. Complete or remove it, and put quotation marks around any cell that holds the separator"
-        ) from None
-    frame: pd.DataFrame = table.to_pandas()
-    return frame
+    def read(self, types: Mapping[int, Any]) -> pd.DataFrame:
+        """Text, but for the columns in `types`. A row with another number of cells is an error, unless it is blank."""
+        ragged = []
+
+        def skip_blank(row: pyarrow.csv.InvalidRow) -> str:
+            if not row.text.strip(self.separator + ' \t"\x1a'):
+                return "skip"
+            ragged.append(row)
+            return "error"
+
+        names = [str(position) for position in range(self.width)]
+        kinds = {name: types.get(position, pyarrow.large_string()) for position, name in enumerate(names)}
+        reading = {"column_names": names, "skip_rows": self.skipped, "encoding": self.encoding, "block_size": 1 << 23}
+        try:
+            with self.open() as file:
+                table = pyarrow.csv.read_csv(
+                    file,
+                    pyarrow.csv.ReadOptions(use_threads=False, **reading),
+                    pyarrow.csv.ParseOptions(
+                        delimiter=self.separator, newlines_in_values=True, invalid_row_handler=skip_blank
+                    ),
+                    pyarrow.csv.ConvertOptions(column_types=kinds, null_values=_NO_NUMBER),
+                )
+        except pyarrow.ArrowInvalid as error:
+            if ragged:
+                raise FedlensError(
+                    f"the row near line {ragged[0].number} has {ragged[0].actual_columns} cells and the others have "
+                    f"{self.width}. Complete or remove it, and put quotation marks around any cell that holds the "
+                    f"separator"
+                ) from None
+            if "UTF8" in str(error):
+                raise FedlensError("it starts as UTF-8 and goes on in another encoding. Set data.encoding") from None
+            if not types:
+                raise
+            return self.read({})  # a column that starts with plain numbers does not go on so
+        frame: pd.DataFrame = table.to_pandas(split_blocks=True, self_destruct=True)
+        pyarrow.default_memory_pool().release_unused()
+        return frame
+
+
+def plain_columns(rows: Sequence[Sequence[str]], decimal: str | None) -> dict[int, Any]:
+    """Types for the columns whose first `rows` are numbers that read one way only. Text takes thrice the room."""
+    types = {}
+    for position, column in enumerate(zip(*rows, strict=True)):
+        filled = [cell for cell in column if cell not in _NO_NUMBER]
+        if filled and all(re.fullmatch(r"-?(0|[1-9][0-9]{0,14})", cell) for cell in filled):
+            types[position] = pyarrow.int64()
+        elif decimal != "comma" and all(
+            re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+)?([eE][-+]?[0-9]+)?", cell) for cell in filled
+        ):
+            types |= {position: pyarrow.float64()} if any(map(_POINT_ONLY.search, filled)) else {}
+    return types
 
 
 def _pattern(grouping: str, decimal: str) -> str:
@@ -91,6 +132,7 @@ def with_plain_numbers(frame: pd.DataFrame, decimal: str | None, separator: str)
                 readings[name] = point, comma
     if decimal is None:
         only_point = sum(int((point & ~comma).sum()) for point, comma in readings.values())
+        only_point += sum(int((column % 1 > 0).sum()) for _, column in frame.items() if column.dtype == float)
         only_comma = sum(int((comma & ~point).sum()) for point, comma in readings.values())
         decimal = "comma" if only_comma > only_point else "point"
         for name, (point, comma) in readings.items():

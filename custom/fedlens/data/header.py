@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from fedlens.data.cells import name_key
+from fedlens.data.holdout import count_people, persons
 from fedlens.data.settings import DataSettings
-from fedlens.data.site_rows import Source, site_persons, site_table
+from fedlens.data.site_rows import Source, site_table
 from fedlens.data.table import find, is_unnamed
 from fedlens.errors import FedlensError, Refusal, SiteFailure, suggestion
 from fedlens.federation.answers import Header
@@ -29,7 +30,7 @@ def column_names(site: Site, *, source: Source) -> Header:
         detail = f"There is no column '{source.target}'.{suggestion(source.target, table.names)}"
         raise Refusal("no_target", source.target, detail)
     group = source.group and (find(source.group, table.names) or source.group)
-    if len(set(site_persons(site, source.model_copy(update={"group": group})))) < site.policy.min_group:
+    if count_people(persons(table, group)) < site.policy.min_group:
         raise Refusal("too_few_rows")
     return Header(table.names)
 

@@ -72,6 +72,10 @@ def persons(table: Table, group: str | None) -> Array:
     return np.where(hashes == 0, len(table) + np.arange(len(table)), pd.factorize(hashes)[0])
 
 
+def count_people(persons: Array) -> int:
+    return int(np.count_nonzero(np.bincount(persons)))
+
+
 def _label_hashes(table: Table, name: str) -> Array:
     labels = table.labels(name)
     return labels.mapped(pd.util.hash_array(np.array([label_key(label) for label in labels.names], object)), 0)

@@ -10,7 +10,7 @@ from fedlens.data import public as public_data
 from fedlens.data.agreement import Agreement, holdout_of, repeated_identifier, row_totals, scaled_target, schema_of
 from fedlens.data.categories import class_target, common_labels, positive_last, united
 from fedlens.data.header import Columns, agree_on_columns
-from fedlens.data.holdout import TRAIN
+from fedlens.data.holdout import TRAIN, count_people
 from fedlens.data.private_scaling import scale_privately
 from fedlens.data.profile import FEW_VALUES, named_as_identifier, names_person, profile
 from fedlens.data.schema import Categorical, Numeric, Target
@@ -42,7 +42,7 @@ def noisy_types(site: Site, *, source: Source, columns: list[str], identifiers: 
     repeats = [np.sum(labels.codes >= 0) - len(labels.names) for labels in map(table.labels, identifiers)]
     small = shares @ np.isin(table.parse(source.target).values, np.arange(-1, FEW_VALUES + 1))
     counts = {"balance": balance, "repeats": repeats, "people": shares.sum(), "small_target": small}
-    return Sum(counts, len(np.unique(persons)), sensitivity=math.sqrt(len(columns) + len(identifiers) + 2))
+    return Sum(counts, count_people(persons), sensitivity=math.sqrt(len(columns) + len(identifiers) + 2))
 
 
 @step("noised counts of people by part, and of training people by class", {"parts": "4", "classes": "classes"}, COUNTS)
@@ -54,7 +54,7 @@ def noisy_counts(site: Site, *, plan: Plan, by_class: bool) -> Sum:
         y = target.values(site_table(site, plan.source), lenient=True)[parts == TRAIN]
         classes = np.bincount(y.astype(int), shares[parts == TRAIN], len(target.classes))
     counts = {"parts": np.roll(np.bincount(parts + 1, shares, 4), -1), "classes": classes}
-    return Sum(counts, len(np.unique(persons)), sensitivity=math.sqrt(1 + by_class))
+    return Sum(counts, count_people(persons), sensitivity=math.sqrt(1 + by_class))
 
 
 @dataclass

@@ -6,6 +6,7 @@ from statistics import NormalDist
 import numpy as np
 
 from fedlens.arrays import Array
+from fedlens.data.holdout import count_people
 from fedlens.data.schema import Numeric
 from fedlens.data.site_rows import Source, person_shares, site_persons, site_table
 from fedlens.federation.answers import Sum
@@ -30,7 +31,7 @@ def noisy_histograms(site: Site, *, source: Source, names: list[str], edges: Arr
         present = np.isfinite(values)
         within = np.clip(values[present], column_edges[0], column_edges[-1])
         counts.append(np.histogram(within, column_edges, weights=shares[present])[0])
-    return Sum({"counts": counts}, len(np.unique(persons)), sensitivity=math.sqrt(len(names)))
+    return Sum({"counts": counts}, count_people(persons), sensitivity=math.sqrt(len(names)))
 
 
 def scale_privately(

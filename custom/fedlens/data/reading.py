@@ -1,10 +1,13 @@
 """The one reader of tables: CSV and other delimited text, gzip, workbooks and Parquet."""
 
+import codecs
 import gzip
+import re
 import zlib
 from collections import Counter
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 import charset_normalizer
 import numpy as np
@@ -16,16 +19,28 @@ from fedlens.data.table import Table, is_unnamed, unnamed
 from fedlens.errors import FedlensError, Refusal, suggestion
 
 MAX_COLUMNS = 2000
+_FIRST_BYTES = 1 << 23
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods"}
 
 
-def read_table(path: Path, reading: Reading, expected: Collection[str] = (), optional: str | None = None) -> Table:
-    """Read `path`. The header is the row that holds the `expected` names; `optional` may be absent from data.names."""
+def read_table(
+    path: Path, reading: Reading, expected: Collection[str] = (), optional: str | None = None, *, verbatim: bool = False
+) -> Table:
+    """Read `path`. The header is the row that holds the `expected` names; `optional` may be absent from data.names.
+
+    `verbatim` keeps plain numbers as the text that they were, for a file whose identifiers are passed on.
+    """
     try:
-        frame, separator = _read(path, reading, expected, optional)
-        frame = frame.apply(lambda column: column.str.strip() if pd.api.types.is_string_dtype(column) else column)
-        frame = frame[~(frame.isna() | frame.eq("")).all(axis=1)].reset_index(drop=True)
+        frame, separator = _read(path, reading, expected, optional, verbatim)
+        blank = np.ones(len(frame), bool)
+        for position, (_, column) in enumerate(frame.items()):
+            if pd.api.types.is_string_dtype(column):
+                column = column.str.strip()
+                frame.isetitem(position, column.array)
+                column = column.mask(column.eq(""))
+            blank &= column.isna().to_numpy()
+        frame = (frame[~blank] if blank.any() else frame).reset_index(drop=True)
         if frame.empty:
             raise FedlensError("it has no rows")
         if separator:
@@ -39,10 +54,12 @@ def read_table(path: Path, reading: Reading, expected: Collection[str] = (), opt
         raise Refusal("unreadable", detail=f"Cannot read {path} as a table: {str(error).rstrip('.')}.") from None
 
 
-def _read(path: Path, reading: Reading, expected: Collection[str], optional: str | None) -> tuple[pd.DataFrame, str]:
+def _read(
+    path: Path, reading: Reading, expected: Collection[str], optional: str | None, verbatim: bool
+) -> tuple[pd.DataFrame, str]:
     suffix = path.suffix.lower()
     if suffix in (".parquet", ".pq"):
-        frame = pd.read_parquet(path)
+        frame = _parquet(path)
         frame = frame.reset_index() if any(frame.index.names) else frame
         return _named(frame, [str(name) for name in frame.columns]), ""
     if suffix in _WORKBOOKS:
@@ -51,26 +68,48 @@ def _read(path: Path, reading: Reading, expected: Collection[str], optional: str
         header = _header_row(rows, reading, expected)
         frame = frame.iloc[0 if header is None else header + 1 :]
     else:
-        text = _text(gzip.decompress(path.read_bytes()) if suffix == ".gz" else path.read_bytes(), reading)
+
+        def opened() -> BinaryIO | gzip.GzipFile:
+            return gzip.open(path) if suffix == ".gz" else path.open("rb")
+
+        with opened() as file:
+            text, encoding = _first_text(file.read(_FIRST_BYTES), reading)
         separator, sampled = delimited.sample(text)
-        rows = [row for row, _ in sampled]
+        if not (rows := [row for row, _ in sampled]):
+            raise FedlensError("it has no rows")
         header = _header_row(rows, reading, expected)
         start, body = (0, rows) if header is None else (sampled[header][1], rows[header + 1 :])
         if not body:
             raise FedlensError("it has no rows")
         width = Counter(map(len, body)).most_common(1)[0][0]
         _check_width(width)
-        frame = delimited.grid(text[start:], separator, width, text.count("\n", 0, start))
+        types = {} if verbatim else delimited.plain_columns([row for row in body if len(row) == width], reading.decimal)
+        skipped = len(re.findall("\r\n|[\r\n]", text[:start]))
+        frame = delimited.Body(opened, encoding, separator, width, skipped).read(types)
     names = _given_names(frame, reading, optional) if header is None else rows[header]
     return _named(frame, names), separator
 
 
-def _text(content: bytes, reading: Reading) -> str:
+def _first_text(content: bytes, reading: Reading) -> tuple[str, str]:
+    """The start of a file as text, and its encoding."""
+    if len(content) == _FIRST_BYTES:  # end at a line's end, and so not inside a character
+        content = content[: content.rfind(b"\n") - content.startswith(codecs.BOM_UTF16_BE)]
     encodings = [reading.encoding] if reading.encoding else _ENCODINGS
     decoded = charset_normalizer.from_bytes(content, cp_isolation=encodings, threshold=1.0).best()
     if decoded is None or "\0" in (text := str(decoded)):
         raise FedlensError("it is not text in a known encoding. Save it as UTF-8, or set data.encoding")
-    return text
+    return text, decoded.encoding
+
+
+def _parquet(path: Path) -> pd.DataFrame:
+    import pyarrow.parquet
+
+    with path.open("rb") as content:
+        file = pyarrow.parquet.ParquetFile(content)
+        _check_width(len(file.schema_arrow))
+        frame: pd.DataFrame = file.read(use_threads=False).to_pandas(split_blocks=True, self_destruct=True)
+    pyarrow.default_memory_pool().release_unused()
+    return frame
 
 
 def _sheet(path: Path, expected: Collection[str]) -> pd.DataFrame:
@@ -140,7 +179,8 @@ def _named(frame: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
     surplus_cells = frame.iloc[:, len(names) :].ne("").any(axis=None)
     if surplus_cells or any(name.strip() for name in names[width:]):
         raise FedlensError(f"its header has {len(names)} cells and its rows have {width}")
-    frame = frame.set_axis(range(width), axis=1).reindex(columns=range(len(names)), fill_value="")
+    if width != len(names):
+        frame = frame.set_axis(range(width), axis=1).reindex(columns=range(len(names)), fill_value="")
     return frame.set_axis([" ".join(name.split()) or unnamed(index) for index, name in enumerate(names)], axis=1)
 
 

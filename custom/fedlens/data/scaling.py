@@ -25,9 +25,11 @@ _PRECISION = 1 / 64  # of the column's spread
 
 @dataclass(frozen=True)
 class _Column:
+    """Each is sorted. Where a row is a person, all three are one array."""
+
     values: Array  # of the training rows that have one
-    lowest: Array  # each person's least value, negated and sorted
-    highest: Array  # each person's greatest value, sorted
+    lowest: Array  # each person's least value
+    highest: Array  # each person's greatest value
 
 
 def _columns(site: Site, plan: Plan, names: list[str]) -> list[_Column]:
@@ -37,14 +39,14 @@ def _columns(site: Site, plan: Plan, names: list[str]) -> list[_Column]:
         for name in names:
             values = table.numbers(name)
             kept = training & np.isfinite(values)
-            least = most = values = values[kept]
+            least = most = ordered = np.sort(values[kept])
             if plan.source.group:
-                by_person = pd.Series(values).groupby(persons[kept])
-                least, most = by_person.min().to_numpy(), by_person.max().to_numpy()
-            columns.append(_Column(values, np.sort(-least), np.sort(most)))
+                by_person = pd.Series(values[kept]).groupby(persons[kept])
+                least, most = np.sort(by_person.min()), np.sort(by_person.max())
+            columns.append(_Column(ordered, least, most))
         return columns
 
-    return site.cached("scaling", (plan, names), prepare)
+    return site.cached("rows", (plan, names), prepare)  # the slot that the encoded rows take over
 
 
 def _people(columns: list[_Column]) -> Array:
@@ -57,7 +59,7 @@ def rough_moments(site: Site, *, plan: Plan, names: list[str]) -> Sum:
     moments = np.zeros((len(columns), 3))
     for index, column in enumerate(columns):
         if rank := min(site.policy.min_group, (len(column.highest) + 1) // 2):
-            values = np.clip(column.values, -column.lowest[-rank], column.highest[-rank])
+            values = np.clip(column.values, column.lowest[rank - 1], column.highest[-rank])
             moments[index] = len(values), values.sum(), np.square(values).sum()
     return Sum({"moments": moments}, _people(columns))
 
@@ -66,7 +68,7 @@ def rough_moments(site: Site, *, plan: Plan, names: list[str]) -> Sum:
 def people_beyond(site: Site, *, plan: Plan, names: list[str], thresholds: Array) -> Sum:
     columns = _columns(site, plan, names)
     beyond = [
-        [len(column.lowest) - column.lowest.searchsorted(-low), len(column.highest) - column.highest.searchsorted(high)]
+        [column.lowest.searchsorted(low, "right"), len(column.highest) - column.highest.searchsorted(high)]
         for column, (low, high) in zip(columns, thresholds, strict=True)
     ]
     return Sum({"beyond": beyond}, _people(columns))

@@ -15,7 +15,7 @@ from fedlens.data.settings import RULE, Reading, Task
 from fedlens.data.table import Table
 
 OTHER = "(other)"
-_UNLABELLED = ("unknown", "unlabelled", "unlabeled", "pending", "missing", "-")
+UNLABELLED = ("unknown", "unlabelled", "unlabeled", "pending", "missing", "-")
 _COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
 
 
@@ -120,7 +120,7 @@ class Target(Section):
             return np.where(np.isnan(numbers), np.nan, _COMPARISONS[rule[1]](numbers, float(rule[2])))
         labels = table.labels(self.name)
         if self.positive:
-            known = dict.fromkeys(_UNLABELLED, np.nan) | dict.fromkeys(map(label_key, self.positive), 1)
+            known = dict.fromkeys(UNLABELLED, np.nan) | dict.fromkeys(map(label_key, self.positive), 1)
             otherwise = 0.0
         else:
             known, otherwise = {label_key(name): index for index, name in enumerate(self.classes)}, np.nan

@@ -9,7 +9,7 @@ from fedlens.arrays import Array
 from fedlens.config import Section
 from fedlens.data.cells import name_key
 from fedlens.data.demo import demo_share
-from fedlens.data.holdout import Holdout, persons
+from fedlens.data.holdout import Holdout, count_people, persons
 from fedlens.data.reading import read_table
 from fedlens.data.schema import Schema
 from fedlens.data.settings import Reading
@@ -50,7 +50,7 @@ class Part:
 
     @cached_property
     def people(self) -> int:
-        return len(np.unique(self.persons))
+        return count_people(self.persons)
 
     def sample(self, count: int, min_group: int, rng: np.random.Generator) -> Array:
         """Random row numbers: `count` of them, or as many more as reach twice the smallest group of people."""
@@ -100,7 +100,7 @@ def site_part(site: Site, plan: Plan, part: int) -> Part:
         rows = Part(x, y, site_persons(site, plan.source))
         return [rows[parts == number] for number in range(3)]
 
-    return site.cached("encoded", plan, encode)[part]
+    return site.cached("rows", plan, encode)[part]
 
 
 def lenient(site: Site) -> bool:

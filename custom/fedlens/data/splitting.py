@@ -19,7 +19,7 @@ _ALPHA = 0.5
 
 def split_table(table: Table, target: str, group: str | None, sites: int, split: Split, seed: int) -> Array:
     """The site of each row. One person's rows, and duplicates of a row in a table that has few, go to one site."""
-    copies = table.frame.groupby(table.names, dropna=False, sort=False).ngroup().to_numpy()
+    copies = pd.factorize(table.row_hashes())[0]
     units = copies if group is None and copies.max() >= len(table) / 2 else persons(table, group)
     outcome, rng = _ordinal(table, target), seeded("split", seed)
     return assign(units, outcome, lambda: _skewing_feature(table, target, group), sites, split, rng)

@@ -55,6 +55,10 @@ class Table:
             raise Refusal("no_column", name, f"There is no column '{name}'.{suggestion(name, self.names)}")
         return self.frame[self._by_key[cells.name_key(name)]]
 
+    def row_hashes(self) -> Array:
+        """Equal for rows that are equal in every column."""
+        return np.asarray(pd.util.hash_pandas_object(self.frame, index=False))
+
     def labels(self, name: str) -> cells.Labels:
         column = self.column(name)
         return cells.labels(column, self._missing.get(str(column.name), self._missing_anywhere))

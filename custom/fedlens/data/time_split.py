@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedlens.arrays import Array
-from fedlens.data.holdout import Holdout
+from fedlens.data.holdout import Holdout, count_people
 from fedlens.data.site_rows import Source, site_persons, site_table
 from fedlens.errors import FedlensError
 from fedlens.federation.answers import Sum
@@ -20,7 +20,7 @@ _TOLERANCE = 0.001
 def rows_after(site: Site, *, source: Source, column: str, moments: Array) -> Sum:
     times = site.cached("times", (source, column), lambda: site_table(site, source).times(column))
     timed = np.isfinite(times)
-    people = site.cached("timed", (source, column), lambda: len(np.unique(site_persons(site, source)[timed])))
+    people = site.cached("timed", (source, column), lambda: count_people(site_persons(site, source)[timed]))
     return Sum({"timed": timed.sum(), "later": [np.sum(times >= moment) for moment in moments]}, people)
 
 

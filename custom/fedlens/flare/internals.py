@@ -1,7 +1,9 @@
-"""The two places where fedlens reaches into NVFLARE's private parts. Tests hold both to the pinned version."""
+"""The places where fedlens reaches into NVFLARE's private parts. Tests hold each to the pinned version."""
 
 import gc
 import os
+import re
+from types import SimpleNamespace
 from typing import Any
 
 from nvflare.apis.fl_constant import FLContextKey
@@ -17,9 +19,11 @@ def make_sites_resident() -> bool:
     Left alone, the simulator runs one site at a time and starts a process for each task, which the fast route
     cannot reach. Called from a server component's constructor, this comes before the simulator starts any.
     """
-    from nvflare.private.fed.app.simulator.simulator_runner import SimulatorRunner
+    from nvflare.private.fed.app.simulator import simulator_runner
 
-    live = [item for item in gc.get_objects() if type(item) is SimulatorRunner and item.server is not None]
+    live = [
+        item for item in gc.get_objects() if type(item) is simulator_runner.SimulatorRunner and item.server is not None
+    ]
     if not live:
         return False
     runner = live[0]
@@ -30,6 +34,8 @@ def make_sites_resident() -> bool:
             f"Give -gpu one group, or a number that divides the sites, or leave it out and pass -t {sites}."
         )
     runner.args.threads = sites // groups
+    # It joins a site's command line with spaces and splits it again, which breaks every path that has one.
+    simulator_runner.shlex = SimpleNamespace(split=lambda command, _comments: re.split(r" (-[mo]|--[a-z_]+) ", command))
     for variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ.setdefault(variable, str(max(hardware.cores() // sites, 1)))
     return True

@@ -24,6 +24,8 @@ class CNN(nn.Module):
         height, width, channels = shape
         self.first, self.second = nn.Conv2d(channels, 32, 3, padding=1), nn.Conv2d(32, 64, 3, padding=1)
         self.dense, self.head = nn.Linear(64 * (height // 4) * (width // 4), 128), nn.Linear(128, classes)
+        for layer in (self.first, self.second, self.dense):
+            nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
 
     def features(self, x: Tensor) -> Tensor:
         for layer in (self.first, self.second):
@@ -78,25 +80,29 @@ def build_classifier(
 
 
 class GAN(nn.Module):
-    """Table D.1's or D.2's generator, and a discriminator that mirrors it."""
+    """Table D.1's or D.2's generator, and a discriminator that mirrors it.
 
-    def __init__(self, kind: GeneratorKind, shape: Shape) -> None:
+    With more than one of `classes` it is conditional: each class shifts the noise by a fixed code, and has an output
+    of its own in the discriminator. Sites that hold different classes then no longer pull against each other.
+    """
+
+    def __init__(self, kind: GeneratorKind, shape: Shape, classes: int) -> None:
         super().__init__()
-        self.shape = shape
-        self.generator, self.discriminator = _dense(shape) if kind == "dense" else _convolutional(shape)
-        self.start = nn.Parameter(torch.zeros(shape[2], shape[0], shape[1]), requires_grad=False)
+        self.generator, self.discriminator = (_dense if kind == "dense" else _convolutional)(shape, 1 + classes)
+        self.codes = nn.Parameter(torch.randn(classes, LATENT) * (classes > 1) / 2, requires_grad=False)
+        self.start = nn.Parameter(torch.zeros(classes, shape[2], *shape[:2]), requires_grad=False)
 
-    def generate(self, noise: Tensor) -> Tensor:
-        """`start` is added before the tanh. Set from the mean image, it spares the first rounds of training."""
-        images: Tensor = ((self.generator(noise) + self.start).tanh() + 1) / 2
+    def generate(self, noise: Tensor, labels: Tensor) -> Tensor:
+        """`start` is added before the tanh. Set from the mean images, it spares the first rounds of training."""
+        images: Tensor = ((self.generator(noise + self.codes[labels]) + self.start[labels]).tanh() + 1) / 2
         return images
 
-    def judge(self, images: Tensor) -> Tensor:
+    def judge(self, images: Tensor, labels: Tensor) -> Tensor:
         logits: Tensor = self.discriminator(2 * images - 1)
-        return logits[:, 0]
+        return logits[:, 0] + logits.gather(1, 1 + labels[:, None])[:, 0]
 
 
-def _dense(shape: Shape) -> tuple[nn.Module, nn.Module]:
+def _dense(shape: Shape, verdicts: int) -> tuple[nn.Module, nn.Module]:
     pixels = math.prod(shape)
     generator = [nn.Linear(LATENT, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, pixels)]
     discriminator = [
@@ -104,14 +110,14 @@ def _dense(shape: Shape) -> tuple[nn.Module, nn.Module]:
         nn.LeakyReLU(0.2),
         nn.Linear(512, 512),
         nn.LeakyReLU(0.2),
-        nn.Linear(512, 1),
+        nn.Linear(512, verdicts),
     ]
     return nn.Sequential(*generator, nn.Unflatten(1, (shape[2], *shape[:2]))), nn.Sequential(
         nn.Flatten(), *discriminator
     )
 
 
-def _convolutional(shape: Shape) -> tuple[nn.Module, nn.Module]:
+def _convolutional(shape: Shape, verdicts: int) -> tuple[nn.Module, nn.Module]:
     """From 4×4, doubled until it covers the image, with 64 channels next to the pixels."""
     doublings = max(math.ceil(math.log2(max(shape[:2]) / 4)), 1)
     widths, side = [min(64 << level, 512) for level in range(doublings)], 4 << doublings
@@ -124,4 +130,4 @@ def _convolutional(shape: Shape) -> tuple[nn.Module, nn.Module]:
     if shape[:2] != (side, side):
         generator.append(nn.Upsample(shape[:2], mode="bilinear"))
         discriminator.insert(0, nn.Upsample((side, side), mode="bilinear"))
-    return nn.Sequential(*generator), nn.Sequential(*discriminator, nn.Conv2d(widths[-1], 1, 4), nn.Flatten())
+    return nn.Sequential(*generator), nn.Sequential(*discriminator, nn.Conv2d(widths[-1], verdicts, 4), nn.Flatten())

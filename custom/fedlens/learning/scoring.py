@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fedlens.arrays import Arrays, seeded
-from fedlens.data.holdout import TEST, TRAIN, VALIDATION
+from fedlens.data.holdout import TEST, TRAIN, VALIDATION, count_people
 from fedlens.data.schema import Target
 from fedlens.data.site_rows import Part, Plan, person_shares, site_part, site_parts, site_table
 from fedlens.data.subgroups import Subgroups
@@ -37,7 +37,7 @@ def _sums_by_group(
         codes = groups.codes(site_table(site, plan.source))[site_parts(site, plan) == part]
         members += [codes == number for number in range(len(groups.names))]
     sums = [table_sums(target, logits[chosen], rows.y[chosen]) for chosen in members]
-    people = np.array([len(np.unique(rows.persons[chosen])) for chosen in members])
+    people = np.array([count_people(rows.persons[chosen]) for chosen in members])
     return Sum({name: np.stack([one[name] for one in sums]) for name in sums[0]}, people)
 
 

@@ -25,7 +25,8 @@ _PRIOR = {True: 1.0, False: 0.3}  # for classes, and for a standardised value
 def fit(model: Model, rows: Part, local: LocalTraining, rng: np.random.Generator) -> int:
     target, network = model.schema.target, model.network
     x, y = torch.from_numpy(rows.x).to(hardware.device()), training_targets(target, rows.y).to(hardware.device())
-    return train_locally(network, lambda batch: loss(target, network(x[batch]), y[batch]), len(rows), local, rng)
+    factor = 0.5 if target.numeric else 1.0  # the squared error curves more than the cross-entropy, at the same rate
+    return train_locally(network, lambda at: factor * loss(target, network(x[at]), y[at]), len(rows), local, rng)
 
 
 def total_loss(model: Model, rows: Part) -> tuple[float, int]:

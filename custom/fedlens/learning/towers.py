@@ -12,7 +12,7 @@ from fedlens.learning.table_networks import MLP
 class TowerSettings(Section):
     published: bool = Field(False, description="The paper's towers and loss: no history, identity or temperature.")
     width: int = Field(64, ge=2, le=1024, description="The length of a user's or an item's vector.")
-    temperature: float = Field(0.1, gt=0, description="Divides the cosine.")
+    temperature: float = Field(0.2, gt=0, description="Divides the cosine.")
     negatives: int = Field(1, ge=1, le=100, description="Items drawn for each positive, where a site has no negatives.")
 
 
@@ -31,7 +31,7 @@ class Towers(nn.Module):
         self.item = MLP(item_inputs, (256, 128), width) if settings.published else nn.Linear(item_inputs, width, False)
         if learnt:
             self.own, self.echo = (nn.Parameter(torch.zeros(items, width)) for _ in range(2))
-            self.line = nn.Parameter(torch.tensor([0.5, -0.1]))  # from the cosine to the logit of a positive
+            self.line = nn.Parameter(torch.tensor([1.0, -0.2]))  # from the cosine to the logit of a positive
 
     def identities(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
         """For each item: its own part, and what it adds to a history. Both have no columns in the paper's towers."""

@@ -78,7 +78,7 @@ class RecommenderResult:
     def log(
         self, user: Mapping[str, Any], history: Sequence[object] = (), k: int = TOP, *, strict: bool = True
     ) -> list[dict[str, Any]]:
-        """Records like the server's. A real user's features follow from them even if `strict`: keep them at the site."""
+        """Records like the server's. A user's features follow from them even if `strict`: keep them at the site."""
         records = logs(
             self.pairs(user, history, k),
             self.plan.users.inputs,

@@ -39,7 +39,7 @@ DEFAULTS = {
         "steps": 5,
         "batch_size": 128,
         "optimiser": "adam",
-        "learning_rate": 0.003,
+        "learning_rate": 0.01,
         "weight_decay": 1e-5,
         "server_optimiser": "average",
     }

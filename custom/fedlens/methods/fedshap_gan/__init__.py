@@ -5,7 +5,7 @@ from typing import Any
 
 from fedlens.arrays import Array, Arrays
 from fedlens.background.audit import distance
-from fedlens.background.gan import gan_update, image_sum
+from fedlens.background.gan import class_totals, gan_update
 from fedlens.background.image_audit import image_audit_sums, own_maps
 from fedlens.background.image_copies import image_copies
 from fedlens.background.image_moments import class_moments
@@ -105,7 +105,7 @@ def _classifier(
 
 
 def steps(settings: Settings) -> list[Step[...]]:
-    backgrounds: dict[str, list[Step[...]]] = {"moments": [class_moments], "gan": [image_sum, gan_update]}
+    backgrounds: dict[str, list[Step[...]]] = {"moments": [class_moments], "gan": [class_totals, gan_update]}
     return [
         *(image_sizes, image_classes, image_counts),
         *(image_training.classifier_update, image_training.image_validation, image_scores, image_figures),

@@ -76,7 +76,8 @@ PAPER: dict[str, dict[str, object]] = {
         "batch_size": 64,
         "generator_rate": 2e-4,
         "discriminator_rate": 1e-4,
-        "from_mean": False,
+        "conditional": False,
+        "matching": 0,
     },
     "background": {"method": "gan", "size": 6000},
 }

@@ -184,7 +184,7 @@ class TableResult:
 
     def _read(self, path: Path) -> Table:
         target = self.schema.target.name
-        return read_table(path, self.schema.reading, [*self.features, target], optional=target)
+        return read_table(path, self.schema.reading, [*self.features, target], optional=target, verbatim=True)
 
     def _table(self, rows: Rows) -> Table:
         if not isinstance(rows, Rows):

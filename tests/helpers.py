@@ -1,0 +1,143 @@
+"""Small data, and ways to run jobs and single steps on it."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import fedlens
+from fedlens.arrays import pack
+from fedlens.cli.run import Simulation, simulate
+from fedlens.cli.sites import SiteOptions
+from fedlens.data.agreement import agree
+from fedlens.data.settings import DataSettings
+from fedlens.federation.federation import Federation, FederationSettings
+from fedlens.federation.in_process import InProcess
+from fedlens.federation.protocols import NoJournal
+from fedlens.federation.site_config import Dataset, SiteConfig
+from fedlens.methods import method_named
+from fedlens.methods.base import Inputs
+from fedlens.privacy.policy import Policy
+from fedlens.progress import Progress
+
+ROOT = Path(__file__).resolve().parents[1]
+QUICK = [
+    "training.rounds=4",
+    "network.hidden=16",
+    "background.size=10",
+    "background.max_size=10",
+    "background.frequencies=128",
+]
+NO_AUDIT = [*QUICK, "background.audit=false"]
+
+
+def patients(count, seed=0):
+    rng = np.random.default_rng(seed)
+    age, dose = rng.integers(20, 90, count), rng.gamma(4, 2.5, count).round(3)
+    ward, smoker = rng.choice(["north", "south", "east"], count), rng.choice(["yes", "no"], count)
+    risk = (age - 55) / 10 - (dose - 10) / 4 + 1.5 * (ward == "east") + rng.logistic(size=count) / 2
+    return pd.DataFrame(
+        {
+            "patient_id": [f"P{seed}-{number:05}" for number in range(count)],
+            "age": age,
+            "dose": np.where(rng.random(count) < 0.08, np.nan, dose),
+            "pulse": rng.normal(70, 9, count).round(1),
+            "ward": ward,
+            "smoker": smoker,
+            "outcome": np.where(risk > 1.5, "ill", "well"),
+        }
+    )
+
+
+def site_files(folder, tables):
+    folder.mkdir(parents=True, exist_ok=True)
+    files = {}
+    for number, table in enumerate(tables, 1):
+        files[f"site-{number}"] = table if isinstance(table, Path) else folder / f"site-{number}.csv"
+        if not isinstance(table, Path):
+            table.to_csv(files[f"site-{number}"], index=False)
+    return files
+
+
+def run(folder, tables, *settings, job="fedshap_fcm", policy=(), network=None, code=(), resume=False, **inputs):
+    """Run a job in process, with one of `tables` at each site, and load its result. It is kept as `folder/out`."""
+    method = method_named(job)
+    sites = SiteOptions(named=[f"{name}={path}" for name, path in site_files(folder, tables).items()], policy=policy)
+    simulation = Simulation(method, method.chosen({}, settings), sites, Inputs(**inputs), network, code)
+    simulate(simulation, folder / "out", in_process=True, resume=resume, overwrite=True)
+    if network:
+        return folder / "out"
+    result = fedlens.load(folder / "out")
+    result.folder = folder / "out"
+    return result
+
+
+class Recorder(InProcess):
+    """Keeps all that the server receives. `before` is called with each message, and may raise."""
+
+    def __init__(self, configs, before=lambda sites, message: None):
+        super().__init__(configs)
+        self.received, self.before = [], before
+
+    def exchange(self, sites, message):
+        self.before(sites, message)
+        replies = super().exchange(sites, message)
+        self.received.append((message, replies))
+        return replies
+
+    @property
+    def raw(self):
+        return b"".join(pack(replies) for _, replies in self.received)
+
+
+def configs_for(folder, tables, **policy):
+    policy = Policy(**{"min_sites": 1} | policy)
+    return {
+        name: SiteConfig(datasets={"default": Dataset(path=path)}, policy=policy, state=folder / "state" / name)
+        for name, path in site_files(folder, tables).items()
+    }
+
+
+def federation_of(folder, tables, promise=None, secure=True, **policy):
+    configs = configs_for(folder, tables, **policy)
+    transport = Recorder(configs)
+    federation = Federation(transport, list(configs), NoJournal(), Progress(), FederationSettings(secure=secure))
+    federation.transport = transport
+    federation.begin("test", "default", 0, promise)
+    return federation
+
+
+def agreed(folder, tables, **data):
+    federation = federation_of(folder, tables)
+    return federation, agree(federation, DataSettings(**{"target": "outcome"} | data), None, 0)
+
+
+def command(*arguments, cwd=None, **options):
+    words = [sys.executable, "-m", "fedlens", *map(str, arguments)]
+    return subprocess.run(words, cwd=cwd, capture_output=True, text=True, timeout=600, check=False, **options)
+
+
+def cli(*arguments):
+    """A command's output, from this process. A failure raises its FedlensError."""
+    from typer.testing import CliRunner
+
+    from fedlens.cli.main import app
+
+    done = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False, env={"COLUMNS": "200"})
+    assert done.exit_code == 0, done.output
+    return done.output
+
+
+def as_flags(settings):
+    return [word for setting in settings for word in ("--set", setting)]
+
+
+def same_model(a, b, tolerance=1e-6):
+    import safetensors.numpy
+
+    first, second = (safetensors.numpy.load_file(folder / "weights.safetensors") for folder in (a, b))
+    assert first.keys() == second.keys()
+    for name in first:
+        np.testing.assert_allclose(first[name], second[name], atol=tolerance, err_msg=name)

@@ -1,0 +1,106 @@
+"""Backgrounds of tables and their audit, against pooled computation."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.spatial.distance import cdist
+
+import helpers
+from common import evenly, experiment, relative_error
+from fedlens.background.copies import NEAR
+from fedlens.background.fcm import federated_fcm, to_unit_box
+from fedlens.background.tables import BackgroundSettings, Builder
+from fedlens.explain.shapley import ShapleySettings, shapley_values
+
+
+@pytest.fixture(scope="module")
+def sites(patients, tmp_path_factory):
+    result, rows = patients[0], helpers.patients(1500)[:1200]
+    federation = helpers.federation_of(tmp_path_factory.mktemp("sites"), [rows[:600], rows[600:]])
+    table = result.schema.table(rows)
+    return result, federation, result.schema.encode(table)[result.card.plan.holdout.parts(table) == 0]
+
+
+def test_fedfcm_equals_fcm_on_pooled_rows(sites):
+    result, federation, train = sites
+    x, start = to_unit_box(result.schema, train), np.random.default_rng(0).random((6, train.shape[1]))
+    expected = start
+    for _ in range(4):
+        distances = cdist(x, expected)
+        powers = ((distances[:, :, None] / distances[:, None, :]) ** 2).sum(axis=2) ** -2
+        expected = powers.T @ x / powers.sum(axis=0)[:, None]
+    np.testing.assert_allclose(federated_fcm(federation, result.card.plan, start, 4)[0], expected, atol=1e-8)
+
+
+@pytest.mark.parametrize("method", ["refined", "sketch", "fcm"])
+def test_points_are_valid_rows_that_copy_none_and_stand_for_a_group(sites, method):
+    result, federation, train = sites
+    settings = BackgroundSettings(method=method, frequencies=256)
+    background = Builder(federation, result.card.plan, result.model, settings, len(train), 0).build(20)
+    rows = result.schema.decode(background.points)
+    np.testing.assert_array_equal(result.schema.encode(result.schema.table(rows)), background.points)
+    assert set(rows["ward"]) <= {"north", "south", "east"}
+    assert (rows["age"] % 1 == 0).all()
+    assert rows["age"].between(20, 89).all()
+    assert cdist(background.points, train, "chebyshev").min() > NEAR
+    assert background.weights.sum() == pytest.approx(1)
+    assert background.weights.min() * len(train) >= 5 - 1e-6
+
+
+def test_the_audit_and_the_importance_agree_with_pooled_rows(sites, patients):
+    result, _, train = sites
+    new, pooled_rows = patients[1][:60], result.schema.decode(train)
+    pooled = shapley_values(
+        result.model.function(),
+        result.schema.encode(result.schema.table(new)),
+        evenly(train),
+        result.schema.owners,
+        ShapleySettings(),
+        0,
+    )
+    error, audited = (
+        relative_error(result.attribute(new).values, pooled.values),
+        result.summary["fidelity"]["relative_error"],
+    )
+    assert error < 0.03
+    assert abs(audited - error) < 0.005 or 1 / 1.5 < audited / error < 1.5
+    sizes = np.abs(result.attribute(pooled_rows).values[..., 0]).mean(axis=0)
+    assert result.summary["importance"] == pytest.approx(dict(zip(result.features, sizes, strict=True)), abs=0.015)
+
+
+def test_the_background_grows_to_meet_its_tolerance_and_a_skewed_site_learns_its_own_error(tmp_path):
+    import json
+
+    rows = helpers.patients(900).sort_values("age")
+    settings = ["background.size=2", "background.max_size=8", "background.tolerance=0.0001", "training.rounds=15"]
+    fidelity = helpers.run(
+        tmp_path, [rows[:450], rows[450:]], "data.target=outcome", *helpers.QUICK, *settings
+    ).summary["fidelity"]
+    assert [tried["size"] for tried in fidelity["tried"]] == [2, 4, 8]
+    assert fidelity["relative_error"] < fidelity["tried"][0]["relative_error"]
+    own = json.loads(next(tmp_path.glob("out.run/sites/site-1/results/*/site.json")).read_text())
+    assert own["own_background_error"] > 0.3
+
+
+def test_a_table_of_categories_alone_gets_no_rare_combination(tmp_path):
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame(rng.choice(list("abc"), (400, 4)), columns=list("wxyz")).assign(
+        outcome=lambda t: t["w"].eq("a") ^ (rng.random(400) < 0.2)
+    )
+    background = helpers.run(tmp_path, [rows[:200], rows[200:]], "data.target=outcome", *helpers.NO_AUDIT).background
+    counts = rows.groupby(list("wxyz")).size().reindex(pd.MultiIndex.from_frame(background), fill_value=0)
+    assert ((counts == 0) | (counts >= 5)).all()
+
+
+@pytest.mark.slow
+def test_on_a_real_table_the_default_beats_published_fcm_and_the_audit_knows(real_data):
+    with experiment("concrete", 0) as run:
+        rows = run.test[:40]
+        pooled = run.values(rows, evenly(run.train))
+        ours, published = (
+            relative_error(run.values(rows, points), pooled)
+            for points in (run.stored_background(), run.background(method="fcm"))
+        )
+    assert ours <= min(0.05, published / 4)
+    audited = run.result.summary["fidelity"]["relative_error"]
+    assert abs(audited - ours) < 0.005 or 1 / 1.5 < audited / ours < 1.5

@@ -1,0 +1,236 @@
+"""Differential privacy: the accounting, the noise, the clipping, the ledger, and an audit of them together."""
+
+import json
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy import stats
+
+import helpers
+from fedlens.background.sketch import sketch_sums
+from fedlens.data.agreement import row_counts
+from fedlens.errors import FedlensError, Refusal, SiteFailure
+from fedlens.learning.clipping import clipped_gradient_sum
+from fedlens.learning.fedavg import BY_ROWS
+from fedlens.learning.networks import Architecture, build_network, weights_of
+from fedlens.learning.private_training import private_gradient
+from fedlens.learning.shap_weighting import BY_IMPORTANCE, ShapWeighted, site_importance
+from fedlens.learning.table_networks import MLP
+from fedlens.privacy.ledger import Charge, Ledger
+from fedlens.privacy.noise import affordable_cost, epsilon_of, gaussian
+from fedlens.privacy.policy import Budget, Promise
+from fedlens.privacy.spending import published_noise
+
+PRIVATE = ["data.target=outcome", *helpers.QUICK]
+
+
+@pytest.mark.parametrize(
+    ("epsilon", "published", "exact"), [(2, 17.670, 14.098), (5, 7.458, 6.306), (10, 4.028, 3.535), (20, 2.295, 2.051)]
+)
+def test_table_4s_noise_and_the_exact_one(epsilon, published, exact):
+    assert published_noise(epsilon, 1e-5, 50) == pytest.approx(published, abs=0.003)
+    assert math.sqrt(50 / affordable_cost(epsilon, 1e-5)) == pytest.approx(exact, abs=0.002)
+
+
+def test_epsilon_agrees_with_opacus():
+    from opacus.accountants import PRVAccountant
+
+    accountant = PRVAccountant()
+    accountant.history = [(9.0, 1.0, 30), (4.0, 1.0, 2)]
+    with np.errstate(divide="ignore"):
+        assert epsilon_of(30 / 81 + 2 / 16, 1e-5) == pytest.approx(accountant.get_epsilon(1e-5), abs=0.02)
+
+
+def test_the_noise_is_gaussian_and_no_seed_repeats_it():
+    noise = gaussian((400_000,), 3.0)
+    assert (noise.mean(), noise.std(), stats.kurtosis(noise)) == pytest.approx((0, 3, 0), abs=0.05)
+    assert stats.kstest(noise / 3, "norm").statistic < 0.005
+    assert not np.isin(gaussian((100,), 3.0), noise).any()
+
+
+@pytest.mark.parametrize("own", [False, True])
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+def test_clipping_agrees_with_opacus(own):
+    from opacus import GradSampleModule
+    from opacus.optimizers import DPOptimizer
+
+    torch.manual_seed(0)
+    plain = torch.nn.Sequential(torch.nn.Linear(5, 8), torch.nn.ReLU(), torch.nn.Linear(8, 3))
+    ours = plain if own else MLP(5, (8,), 3)
+    ours.load_state_dict(dict(zip(ours.state_dict(), plain.state_dict().values(), strict=True)))
+    x, y, loss = torch.randn(40, 5) * 2, torch.randint(3, (40,)), torch.nn.CrossEntropyLoss(reduction="none")
+    sums = clipped_gradient_sum(ours.eval(), loss, x, y, torch.ones(40), 2.0)
+    theirs = GradSampleModule(plain.train(), loss_reduction="sum")
+    optimiser = DPOptimizer(
+        torch.optim.SGD(theirs.parameters()),
+        noise_multiplier=0,
+        max_grad_norm=2.0,
+        expected_batch_size=40,
+        loss_reduction="sum",
+    )
+    loss(theirs(x), y).sum().backward()
+    optimiser.clip_and_accumulate()
+    for found, parameter in zip(sums.values(), theirs.parameters(), strict=True):
+        np.testing.assert_allclose(found, parameter.summed_grad, atol=1e-4)
+
+
+def audited_epsilon(first, second):
+    """A lower bound on ε, at 99.9% confidence, from telling two samples apart at the midpoint of their means."""
+    middle, count = (first.mean() + second.mean()) / 2, len(first)
+    false, true = (int(np.sum((sample - middle) * (second.mean() - first.mean()) > 0)) for sample in (first, second))
+    return math.log(
+        max(stats.beta.ppf(0.0005, true, count - true + 1) - 1e-5, 1e-9)
+        / stats.beta.ppf(0.9995, false + 1, count - false)
+    )
+
+
+@pytest.mark.parametrize("noised", [True, False])
+def test_an_audit_of_neighbouring_tables_stays_within_epsilon_and_fails_without_noise(tmp_path, monkeypatch, noised):
+    rows = helpers.patients(40)
+    _, agreement = helpers.agreed(tmp_path, [rows], validation=0, test=0)
+    canary = rows[:1].assign(patient_id="canary", age=140, dose=60.0, pulse=10.0, outcome="ill")
+    architecture = Architecture(hidden=(), inputs=agreement.plan.columns.inputs, outputs=1)
+    call = private_gradient(
+        plan=agreement.plan,
+        architecture=architecture,
+        weights=weights_of(build_network(architecture)),
+        clip=0.1,
+        rate=1.0,
+        reference=None,
+    )
+    monkeypatch.setattr(Ledger, "charge", lambda *_: 0.0)  # one release is audited, many times over
+
+    def releases(name, table, count):
+        federation = helpers.federation_of(tmp_path / name, [table], Promise(epsilon=1, unit="record"))
+        means = (federation.average(call, noise=affordable_cost(1, 1e-5) ** -0.5)[BY_ROWS] for _ in range(count))
+        return np.array([np.concatenate([value.ravel() for value in mean.values()]) for mean in means])
+
+    neighbours = {"without": rows, "with": pd.concat([rows, canary])}
+    with monkeypatch.context() as silent:
+        silent.setattr("fedlens.federation.gate.gaussian", lambda shape, _deviation: np.zeros(shape))
+        direction = np.diff([releases(f"exact {name}", table, 1)[0] for name, table in neighbours.items()], axis=0)[0]
+        if noised:
+            silent.undo()
+        found = audited_epsilon(*(releases(name, table, 300) @ direction for name, table in neighbours.items()))
+    assert np.linalg.norm(direction) == pytest.approx(0.1, rel=1e-3), (
+        "the canary moves the sum by the whole sensitivity"
+    )
+    assert (found <= 1) == noised
+
+
+def test_one_person_with_many_rows_moves_the_sketch_by_no_more_than_its_sensitivity(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedlens.federation.gate.gaussian", lambda shape, _deviation: np.zeros(shape))
+    rows = helpers.patients(60)
+    plan = helpers.agreed(tmp_path, [rows], group="patient_id", validation=0, test=0)[1].plan
+    call = sketch_sums(plan=plan, slopes=np.ones((4, plan.columns.inputs)), count=32, seed=0)
+    tables = [rows, pd.concat([rows, helpers.patients(30, 1).assign(patient_id="one")])]
+    sums = [
+        helpers.federation_of(tmp_path / str(len(table)), [table], Promise(epsilon=9, unit="person")).sum(call, noise=9)
+        for table in tables
+    ]
+    assert 1 < math.hypot(*(np.linalg.norm(sums[1][name] - sums[0][name]) for name in sums[0])) <= math.sqrt(33)
+
+
+def test_a_step_without_a_mechanism_is_refused(tmp_path):
+    rows = helpers.patients(60)
+    plan = helpers.agreed(tmp_path, [rows])[1].plan
+    with pytest.raises(SiteFailure, match="no privacy mechanism"):
+        helpers.federation_of(tmp_path, [rows], Promise(epsilon=1, unit="record")).sum(row_counts(plan=plan), noise=50)
+
+
+@pytest.mark.parametrize("settings", [[], ["privacy.audit=0.2"], ["data.group=patient_id", "data.ranges.age=20,90"]])
+def test_the_ledger_covers_every_release_and_adds_up_to_the_reported_epsilon(tmp_path, settings):
+    tables = [helpers.patients(2500, seed) for seed in range(2)]
+    result = helpers.run(tmp_path, tables, *PRIVATE, "privacy.epsilon=3", "training.rounds=25", *settings)
+    state, privacy = tmp_path / "out.run/sites/site-1", result.summary["privacy"]
+    assert 2.9 < Ledger(state / "ledger.jsonl").spent("default", privacy["delta"]) <= 3 + 1e-6
+    log = map(json.loads, (state / "disclosures.jsonl").read_text().splitlines())
+    assert {entry["step"] for entry in log if "noise" not in entry} == {"column_names"}
+    assert privacy["unit"] == ("person" if "data.group=patient_id" in settings else "record")
+    assert ("audit_sums" in privacy["released"]) == ("privacy.audit=0.2" in settings)
+    assert result.evaluate(helpers.patients(1000, 9)).metrics["auroc"] > 0.88
+
+
+def test_a_budget_outlasts_jobs_and_the_seed_repeats_no_noise(tmp_path):
+    tables, policy = [helpers.patients(800, seed) for seed in range(2)], ["budget.epsilon=6.5"]
+    digests = [
+        helpers.run(tmp_path, tables, *PRIVATE, "privacy.epsilon=4", policy=policy).summary["files"] for _ in range(2)
+    ]
+    assert digests[0]["weights.safetensors"] != digests[1]["weights.safetensors"]
+    with pytest.raises(FedlensError, match="too little privacy budget"):
+        helpers.run(tmp_path, tables, *PRIVATE, "privacy.epsilon=4", policy=policy)
+
+
+def test_a_repeated_request_gets_its_old_answer_and_is_not_charged_again(tmp_path):
+    rows = helpers.patients(60)
+    plan = helpers.agreed(tmp_path, [rows])[1].plan
+    federation = helpers.federation_of(tmp_path, [rows], Promise(epsilon=1, unit="record"))
+    federation.sum(sketch_sums(plan=plan, slopes=np.ones((4, plan.columns.inputs)), count=16, seed=0), noise=9)
+    message, replies = federation.transport.received[-1]
+    np.testing.assert_array_equal(
+        federation.transport.exchange(["site-1"], message)["site-1"]["sum"], replies["site-1"]["sum"]
+    )
+    assert len(Ledger(tmp_path / "state/site-1/ledger.jsonl").charges("default")) == 1
+
+
+def test_a_damaged_ledger_releases_nothing(tmp_path):
+    (tmp_path / "ledger.jsonl").write_text('{"format": 1, "char')
+    with pytest.raises(Refusal, match="cannot be read"):
+        Ledger(tmp_path / "ledger.jsonl").charge(
+            Charge("d", "r", "s", "record", 0.01), Promise(epsilon=1, unit="record"), Budget(epsilon=5)
+        )
+
+
+def test_the_papers_preset_releases_clipped_updates_alone_with_its_noise(tmp_path):
+    helpers.patients(50, 7).to_csv(tmp_path / "public.csv", index=False)
+    tables, quick = (
+        [helpers.patients(60, seed) for seed in range(2)],
+        ["training.steps=2", "data.drop=patient_id", *PRIVATE],
+    )
+    result = helpers.run(tmp_path, tables, "preset=paper", *quick, job="fedxai_dp", public=tmp_path / "public.csv")
+    assert set(result.summary["privacy"]["released"]) == {"column_names", "clipped_update"}
+    last = json.loads((tmp_path / "out.run/sites/site-1/disclosures.jsonl").read_text().splitlines()[-1])
+    assert last["noise"] == pytest.approx(3 * published_noise(2, 1e-5, 4))
+
+
+def test_shap_weighting_follows_its_formula(tmp_path, monkeypatch):
+    from fedlens.learning.local_training import LocalTraining
+    from fedlens.learning.table_training import weight_update
+
+    tables = [helpers.patients(count, count)[["age", "pulse", "outcome"]] for count in (60, 180)]
+    federation, agreement = helpers.agreed(tmp_path, tables, validation=0, test=0)
+    sizes, importances, changes = np.array([60, 180]), np.array([[0.4, 0.1], [0.1, 0.3]]), iter([1.0, 5.0])
+    queue, architecture = iter(importances), Architecture(hidden=(3,), inputs=2, outputs=1)
+    monkeypatch.setattr("fedlens.learning.table_training.site_importance", lambda *_: next(queue))
+
+    def change(_network, weights):
+        size = next(changes)
+        return {name: np.full(value.shape, size) for name, value in weights.items()}
+
+    monkeypatch.setattr("fedlens.learning.table_training.change_since", change)
+    weights = weights_of(build_network(architecture))
+    means = federation.average(
+        weight_update(
+            plan=agreement.plan,
+            architecture=architecture,
+            weights=weights,
+            local=LocalTraining(),
+            reference=np.zeros((1, 2)),
+        )
+    )
+    found, by_rows = ShapWeighted(0.5).change(means, 1), sizes / sizes.sum()
+    for name, phi in {"layers.0.weight": importances.T, "layers.1.bias": importances.sum(1)[None]}.items():
+        expected = (0.5 * by_rows + 0.5 * sizes * phi / (sizes * phi).sum(1, keepdims=True)) @ [1, 5]
+        np.testing.assert_allclose(np.atleast_2d(found[name])[0], expected, rtol=1e-5)
+    assert BY_IMPORTANCE in means
+    np.testing.assert_allclose(ShapWeighted(0).change(means, 1)["layers.0.weight"], 4)
+
+
+def test_a_model_that_ignores_its_inputs_gives_uniform_importances(patients):
+    model = patients[0].model
+    silent = type(model)(model.schema, lambda x: torch.zeros(len(x), 1))
+    rows = np.random.default_rng(0).normal(size=(5, model.schema.inputs)).astype(np.float32)
+    np.testing.assert_allclose(site_importance(silent, rows, rows, np.random.default_rng(0)), 1 / 5)

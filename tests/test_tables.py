@@ -36,7 +36,9 @@ def saved(rows, path, rng):
         lines = [["Export of the ward's patients"], [], *lines]
     kind = rng.choice(["csv", "csv", "csv.gz", "xlsx"] if not comma else ["csv", "csv.gz"])
     if kind == "xlsx":
-        pd.DataFrame([line + [""] * (len(lines[-1]) - len(line)) for line in lines]).to_excel(path.with_suffix(".xlsx"), header=False, index=False)
+        pd.DataFrame([line + [""] * (len(lines[-1]) - len(line)) for line in lines]).to_excel(
+            path.with_suffix(".xlsx"), header=False, index=False
+        )
     else:
         text = io.StringIO()
         csv.writer(

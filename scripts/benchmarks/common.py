@@ -68,6 +68,8 @@ class Experiment:
     test: Array
     held_out: Array  # test and validation rows
     site_of_train: Array
+    train_y: Array
+    test_y: Array
 
     def background(self, **settings: Any) -> Background:
         card = self.result.card
@@ -89,12 +91,14 @@ class Experiment:
         schema = self.result.schema
         return Background(schema.encode(schema.table(self.result.background)), self.result.background_weights)
 
-    def values(self, rows: Array, background: Background) -> Array:
-        """Exact up to two million evaluations a row. Beyond that, at least a million are sampled."""
+    def values(self, rows: Array, background: Background, evaluations: int = 300_000) -> Array:
+        """Exact where that takes no more `evaluations` for a row, and else sampled with as many."""
         owners = self.result.schema.owners
-        exact = 2 ** (int(owners.max()) + 1) * len(background.points) <= 2_000_000
-        settings = ShapleySettings(exact_up_to=16 if exact else 1, evaluations=1_000_000)
-        return shapley_values(self.result.model.function(), rows, background, owners, settings, 0).values
+        exact = 2 ** (int(owners.max()) + 1) * len(background.points) <= evaluations
+        settings = ShapleySettings(exact_up_to=16 if exact else 1, evaluations=evaluations)
+        return shapley_values(
+            self.result.model.function(), rows, background, owners, settings, len(background.points)
+        ).values
 
 
 def evenly(points: Array) -> Background:
@@ -117,8 +121,9 @@ def experiment(name: str, seed: int, sites: int = 10, settings: Sequence[str] = 
         x = np.concatenate([plan.columns.encode(table) for table in tables])
         parts = np.concatenate([plan.holdout.parts(table) for table in tables])
         site_of = np.repeat(np.arange(sites), [len(table) for table in tables])
-        test = np.random.default_rng(seed).permutation(x[parts == TEST])
-        yield Experiment(result, federation, x[parts == TRAIN], test, x[parts != TRAIN], site_of[parts == TRAIN])
+        y = np.concatenate([plan.columns.target.values(table) for table in tables])
+        train, test = parts == TRAIN, np.random.default_rng(seed).permutation(np.flatnonzero(parts == TEST))
+        yield Experiment(result, federation, x[train], x[test], x[~train], site_of[train], y[train], y[test])
 
 
 def run_job(job: str, out: Path, sites: SiteOptions, *settings: str, nvflare: bool = False, **inputs: Path) -> Any:

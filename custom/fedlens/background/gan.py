@@ -41,7 +41,7 @@ class GanSettings(Section):
     generator_rate: float = Field(0.001, gt=0, description="Adam's learning rate for the generator.")
     discriminator_rate: float = Field(0.0005, gt=0, description="Adam's learning rate for the discriminator.")
     share: float = Field(1.0, gt=0, le=1, description="The share of each site's training images that it sees.")
-    matching: float = Field(10, ge=0, description="The weight of the energy distance in the generator's loss.")
+    matching: float = Field(2, ge=0, description="The weight of the energy distance in the generator's loss.")
     conditional: bool = Field(True, description="Generate by class, starting from each class's mean image.")
 
     def build(self, plan: ImagePlan, seed: int = 0) -> GAN:

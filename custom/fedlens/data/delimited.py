@@ -5,7 +5,7 @@ import gzip
 import io
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, BinaryIO
@@ -14,6 +14,7 @@ import pandas as pd
 import pyarrow
 import pyarrow.csv
 
+from fedlens.data.cells import name_key
 from fedlens.errors import FedlensError, Refusal
 
 SAMPLE_ROWS = 60
@@ -29,9 +30,13 @@ def _filled(row: list[str]) -> bool:
     return any(cell.strip() for cell in row)
 
 
-def sample(text: str) -> tuple[str, list[tuple[list[str], int]]]:
-    """The separator that cuts the first rows most evenly, and those rows, each with the offset at which it ends."""
-    best: tuple[tuple[bool, int], str, list[tuple[list[str], int]]] | None = None
+def sample(text: str, expected: Collection[str]) -> tuple[str, list[tuple[list[str], int]]]:
+    """The separator that cuts the first rows best, and those rows, each with the offset at which it ends.
+
+    The best one cuts them evenly, and a header with an `expected` name into as many cells.
+    """
+    best: tuple[tuple[bool, bool], int, str, list[tuple[list[str], int]]] | None = None
+    wanted = {name_key(name) for name in expected if not name.isdecimal()}
     for separator in _SEPARATORS:
         stream = io.StringIO(text, newline="")
         reader = csv.reader(stream, delimiter=separator, skipinitialspace=separator != "\t")
@@ -40,13 +45,13 @@ def sample(text: str) -> tuple[str, list[tuple[list[str], int]]]:
         except csv.Error:
             continue
         width, count = Counter(len(row) for row, _ in rows).most_common(1)[0] if rows else (0, 0)
+        named = any(len(row) >= width > 1 and wanted.intersection(map(name_key, row)) for row, _ in rows[:10])
         # A later separator must do clearly better: decimal commas and spaces also cut rows evenly.
-        score = (width > 1, count)
-        if best is None or score[0] > best[0][0] or (score[0] and count > 2 * best[0][1]):
-            best = score, separator, rows
+        if best is None or ((named, width > 1), count) > (best[0], 1.25 * best[1]):
+            best = (named, width > 1), count, separator, rows
     if best is None:
         raise FedlensError("a quotation mark is never closed")
-    return best[1], best[2]
+    return best[2], best[3]
 
 
 @dataclass(frozen=True)

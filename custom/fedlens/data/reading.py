@@ -74,7 +74,7 @@ def _read(
 
         with opened() as file:
             text, encoding = _first_text(file.read(_FIRST_BYTES), reading)
-        separator, sampled = delimited.sample(text)
+        separator, sampled = delimited.sample(text, expected)
         if not (rows := [row for row, _ in sampled]):
             raise FedlensError("it has no rows")
         header = _header_row(rows, reading, expected)

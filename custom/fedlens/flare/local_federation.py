@@ -53,9 +53,7 @@ class LocalFederation:
 
     def __enter__(self) -> Self:
         try:
-            for name in [SERVER, *self.sites]:
-                self.start(name)
-            self.wait_for_sites()
+            self.restart()
         except BaseException:
             self.__exit__()
             raise
@@ -64,6 +62,13 @@ class LocalFederation:
     def __exit__(self, *_error: object) -> None:
         for name in list(self._started):
             self.kill(name)
+
+    def restart(self) -> None:
+        """Kill whatever of it runs, the server first, then start it all and wait for the sites."""
+        self.__exit__()
+        for name in [SERVER, *self.sites]:
+            self.start(name)
+        self.wait_for_sites()
 
     def start(self, name: str) -> None:
         with (self.kits / f"{name}.out").open("ab") as output:

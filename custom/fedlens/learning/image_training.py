@@ -51,12 +51,28 @@ def _sums(site: Site, classifier: Classifier, weights: Arrays, part: int) -> tup
     return logits, images.y.cpu().numpy(), images.people
 
 
+@step("counts of training images by class", {"counts": "classes"}, COUNTS)
+def class_counts(site: Site, *, plan: ImagePlan) -> Sum:
+    images = image_part(site, plan, TRAIN)
+    return Sum({"counts": images.by_class}, images.people)
+
+
 @step("the change of the classifier's weights after training, times the number of images", ring=WEIGHTS)
-def classifier_update(site: Site, *, classifier: Classifier, weights: Arrays, local: LocalTraining) -> Update:
+def classifier_update(
+    site: Site, *, classifier: Classifier, weights: Arrays, local: LocalTraining, shares: Array | None
+) -> Update:
+    """With the federation's class `shares`, logits are shifted by how this site's differ (Menon et al. 2021).
+
+    The site then has no reason to unlearn the classes that it lacks.
+    """
     network, images = classifier.at(site, weights), image_part(site, classifier.plan, TRAIN)
+    own = (images.by_class + 0.1) / images.people
+    shift = torch.tensor(
+        0 * own if shares is None else np.log(own / shares), dtype=torch.float32, device=images.y.device
+    )
 
     def loss(batch: Tensor) -> Tensor:
-        return cross_entropy(network(scaled(images.pixels[batch])), images.y[batch])
+        return cross_entropy(network(scaled(images.pixels[batch])) + shift, images.y[batch])
 
     steps = train_locally(network, loss, len(images), local, site.rng)
     return Update(change_since(network, weights), images.people, {BY_ROWS: len(images)}, steps)
@@ -91,11 +107,23 @@ def image_figures(site: Site, *, classifier: Classifier, weights: Arrays) -> Fig
 
 
 def train_classifier(
-    federation: Federation, classifier: Classifier, start: Arrays, settings: TrainingSettings, aggregator: Aggregator
+    federation: Federation,
+    classifier: Classifier,
+    start: Arrays,
+    settings: TrainingSettings,
+    aggregator: Aggregator,
+    balance: bool,
 ) -> Training:
+    counts = (
+        federation.sum(class_counts(plan=classifier.plan))["counts"].clip(federation.min_group) if balance else None
+    )
+    shares = None if counts is None else counts / counts.sum()
+
     def train(state: Training) -> Means:
         local = settings.local(pace=state.pace)
-        return federation.average(classifier_update(classifier=classifier, weights=state.weights, local=local))
+        return federation.average(
+            classifier_update(classifier=classifier, weights=state.weights, local=local, shares=shares)
+        )
 
     def validate(state: Training) -> dict[str, float]:
         sums = federation.sum(image_validation(classifier=classifier, weights=state.weights), training=True)

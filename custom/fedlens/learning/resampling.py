@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 from imblearn.base import BaseSampler
 from imblearn.over_sampling.base import BaseOverSampler
+from scipy.sparse import issparse
 from sklearn.cluster import KMeans
 from sklearn.neighbors import NearestNeighbors
 from sklearn.utils import check_random_state
@@ -52,18 +53,10 @@ class KMeansSMOTEENN(BaseSampler):  # type: ignore[misc]
         self.k_neighbors, self.enn_neighbors = k_neighbors, enn_neighbors
         self.categorical_features, self.random_state = categorical_features, random_state
 
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = False
-        return tags
-
-    def _check_X_y(self, X: Any, y: Any, accept_sparse: Any = None) -> Any:
-        return super()._check_X_y(X, y, accept_sparse=False)
-
-    def _fit_resample(self, X: Array, y: Array) -> tuple[Array, Array]:
-        X, y = self.oversampled(X, y, self.sampling_strategy_)
-        kept = kept_by_vote(X, y, self.enn_neighbors)
-        return X[kept], y[kept]
+    def _fit_resample(self, X: Any, y: Array) -> tuple[Any, Array]:
+        x, y = self.oversampled(X.toarray() if issparse(X) else X, y, self.sampling_strategy_)
+        kept = kept_by_vote(x, y, self.enn_neighbors)
+        return type(X)(x[kept]) if issparse(X) else x[kept], y[kept]
 
     def oversampled(self, x: Array, y: Array, wanted: dict[Any, int]) -> tuple[Array, Array]:
         """The rows, followed by the `wanted` number of new ones for each class, before any is edited out."""

@@ -56,7 +56,9 @@ def run(federation: Federation, settings: Settings, parts: Parts, inputs: Inputs
     rows, network = count_images(federation, classifier.plan), classifier.build(parts.network, settings.seed)
     progress.stage("Training the classifier")
     start = weights_of(load_weights(network, given) if given else network)
-    training = train_classifier(federation, classifier, start, settings.training, parts.aggregator)
+    training = train_classifier(
+        federation, classifier, start, settings.training, parts.aggregator, settings.network.balance
+    )
     shared: dict[str, Any] = {"classifier": classifier, "weights": training.best}
     load_weights(network, training.best)
     progress.stage("Scoring")
@@ -107,7 +109,7 @@ def _classifier(
 def steps(settings: Settings) -> list[Step[...]]:
     backgrounds: dict[str, list[Step[...]]] = {"moments": [class_moments], "gan": [class_totals, gan_update]}
     return [
-        *(image_sizes, image_classes, image_counts),
+        *(image_sizes, image_classes, image_counts, image_training.class_counts),
         *(image_training.classifier_update, image_training.image_validation, image_scores, image_figures),
         *(step for name, some in backgrounds.items() if settings.background.method in (name, "best") for step in some),
         *(feature_moments, image_copies, image_audit_sums),

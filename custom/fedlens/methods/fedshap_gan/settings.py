@@ -13,6 +13,7 @@ from fedlens.methods.base import JobSettings
 
 class NetworkSettings(Section):
     kind: Literal["cnn", "resnet20"] | None = Field(None, description="By default cnn for grey images, else resnet20.")
+    balance: bool = Field(True, description="Correct each site's loss for its own mix of classes.")
 
 
 class BackgroundSettings(Section):
@@ -60,6 +61,7 @@ DEFAULTS = {
 }
 PAPER: dict[str, dict[str, object]] = {
     "data": {"validation": 0.2},
+    "network": {"balance": False},
     "training": {
         "rounds": 200,
         "epochs": 3,

@@ -1,0 +1,127 @@
+"""The fraud job on the whole card data: its defaults over five splits, the paper's Table II, and the speed of ENN."""
+
+import argparse
+import resource
+
+import numpy as np
+import pandas as pd
+from sklearn import metrics
+
+from common import data_folder, publish, reopened, run_job, scratch, timed
+from fedlens.cli.sites import SiteOptions
+from fedlens.data.holdout import TEST, TRAIN
+from fedlens.learning.neighbours import kept_by_vote
+from fedlens.learning.resampling import KMeansSMOTEENN
+
+TABLE_II = {"autoencoder": 0.8119, "cnn": 0.8289, "dnn": 0.8420, "fnn": 0.8117, "lstm": 0.8058, "stacked": 0.8383}
+PAPER_ROUNDS = 10  # of the preset's 50
+# Where only the model is scored, the evidence that each run also gathers is cut to the least.
+LEAN = [
+    "background.size=2",
+    "background.audit=false",
+    "background.frequencies=16",
+    "background.method=sketch",
+    "explain.importance_rows=1",
+]
+
+
+def cards():
+    return data_folder() / "fraud" / "creditcard.parquet"
+
+
+def figures(result, table: pd.DataFrame) -> dict[str, float]:
+    """By scikit-learn, on the pooled test rows. `weighted F1` is the kind of figure that the paper gives."""
+    test = table[result.card.plan.holdout.parts(result.schema.table(table)) == TEST]
+    truth, scores, flagged = test["Class"], result.predict(test)[:, 1], result.flag(test)
+    return {
+        "auprc": metrics.average_precision_score(truth, scores),
+        "auroc": metrics.roc_auc_score(truth, scores),
+        "precision": metrics.precision_score(truth, flagged, zero_division=0),
+        "recall": metrics.recall_score(truth, flagged),
+        "f1": metrics.f1_score(truth, flagged),
+        "weighted F1": metrics.f1_score(truth, flagged, average="weighted"),
+    }
+
+
+def run(folder, *settings, sites=3, data=None, nvflare=False):
+    where = SiteOptions(data or cards(), sites, "iid")
+    return run_job(
+        "fraud_fedavg", folder / "out", where, "data.target=Class", *settings, *LEAN * (not nvflare), nvflare=nvflare
+    )
+
+
+def defaults() -> None:
+    rows, table = [], pd.read_parquet(cards())
+    with scratch() as folder:
+        for seed in range(5):
+            result = run(folder, f"seed={seed}", nvflare=True)
+            found, kept = (
+                figures(result, table),
+                next(one for one in result.summary["fraud"]["candidates"] if one["kept"]),
+            )
+            gap = max(abs(found[name] - result.summary["metrics"][name]) for name in ("auprc", "auroc"))
+            pooled = figures(run(folder, f"seed={seed}", sites=1), table)["auprc"]
+            rows.append(
+                {
+                    "split": seed,
+                    **found,
+                    "pooled auprc": pooled,
+                    "ratio": kept["ratio"],
+                    "histogram's error": gap,
+                    "audit": result.summary["fidelity"]["relative_error"],
+                }
+            )
+            print(rows[-1], flush=True)
+        rows.append({**pd.DataFrame(rows).mean(), "split": "mean"})
+        rows.append({"split": "by time", **figures(run(folder, "data.time=Time"), table)})
+    publish("fraud_defaults", rows)
+
+
+def table_2() -> None:
+    rows, table, paper = [], pd.read_parquet(cards()), ["preset=paper", f"training.rounds={PAPER_ROUNDS}"]
+    with scratch() as folder:
+        for network, published in TABLE_II.items():
+            result = run(folder, *paper, f"fraud.networks={network}", sites=2 if network == "lstm" else 3)
+            rows.append({"model": network, "the paper's auprc": published, **figures(result, table)})
+        rows.append({"model": "dnn, no resampling", **figures(run(folder, *paper, "resampling.ratios=0"), table)})
+        rows.append({"model": "dnn, pooled", **figures(run(folder, *paper, sites=1), table)})
+        files = reopened("fraud_fedavg", cards(), 3, "iid", ["data.target=Class"], folder)[1]
+        alone = [figures(run(folder, *paper, sites=1, data=file), table) for file in files]
+        rows += [{"model": f"dnn, site {number} alone", **found} for number, found in enumerate(alone, 1)]
+    publish("fraud_table_2", rows)
+
+
+def enn() -> None:
+    from imblearn.under_sampling import EditedNearestNeighbours
+
+    from fedlens.data.holdout import draws, parts_by
+
+    table = pd.read_parquet(cards())[::3]
+    table = table[parts_by(draws(np.arange(len(table), dtype=np.uint64), 0), 0.1, 0.1) == TRAIN]
+    x, y = table.drop(columns="Class"), table["Class"].to_numpy()
+    x = ((x - x.mean()) / x.std()).to_numpy(np.float32)
+    x, y = KMeansSMOTEENN(random_state=0).oversampled(x, y, {1: len(y) - 2 * int(y.sum())})
+    kept, ours = timed(lambda: kept_by_vote(x, y))
+    peak, peer = (
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
+        EditedNearestNeighbours(sampling_strategy="all", n_neighbors=5, kind_sel="mode"),
+    )
+    _, theirs = timed(lambda: peer.fit_resample(x, y))
+    differing = len(np.setxor1d(np.flatnonzero(kept), peer.sample_indices_))
+    row = {
+        "rows": len(y),
+        "removed": int((~kept).sum()),
+        "differing": differing,
+        "ours, s": ours,
+        "imbalanced-learn, s": theirs,
+    }
+    publish("fraud_enn", [row | {"ratio": theirs / ours, "the process's peak, GiB": peak}])
+
+
+if __name__ == "__main__":
+    parts = {"enn": enn, "defaults": defaults, "table-2": table_2}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    only = parser.parse_args().only
+    for name in [only] if only else parts:
+        parts[name]()

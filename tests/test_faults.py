@@ -1,0 +1,123 @@
+"""Real processes that are killed, stalled or interrupted, and a disk that is full."""
+
+import errno
+import os
+import resource
+import signal
+
+import pytest
+
+import fedlens
+import helpers
+from fedlens.errors import FedlensError
+from simulated import alive, running
+
+ROUNDS = ["training.rounds=60", "training.patience=null"]
+
+
+@pytest.fixture
+def case(prepared):
+    return prepared("fedshap_fcm")
+
+
+def words(case, out, *settings):
+    return ["run", case.job, *case.site_flags(), *case.flags, *helpers.as_flags([*ROUNDS, *settings]), "--out", out]
+
+
+@pytest.mark.slow
+def test_after_a_site_then_the_server_then_ctrl_c_the_run_resumes_to_the_unbroken_result(case, tmp_path):
+    command = words(case, tmp_path / "out")
+    with running(*command) as run:
+        run.until("round 3/")
+        run.site("site-2").kill()
+        status, output = run.end()
+        assert (status, "Error: Lost contact with site 'site-2'" in output, alive(run.family)) == (1, True, [])
+    with running(*command, "--resume") as run:
+        run.until("round 20/")
+        run.server.kill()
+        status, output = run.end()
+        assert (status, "round 1/" in output, "continue with --resume" in output, alive(run.family)) == (
+            1,
+            False,
+            True,
+            [],
+        )
+    with running(*command, "--resume") as run:
+        run.until("round 35/")
+        run.process.send_signal(signal.SIGINT)
+        assert (run.end()[0] != 0, alive(run.family)) == (True, [])
+    assert not (tmp_path / "out").exists()
+    with running(*command, "--resume") as run:
+        status, output = run.end()
+    assert (status, "round 35/" in output) == (0, False), output
+    unbroken = helpers.run(tmp_path / "unbroken", case.files, *case.settings, *ROUNDS)
+    assert fedlens.load(tmp_path / "out").summary["files"] == unbroken.summary["files"]
+
+
+@pytest.mark.slow
+def test_with_min_sites_training_goes_on_without_a_stalled_site(case, tmp_path):
+    with running(*words(case, tmp_path / "out", "federation.min_sites=2", "federation.timeout=8")) as run:
+        run.until("round 3/")
+        run.site("site-3").suspend()
+        status, output = run.end()
+    assert status == 0, output
+    summary = fedlens.load(tmp_path / "out").summary
+    assert [site for site, part in summary["participation"].items() if part["lost"]] == ["site-3"]
+    assert (summary["history"][0]["sites"], summary["history"][-1]["sites"]) == (3, 2)
+
+
+@pytest.mark.slow
+def test_a_slow_site_is_not_taken_for_dead_until_its_step_is_overdue(case, tmp_path):
+    (tmp_path / "slow.py").write_text(
+        "import time\nfrom own_network import Small\n\n"
+        "class Slow(Small):\n    def forward(self, x):\n        time.sleep(99 * self.training)\n        return "
+        "super().forward(x)\n"
+    )
+    own = ["--network", "slow.Slow", "--code", tmp_path / "slow.py", "--code", helpers.ROOT / "tests/own_network.py"]
+    patience = helpers.as_flags(["federation.timeout=6", "federation.step_timeout=14"])
+    done = helpers.command(
+        "run", case.job, *case.site_flags()[:2], *case.flags, *own, *patience, "--out", tmp_path / "out"
+    )
+    assert "Training" in done.stdout
+    assert "site 'site-1': a step took longer than federation.step_timeout" in done.stderr
+
+
+@pytest.mark.slow
+def test_a_process_that_can_write_no_more_says_so_and_resumes(case, tmp_path):
+    def limit():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))
+
+    command = [*words(case, tmp_path / "out", "training.rounds=4"), "--in-process"]
+    full = helpers.command(*command, preexec_fn=limit)
+    assert (full.returncode, "resume the job" in full.stderr, (tmp_path / "out").exists()) == (1, True, False), (
+        full.stderr
+    )
+    helpers.cli(*command, "--resume")
+    helpers.same_model(tmp_path / "out", case.result.folder, 0)
+
+
+@pytest.mark.parametrize(
+    ("where", "cause"),
+    [
+        ("journal", "cannot write its checkpoint"),
+        ("site-2/results", "Site 'site-2' cannot write"),
+        ("/.out.", "Cannot write the result"),
+    ],
+)
+def test_a_full_disk_is_named_and_loses_nothing(case, tmp_path, monkeypatch, where, cause):
+    import fedlens.files
+
+    def write(path, content, real=fedlens.files._write):
+        real(path, content[:10] if where in str(path) else content)
+        if where in str(path):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as full:
+        full.setattr(fedlens.files, "_write", write)
+        with pytest.raises(FedlensError, match=cause):
+            helpers.run(tmp_path, case.files, *case.settings)
+    assert not (tmp_path / "out").exists()
+    assert (
+        helpers.run(tmp_path, case.files, *case.settings, resume=True).summary["files"] == case.result.summary["files"]
+    )

@@ -1,0 +1,160 @@
+"""A real federation on loopback: kits from the dashboard, mutual TLS and the admin console.
+
+Its fourth site refuses jobs that bring their own code.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+import cases
+import fedlens
+import helpers
+from fedlens.data import demo
+from fedlens.flare.local_federation import SERVER, LocalFederation
+from heart import SETTINGS, hospitals
+from simulated import alive, running
+
+pytestmark = pytest.mark.slow
+SITES = [*cases.SITES, "site-4"]
+
+
+@pytest.fixture(scope="module")
+def federation(tmp_path_factory, prepared):
+    kits = tmp_path_factory.mktemp("kits")
+    subprocess.run([sys.executable, helpers.ROOT / "tests/dashboard_kits.py", kits, *SITES], check=True)
+    helpers.cli("site", kits / SERVER)
+    for number, site in enumerate(SITES):
+        demo.demo_table()[number::4].to_csv(kits / f"{site}.csv", index=False)
+        datasets = {"default": kits / f"{site}.csv"}
+        for case in map(prepared, cases.JOBS) if site in cases.SITES else ():
+            datasets |= {
+                case.job: case.files[number],
+                f"broken_{case.job}": case.files[number] if number else case.broken,
+            }
+        if "FEDLENS_DATA" in os.environ:
+            datasets["heart"] = list(hospitals().values())[number]
+        flags = [word for name, path in datasets.items() for word in ("--dataset", f"{name}={path}")]
+        helpers.cli("site", kits / site, *flags, *["--no-custom"] * (site == "site-4"))
+    with LocalFederation(kits, SITES) as started:
+        yield started
+
+
+def submit(federation, folder, job, *flags, sites=cases.SITES):
+    helpers.cli("export", job, "--out", folder, "--sites", ",".join(sites), *flags)
+    return federation.submit(folder)
+
+
+def until_round(federation, job_id, number):
+    for _ in range(3000):
+        if any(event.get("round", 0) >= number for event in federation.events(job_id)):
+            return
+        time.sleep(0.05)
+    raise AssertionError(federation.events(job_id))
+
+
+def last_words(download):
+    return json.loads((download / "progress.jsonl").read_text().splitlines()[-1]).get("text")
+
+
+def test_the_server_listens_on_loopback_only(federation):
+    listening = [
+        link
+        for process in federation.processes(SERVER)
+        for link in process.net_connections()
+        if link.status == psutil.CONN_LISTEN
+    ]
+    assert listening
+    assert {link.laddr.ip for link in listening} <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+
+@pytest.mark.parametrize("job", cases.JOBS)
+def test_a_job_gives_the_result_that_it_gives_in_process_and_the_server_keeps_no_secret(
+    federation, prepared, job, tmp_path
+):
+    case = prepared(job)
+    good, bad = (
+        submit(federation, tmp_path / name, job, *case.flags, "--no-custom", "--set", f"data.dataset={name}")
+        for name in (job, f"broken_{job}")
+    )
+    (failed, failure), (status, download) = (
+        (federation.wait(one, 300), federation.download(one)) for one in (bad, good)
+    )
+    assert status == "FINISHED:COMPLETED", last_words(download)
+    if case.repeatable:
+        helpers.same_model(download / "result", case.result.folder)
+    assert (failed != status, last_words(failure).startswith("Site 'site-1'"), (failure / "result").exists()) == (
+        True,
+        True,
+        False,
+    )
+    assert not [*download.rglob("*.msgpack"), *download.rglob("global_round*")]
+    assert cases.secrets_under(federation.kits / SERVER, federation.kits / f"{SERVER}.out", download, failure) == {}
+    copies = (federation.kits / "site-2/fedlens/results").iterdir()
+    assert fedlens.load(download / "result").summary in [fedlens.load(copy).summary for copy in copies]
+
+
+def test_a_site_that_forbids_code_refuses_a_job_that_brings_some(federation, tmp_path):
+    job_id = submit(federation, tmp_path / "job", "fedshap_fcm", "--target", "diagnosis", sites=SITES)
+    assert federation.wait(job_id, 120) == "FINISHED:FAILED_TO_RUN"
+    assert "BYOC" in federation.console(f"get_job_meta {job_id}")
+
+
+def test_the_four_hospitals_get_the_simulators_result(federation, real_data, tmp_path):
+    settings = [*SETTINGS, "training.rounds=15"]
+    job_id = submit(
+        federation,
+        tmp_path / "job",
+        "fedshap_fcm",
+        *helpers.as_flags([*settings, "data.dataset=heart"]),
+        "--no-custom",
+        sites=SITES,
+    )
+    simulated = helpers.run(tmp_path, list(hospitals().values()), *settings)
+    assert federation.wait(job_id, 300) == "FINISHED:COMPLETED"
+    assert fedlens.load(federation.download(job_id) / "result").summary["files"] == simulated.summary["files"]
+
+
+def test_after_a_site_and_then_the_server_are_killed_a_resubmission_goes_on_to_the_same_result(
+    federation, prepared, tmp_path
+):
+    case, rounds = prepared("fedshap_fcm"), ["training.rounds=90", "training.patience=null"]
+    flags = [*case.flags, *helpers.as_flags([*rounds, "data.dataset=fedshap_fcm", "federation.timeout=8"])]
+    first = submit(federation, tmp_path / "job", case.job, *flags)
+    until_round(federation, first, 3)
+    federation.kill("site-2")
+    assert federation.wait(first, 200) != "FINISHED:COMPLETED"
+    assert "Lost contact with site 'site-2'" in last_words(federation.download(first))
+    federation.restart()
+    until_round(federation, federation.submit(tmp_path / "job"), 40)
+    federation.restart()
+    last = federation.submit(tmp_path / "job")
+    unbroken = helpers.run(tmp_path, case.files, *case.settings, *rounds)
+    assert federation.wait(last, 300) == "FINISHED:COMPLETED"
+    download = federation.download(last)
+    assert "round 39/" not in (download / "progress.jsonl").read_text()
+    assert fedlens.load(download / "result").summary["files"] == unbroken.summary["files"]
+
+
+def test_the_demo_federation_prints_its_result_last(tmp_path):
+    with running("demo-federation", "--folder", tmp_path) as run:
+        run.until("Submitted")
+        status, output = run.end()
+        assert (status, alive(run.family)) == (0, []), output
+    assert fedlens.load(output.splitlines()[-1]).summary["demo"] is False
+
+
+def test_the_demo_federation_stops_what_it_started_on_ctrl_c(tmp_path):
+    with running("demo-federation", "--folder", tmp_path) as run:
+        run.until("Starting them")
+        while len(run.family) < 8:
+            time.sleep(0.2)
+            run.family = run.process.children(recursive=True)
+        run.process.send_signal(signal.SIGINT)
+        assert (run.end()[0] != 0, alive(run.family)) == (True, [])

@@ -1,0 +1,159 @@
+"""Every job through NVFLARE's simulator, and NVFLARE's own components around it."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import cases
+import fedlens
+import helpers
+from fedlens.files import write_folder
+from fedlens.flare.job import JobFolder
+from fedlens.learning.networks import build_network, weights_of
+from simulated import edit, simulator
+
+pytestmark = pytest.mark.slow
+QUICK = {
+    "data": {"target": "diagnosis"},
+    "network": {"hidden": [8]},
+    "training": {"rounds": 1, "server_optimiser": "average"},
+    "background": {"size": 5, "audit": False, "frequencies": 64},
+}
+
+
+@pytest.mark.parametrize("job", cases.JOBS)
+def test_nvflare_agrees_with_the_run_in_process_and_keeps_no_secret(prepared, job, tmp_path):
+    """A failing run and a successful one start at once, in a folder with a space and an accent."""
+    case, folder = prepared(job), tmp_path / "my résults"
+    words = [
+        sys.executable,
+        "-m",
+        "fedlens",
+        "run",
+        job,
+        *case.flags,
+        *case.site_flags(broken=True),
+        "--out",
+        folder / "failed",
+    ]
+    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as failing:
+        done = helpers.command("run", job, *case.flags, *case.site_flags(), "--out", folder / "out")
+        message = failing.communicate(timeout=300)[1]
+    assert done.returncode == 0, done.stderr
+    if case.repeatable:
+        helpers.same_model(folder / "out", case.result.folder)
+        assert fedlens.load(folder / "out").summary["metrics"] == pytest.approx(
+            case.result.summary["metrics"], abs=1e-4
+        )
+    assert (failing.returncode, message.startswith("Error: Site 'site-1'"), "Traceback" in message) == (1, True, False)
+    assert not (folder / "failed").exists()
+    at_server = [path for path in folder.glob("*.run/*") if path.name != "sites"]
+    assert cases.secrets_under(folder / "out", *at_server) == {}
+
+
+def test_the_bare_command_runs_the_demo_and_says_so(tmp_path):
+    (folder := tmp_path / "a földer").mkdir()
+    done = simulator(helpers.ROOT / "jobs" / "fedshap_fcm", folder)
+    assert done.returncode == 0, done.stdout
+    out = folder / "simulator_workspace/server/simulate_job/result"
+    result = fedlens.load(out)
+    assert (result.classes, result.summary["metrics"]["auroc"] > 0.95) == (["benign", "malignant"], True)
+    assert "This is a demo" in done.stdout
+    assert "This is a demo" in (out / "report.html").read_text()
+
+
+def test_stock_filters_aggregator_and_tracking_act(tmp_path):
+    """The sites' filter cuts each step's change to ±0.0001, and the server's then zeroes the smallest 30%."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    write_folder(tmp_path / "job", JobFolder("fedshap_fcm", QUICK).files())
+    percentile = "nvflare.app_common.filters.percentile_privacy.PercentilePrivacy"
+    scope = {"name": "default", "task_result_filters": [{"path": percentile, "args": {"percentile": 0, "gamma": 1e-4}}]}
+    write_folder(
+        tmp_path / "simulator_workspace/local",
+        {"privacy.json": json.dumps({"scopes": [scope], "default_scope": "default"}).encode()},
+    )
+
+    def server(config):
+        config["task_result_filters"] = [
+            {"tasks": ["train"], "filters": [{"path": percentile, "args": {"percentile": 30, "gamma": 1}}]}
+        ]
+        config["components"][0] = {
+            "id": "aggregator",
+            "path": "nvflare.app_common.aggregators.InTimeAccumulateWeightedAggregator",
+        }
+        receiver = {
+            "id": "board",
+            "path": "nvflare.app_opt.tracking.tb.tb_receiver.TBAnalyticsReceiver",
+            "args": {"events": ["analytix_log_stats"]},
+        }
+        config["components"].append(receiver)
+
+    edit(tmp_path / "job/app/config/config_fed_server.json", server)
+    done = simulator("job", tmp_path)
+    assert done.returncode == 0, done.stdout
+    run = tmp_path / "simulator_workspace/server/simulate_job"
+    start, end = (
+        weights_of(build_network(fedlens.load(run / "result").card.architecture)),
+        safetensors.numpy.load_file(run / "result/weights.safetensors"),
+    )
+    change = np.abs(np.concatenate([(end[name] - start[name]).ravel() for name in end]))
+    assert change.max() == pytest.approx(1e-4, rel=0.01)
+    assert np.mean(change == 0) >= 0.29
+    board = EventAccumulator(str(next(run.rglob("events.out.*")))).Reload()
+    assert [event.step for event in board.Scalars("validation_loss")] == [1]
+
+
+def test_a_site_refuses_to_run_without_the_gate(tmp_path):
+    write_folder(tmp_path / "job", JobFolder("fedshap_fcm", QUICK).files())
+    edit(tmp_path / "job/app/config/config_fed_client.json", lambda config: config.update(task_result_filters=[]))
+    done = simulator("job", tmp_path, "-n", "1")
+    assert done.returncode != 0
+    assert "GateFilter must be the last result filter" in done.stdout + done.stderr
+
+
+def test_a_recipe_runs_in_a_simenv_on_the_users_files(prepared, tmp_path):
+    from nvflare.recipe import SimEnv
+
+    from fedlens.flare.recipe import FedlensRecipe
+    from fedlens.methods import METHODS
+
+    case = prepared("fedshap_fcm")
+    recipe = FedlensRecipe(
+        case.job, METHODS[case.job].chosen({}, case.settings), dict(zip(cases.SITES, case.files, strict=True))
+    )
+    workspace = recipe.run(SimEnv(clients=cases.SITES, workspace_root=str(tmp_path))).get_result(clean_up=False)
+    helpers.same_model(helpers.Path(workspace) / "server/simulate_job/result", case.result.folder)
+
+
+def test_a_wheel_runs_the_main_job_outside_the_checkout_with_a_network_of_ones_own(prepared, tmp_path):
+    import os
+
+    from own_network import Small
+
+    pip = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
+    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, helpers.ROOT], check=True)
+    subprocess.run(
+        [*pip, "install", "--no-deps", "--target", tmp_path / "installed", *tmp_path.glob("*.whl")], check=True
+    )
+    package, environment = tmp_path / "installed" / "fedlens", os.environ | {"PYTHONPATH": str(tmp_path / "installed")}
+    assert sorted(path.name for path in (package / "jobs").iterdir()) == sorted(cases.JOBS)
+    assert (package / "templates/site/local/fedlens.json").exists()
+    where = subprocess.run(
+        [sys.executable, "-c", "import fedlens; print(fedlens.__file__)"],
+        env=environment,
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert where.stdout.startswith(str(package))
+    case, code = prepared("fedshap_fcm"), shutil.copy(helpers.ROOT / "tests/own_network.py", tmp_path)
+    own = ["--network", "own_network.Small", "--code", code]
+    done = helpers.command("run", case.job, *case.flags, *case.site_flags()[:4], *own, cwd=tmp_path, env=environment)
+    assert done.returncode == 0, done.stderr
+    assert fedlens.load(tmp_path / "out", Small()).predict(helpers.patients(3)).shape == (3, 2)

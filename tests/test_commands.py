@@ -99,7 +99,7 @@ def test_explanations_pass_identifiers_on_and_stay_text_in_a_spreadsheet(patient
 
 def test_a_write_that_fails_leaves_what_was_there(tmp_path):
     write_folder(tmp_path / "out", {"a": b"old"})
-    with pytest.raises(OSError, match="File exists|Not a directory"):
+    with pytest.raises(OSError, match=r"File exists|Not a directory"):
         write_folder(tmp_path / "out", {"a": b"new", "a/b": b""})
     assert [(path.name, path.read_bytes()) for path in tmp_path.glob("*/*")] == [("a", b"old")]
 

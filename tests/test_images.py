@@ -169,7 +169,7 @@ def test_a_generator_that_memorises_ends_the_job(tmp_path, monkeypatch):
         )
 
     monkeypatch.setattr(gan, "_sample", recite)
-    with pytest.raises(FedlensError, match="from the GAN, .* are near copies"):
+    with pytest.raises(FedlensError, match=r"from the GAN, .* are near copies"):
         helpers.run(tmp_path, sites(tmp_path, (X[:150], Y[:150]), (X[150:300], Y[150:300])), *QUICK, job="fedshap_gan")
     assert not (tmp_path / "out").exists()
     assert not list(tmp_path.glob("out.run/sites/*/results"))

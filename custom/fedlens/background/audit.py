@@ -27,7 +27,7 @@ from fedlens.learning.model import Model, Output, site_model
 from fedlens.learning.networks import Architecture
 
 PROBES = 32
-_EVALUATIONS = 3_000_000  # of the model, over all sites, for each of the two estimates
+_EVALUATIONS = 2_000_000  # of the model, over all sites, for each of the two estimates
 _SAMPLES = 4  # groups of probes, each of which meets its own sample of a large site's rows
 _OF_BACKGROUND = ShapleySettings(exact_up_to=9, evaluations=25_000)
 

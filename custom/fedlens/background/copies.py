@@ -3,10 +3,8 @@
 from collections.abc import Callable
 
 import numpy as np
-import torch
 
 from fedlens.arrays import Array
-from fedlens.data.holdout import count_people
 from fedlens.data.schema import Categorical, Schema
 from fedlens.data.site_rows import Plan, site_part
 from fedlens.errors import FedlensError
@@ -28,9 +26,17 @@ def copy_counts(site: Site, *, plan: Plan, points: Array) -> Sum:
     parts = [site_part(site, plan, number) for number in range(3)]
     copies = np.zeros(len(points))
     for rows in parts:
-        blocks = torch.from_numpy(rows.x).split(8192)
-        near = torch.cat([torch.cdist(block, torch.tensor(points), p=torch.inf) <= NEAR for block in blocks]).numpy()
-        copies += [count_people(rows.persons[matches]) for matches in near.T]
+        # The few inputs that tell rows apart best rule out nearly all of them.
+        variety = [len(np.unique(column)) for column in rows.x[:200].T]
+        first, *others = np.argsort(variety)[::-1]
+        order = np.argsort(rows.x[:, first])
+        ordered = rows.x[order, first]
+        for number, point in enumerate(points):
+            near = order[ordered.searchsorted(point[first] - NEAR) : ordered.searchsorted(point[first] + NEAR, "right")]
+            for column in others:
+                if not len(near := near[np.abs(rows.x[near, column] - point[column]) <= NEAR]):
+                    break
+            copies[number] += len(np.unique(rows.persons[near]))
     return Sum({"copies": copies}, sum(rows.people for rows in parts))
 
 

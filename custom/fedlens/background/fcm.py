@@ -31,24 +31,29 @@ def from_unit_box(schema: Schema, points: Array) -> Array:
     "for each centroid, the sums of this site's memberships and of its rows weighted by them",
     {"mass": "points", "pull": "points", "moment": "points inputs"},
 )
-def membership_sums(site: Site, *, plan: Plan, centroids: Array) -> Sum:
+def membership_sums(site: Site, *, plan: Plan, centroids: Array, stride: int) -> Sum:
+    """Over every `stride`-th row, where that leaves plenty."""
     rows = site_part(site, plan, TRAIN)
+    sample = rows.x[:: max(min(stride, rows.people // (200 * site.policy.min_group)), 1)]
     mass, pull, moment = np.zeros(len(centroids)), np.zeros(len(centroids)), np.zeros_like(centroids)
-    for start in range(0, len(rows), _BLOCK):
-        x = to_unit_box(plan.columns, rows.x[start : start + _BLOCK])
+    for start in range(0, len(sample), _BLOCK):
+        x = to_unit_box(plan.columns, sample[start : start + _BLOCK])
         squared = np.square(x).sum(1)[:, None] - 2 * x @ centroids.T + np.square(centroids).sum(1)
         closeness = np.maximum(squared, 1e-12) ** (-1 / (FUZZIFIER - 1))
         memberships = closeness / closeness.sum(1, keepdims=True)
         powers = memberships**FUZZIFIER
         mass, pull, moment = mass + memberships.sum(0), pull + powers.sum(0), moment + powers.T @ x
-    return Sum({"mass": mass, "pull": pull, "moment": moment}, rows.people)
+    factor = len(rows) / len(sample)
+    return Sum({"mass": factor * mass, "pull": factor * pull, "moment": factor * moment}, rows.people)
 
 
-def federated_fcm(federation: Federation, plan: Plan, start: Array, iterations: int) -> tuple[Array, Array]:
+def federated_fcm(
+    federation: Federation, plan: Plan, start: Array, iterations: int, stride: int = 1
+) -> tuple[Array, Array]:
     """The centroids, in the unit box like `start`, and each one's share of the membership."""
     centroids = start
     for _ in range(iterations):
-        sums = federation.sum(membership_sums(plan=plan, centroids=centroids))
+        sums = federation.sum(membership_sums(plan=plan, centroids=centroids, stride=stride))
         previous, centroids = centroids, sums["moment"] / np.maximum(sums["pull"], 1e-18)[:, None]
         if np.linalg.norm(centroids - previous) < TOLERANCE:
             break

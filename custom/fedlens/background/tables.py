@@ -21,7 +21,7 @@ from fedlens.federation.federation import Federation
 from fedlens.learning.model import Model
 
 _PUBLISHED_ITERATIONS = 100
-_STARTING_ITERATIONS = 8
+_STARTING_ITERATIONS, _STARTING_ROWS = 8, 20_000  # enough for centroids that the sketch then moves
 _PEOPLE_PER_CENTROID = 40  # with fewer, points refined from centroids lean towards the training rows
 
 
@@ -74,7 +74,7 @@ class Builder:
             points = schema.valid(centroids[mass >= min(self._floor, mass.max())])
             return without_copies(self._federation, self._plan, _evenly(points), lambda kept: _evenly(kept.points), rng)
         if method == "refined" and not self._private and self._people >= _PEOPLE_PER_CENTROID * size:
-            centroids, mass = self._centroids(size, _STARTING_ITERATIONS)
+            centroids, mass = self._centroids(size, _STARTING_ITERATIONS, self._people // _STARTING_ROWS)
             # Centroids that have merged would move as one for ever.
             start = Background(centroids + rng.normal(0, 0.05, centroids.shape), mass)
         else:
@@ -93,9 +93,9 @@ class Builder:
         points = np.resize(fitted.points, (count, fitted.points.shape[1]))
         return self._plan.columns.valid(points + self._rng.normal(0, 0.1, points.shape))
 
-    def _centroids(self, size: int, iterations: int) -> tuple[Array, Array]:
+    def _centroids(self, size: int, iterations: int, stride: int = 1) -> tuple[Array, Array]:
         start = self._rng.random((size, self._plan.columns.inputs))
-        centroids, mass = federated_fcm(self._federation, self._plan, start, iterations)
+        centroids, mass = federated_fcm(self._federation, self._plan, start, iterations, stride)
         return from_unit_box(self._plan.columns, centroids), mass
 
     @cached_property

@@ -20,6 +20,14 @@ _FAR = 3.8  # standard deviations of the other values
 _FEWEST = 20  # rows, below which a coincidence is likely
 
 
+def _bin_of(standard: Array) -> Array:
+    """Equally likely bins of a bell curve. A comparison with each edge is several times as fast as a search."""
+    position = np.zeros(len(standard), np.uint8)
+    for edge in _EDGES:
+        position += standard > edge
+    return position
+
+
 def _bins(feature: Numeric | Categorical) -> int:
     return feature.width + 1 if isinstance(feature, Categorical) else len(_EDGES) + 2
 
@@ -34,14 +42,14 @@ def warning_sums(site: Site, *, plan: Plan) -> Sum:
     table, training = site_table(site, plan.source), site_parts(site, plan) == TRAIN
     y = target.numeric.standardise(rows.y) if target.numeric else rows.y.astype(int)
     bins, codes, moments = [], [], []
-    for feature, block in schema.blocks:
+    for feature in schema.features:
         if isinstance(feature, Categorical):
             named = feature.codes(table)[training]
             position = np.where(named > len(feature.categories), feature.width, named)
         else:
-            values, standard = table.numbers(feature.name)[training], rows.x[:, block.start]
-            position = np.where(np.isnan(values), len(_EDGES) + 1, np.searchsorted(_EDGES, standard))
-            present = standard[~np.isnan(values)].astype(np.float64)
+            standard = feature.standardise(values := table.numbers(feature.name)[training])
+            position = np.where(np.isnan(values), len(_EDGES) + 1, _bin_of(standard))
+            present = standard[~np.isnan(values)]
             enough = len(present) >= site.policy.min_group
             codes.append([enough * np.sum(values == code) for code in CODES])
             moments.append(enough * np.array([len(present), present.sum(), present @ present]))

@@ -20,8 +20,8 @@ _SERVER_RATES = {"average": 1.0, "momentum": 2.0, "adam": 0.02, "yogi": 0.02}
 
 
 class TrainingSettings(LocalTraining):
-    rounds: int | None = Field(100, ge=0, description="The most rounds; 0 only explains; null is the paper's number.")
-    patience: int | None = Field(20, ge=1, description="Stop after this many rounds without a better validation loss.")
+    rounds: int | None = Field(150, ge=0, description="The most rounds; 0 only explains; null is the paper's number.")
+    patience: int | None = Field(30, ge=1, description="Stop after this many rounds without a better validation loss.")
     decay: float = Field(1.0, gt=0, le=1, description="Multiplies the learning rate each time validation stalls.")
     server_optimiser: ServerOptimiser = Field("momentum", description="How the server applies the sites' mean change.")
     server_rate: float | None = Field(

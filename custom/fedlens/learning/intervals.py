@@ -25,11 +25,12 @@ def intervals(sums: Arrays, scale: float = 1.0, noise: float = 0.0) -> Intervals
             rng.multivariate_normal(means, covariance, _DRAWS, check_valid="ignore", method="eigh"), scale
         )
     else:
-        # The Bayesian bootstrap, with half a row of prior so that a perfect score still has an interval.
-        confusion = sums["confusion"]
-        drawn = decision_metrics(_redrawn(confusion, 1 / len(confusion), noise, rng))
+        # The Bayesian bootstrap, with a right and a wrong row as its prior, so that a perfect score has an interval.
+        confusion, classes = sums["confusion"], len(sums["confusion"])
+        prior = np.where(np.eye(classes), 1, 1 / (classes - 1)) / classes
+        drawn = decision_metrics(_redrawn(confusion, prior, noise, rng))
         scores = _merged(sums["scores"], 2_000_000 // _DRAWS // len(sums["scores"]) // 8)
-        drawn |= ranking_metrics(_redrawn(scores, 0.5 / scores.shape[-1], noise, rng))
+        drawn |= ranking_metrics(_redrawn(scores, 1 / scores.size, noise, rng))
     finite = {name: values[np.isfinite(values)] for name, values in drawn.items()}
     return {
         name: (float(np.quantile(values, 0.025)), float(np.quantile(values, 0.975)))
@@ -38,7 +39,7 @@ def intervals(sums: Arrays, scale: float = 1.0, noise: float = 0.0) -> Intervals
     }
 
 
-def _redrawn(counts: Array, prior: float, noise: float, rng: np.random.Generator) -> Array:
+def _redrawn(counts: Array, prior: Array | float, noise: float, rng: np.random.Generator) -> Array:
     return rng.gamma(np.maximum(counts + rng.normal(0, noise, (_DRAWS, *counts.shape)), 0) + prior)
 
 

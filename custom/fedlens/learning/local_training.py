@@ -21,7 +21,7 @@ class LocalTraining(Section):
     epochs: int | None = Field(None, ge=1, description="Passes over a site's rows in each round, in place of steps.")
     batch_size: int = Field(128, ge=2, description="Rows in each local step.")
     optimiser: Literal["sgd", "adam"] = Field("sgd", description="The sites' optimiser.")
-    learning_rate: float = Field(0.1, gt=0, description="The sites' learning rate.")
+    learning_rate: float = Field(0.15, gt=0, description="The sites' learning rate.")
     weight_decay: float | None = Field(None, ge=0, description="The L2 penalty; by default it falls as 1 / all rows.")
     proximal: float = Field(0.0, ge=0, description="FedProx's μ: the pull towards the round's global weights.")
 

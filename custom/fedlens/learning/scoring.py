@@ -140,7 +140,7 @@ def described(target: Target, sums: Arrays, least: int = 1, noise: float = 0.0) 
     if not sums or rows_in(sums) < least:
         return {"rows": None, "metrics": {}, "intervals": {}}
     metrics, spans = metrics_from(target, sums), intervals(sums, target.unit, noise)
-    defined = {name: span for name, span in spans.items() if metrics[name] is not None}
+    defined = {name: (min(low, value), max(high, value)) for name, (low, high) in spans.items() if (value := metrics[name]) is not None}
     return {"rows": rows_in(sums), "metrics": metrics, "intervals": defined}
 
 

@@ -9,6 +9,7 @@ from fedlens.arrays import Array
 from fedlens.learning.metrics import RESIDUAL_EDGES, bin_logits
 from fedlens.report.drawing import BLUE, GREY, drawing, short
 from fedlens.report.page import Figure
+from fedlens.report.words import spelled
 
 
 def cuts(counts: Array, least: float) -> Array:
@@ -26,7 +27,7 @@ def cuts(counts: Array, least: float) -> Array:
 def history_plots(history: Sequence[Mapping[str, float]], best: int | None) -> list[Figure]:
     figures = []
     for name in dict.fromkeys(name for entry in history for name in entry if name not in ("round", "sites")):
-        words = name.replace("_", " ")
+        words = spelled(name)
         with drawing(3.9, 2.7) as canvas:
             canvas.axes.plot(
                 *zip(*((entry["round"], entry[name]) for entry in history if name in entry), strict=True),
@@ -37,7 +38,7 @@ def history_plots(history: Sequence[Mapping[str, float]], best: int | None) -> l
             canvas.axes.set(xlabel="round", ylabel=words)
             canvas.axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         figures.append(
-            Figure(canvas.svg, f"{words.capitalize()} by round." + " The dotted line is the round kept." * bool(best))
+            Figure(canvas.svg, f"{words[0].upper()}{words[1:]} by round." + " The dotted line is the round kept." * bool(best))
         )
     return figures
 

@@ -18,6 +18,13 @@ METRICS = {
 }
 
 
+def spelled(name: str) -> str:
+    """A figure's key in words: validation_auprc is validation AUPRC."""
+    stage, _, rest = name.partition("_")
+    known = {**METRICS, "bce": "BCE", "accuracy": "accuracy"}
+    return f"{stage} {known.get(rest, rest.replace('_', ' '))}".strip().replace("frechet", "Fréchet")
+
+
 def shown(cell: object) -> str:
     """A cell in the user's units."""
     if isinstance(cell, float):

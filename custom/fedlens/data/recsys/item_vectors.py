@@ -163,6 +163,7 @@ def _word_blocks(items: pd.DataFrame, pretrained: Path | None) -> dict[str, Arra
     words = pd.Index(sorted({word for rows in tokens.values() for row in rows for word in row}))
     corpus = [" ".join(word for row in rows for word in row) for rows in zip(*tokens.values(), strict=True)]
     vectors = word_vectors(list(words), corpus, pretrained)
+    vectors -= vectors.mean(axis=0)  # from a small corpus they all point nearly the same way
     return {
         name: _unit(
             np.stack([vectors[words.get_indexer(pd.Index(row)), : _WORD_WIDTHS[name]].sum(axis=0) for row in rows]),

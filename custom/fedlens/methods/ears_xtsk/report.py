@@ -42,7 +42,7 @@ def recommender_page(summary: Summary, rules: RuleBase, pairs: Pairs, personas: 
                 {name: values[row] for name, values in pairs.contributions.items()},
                 f"{pairs.model.items.about.titles[pairs.items[row]]}, for the persona {personas[row]}. {sentence}",
             )
-            for row, sentence in list(enumerate(pairs.sentences(rules)))[:: max(len(personas) // 4, 1)][:4]
+            for row, sentence in list(enumerate(pairs.sentences(rules)))[:: max(len(personas) // 3 - 1, 1)][:3]
         ],
     ]
     own = [
@@ -128,7 +128,7 @@ def _rules(rules: RuleBase) -> Chapter:
 
 
 def _contribution_plot(values: Mapping[str, float], caption: str) -> Figure:
-    with drawing(4.6, 0.7 + 0.24 * len(values)) as canvas:
+    with drawing(3.9, 0.7 + 0.24 * len(values)) as canvas:
         sizes = np.array(list(values.values()))
         canvas.axes.barh(range(len(sizes)), sizes, 0.68, color=np.where(sizes > 0, RED, BLUE))
         canvas.axes.axvline(0, color=GREY, linewidth=0.8)

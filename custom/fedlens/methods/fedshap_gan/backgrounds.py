@@ -55,7 +55,7 @@ def choose_background(
         backgrounds[name], own_probes, *early = (some[kept] for some, kept in zip(sets, flags, strict=False))
         probes.append(own_probes[: -(-wanted.probes // len(sources))])
         samples |= {f"GAN, round {number}": some for number, some in zip(rounds, early, strict=True)}
-        samples[f"{name} background"] = backgrounds[name][:_SHOWN]
+        samples[f"from {_IN_WORDS[name]}"] = backgrounds[name][:_SHOWN]
     audit = audit_images(federation, classifier, weights, network, np.concatenate(probes), wanted.audit_samples, rows)
     errors = {name: audit.error(pixels, rng) for name, pixels in backgrounds.items()}
     tried = {

@@ -29,6 +29,8 @@ from fedlens.methods.tables.start import Start
 from fedlens.methods.tables.training import SCORING_SHARE
 from fedlens.report.page import Chapter, Page
 
+_IMPORTANCE_EVALUATIONS = 3_000_000
+
 
 @dataclass(frozen=True)
 class Findings:
@@ -196,7 +198,11 @@ class Evidence:
     def _importance(self, background: Background, examples: Attribution) -> Array:
         if self._start.spending:
             return np.asarray(background.weights @ np.abs(examples.values).mean(axis=2))
-        fraction = self._settings.explain.importance_rows / self._start.agreement.rows["train"]
+        # A row of a wide table takes at least four walks through its features for each background point.
+        affordable = max(_IMPORTANCE_EVALUATIONS // (4 * len(background.points) * len(self.model.schema.features)), 100)
+        fraction = (self._settings.explain.importance_rows or min(affordable, 600)) / self._start.agreement.rows[
+            "train"
+        ]
         call = importance_sums(
             **self._shared, points=background.points, shares=background.weights, output=self._output, fraction=fraction
         )

@@ -98,7 +98,8 @@ class TableReport:
         return Chapter("How good the model is", blocks)
 
     def _sites(self, summary: Summary) -> Chapter:
-        name = "rmse" if self.leading[0] == "r2" else self.leading[0]  # a site's own variance makes R² hard to compare
+        # R² depends on a site's own variance, and accuracy on its mix of classes.
+        name = {"r2": "rmse", "accuracy": "auroc"}.get(self.leading[0], self.leading[0])
         sites = chapters.in_order(summary["sites"])
         pairs = {site: (figures.get(name), figures.get(f"alone_{name}")) for site, figures in sites.items()}
         if not (pairs := {site: pair for site, pair in pairs.items() if None not in pair}):

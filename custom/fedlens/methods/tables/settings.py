@@ -16,7 +16,9 @@ from fedlens.privacy.spending import PrivacySettings
 
 
 class ExplainSettings(ShapleySettings):
-    importance_rows: int = Field(600, ge=1, description="About how many rows, over all sites, give global importance.")
+    importance_rows: int | None = Field(
+        None, ge=1, description="Rows for global importance; by default 600, or down to 100 if wide."
+    )
 
 
 class ReportSettings(Section):

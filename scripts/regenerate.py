@@ -1,19 +1,81 @@
-"""Write the files that follow from the code: the folders under jobs/. A test checks that they are current."""
+"""Write the files that follow from the code: jobs/ and docs/settings.md. A test checks that they are current."""
 
+import json
+from functools import reduce
 from pathlib import Path
+from typing import Any
 
-from fedlens.flare.job import stock_job
+from fedlens.config import leaves
+from fedlens.flare.job import full_settings, stock_job
 from fedlens.methods import METHODS
+from fedlens.privacy.policy import Policy
 
 ROOT = Path(__file__).resolve().parents[1]
+OPENING = """\
+# Settings
+
+Give a setting as `--set KEY=VALUE` to `fedlens run`, `export` or `check`, or edit `app/config/settings.json` in a job
+folder. A list is `a,b,c` or JSON, and `null` unsets. A setting by column takes the column's name last, as in
+`data.missing.chol=0`. A job's defaults come first, then its preset, then your settings.
+
+`scripts/regenerate.py` writes this page from the code.
+"""
+
+
+def shown(value: Any) -> str:
+    return f"`{','.join(map(str, value)) if value and isinstance(value, list) else json.dumps(value).strip(chr(34))}`"
+
+
+def rows_of(job: str) -> dict[str, str]:
+    method, rows = METHODS[job], {}
+    for name, field in leaves(method.settings):
+        default, paper = (
+            reduce(dict.get, name.split("."), full_settings(method, chosen)) for chosen in ({}, {"preset": "paper"})
+        )
+        rows[name] = (
+            f"| `{name}` | {shown(default)} | {shown(paper) * (paper != default and name != 'preset')} | "
+            f"{field.description} |"
+        )
+    return rows
+
+
+def settings_page() -> str:
+    main, parts = rows_of("fedshap_fcm"), [OPENING]
+    for job in METHODS:
+        rows = rows_of(job)
+        own = [row for name, row in rows.items() if job == "fedshap_fcm" or row != main.get(name)]
+        shared = ", ".join(f"`{name}`" for name, row in rows.items() if row == main.get(name))
+        others = (
+            "Every other setting is as in `fedshap_fcm`."
+            if main.keys() <= rows.keys()
+            else f"As in `fedshap_fcm`: {shared}."
+        )
+        parts.append(
+            "\n".join(
+                [
+                    f"## {job}\n",
+                    "| Setting | Default | `--preset paper` | Meaning |",
+                    "| --- | --- | --- | --- |",
+                    *own,
+                    "",
+                ]
+            )
+        )
+        parts += [others + "\n"] * (job != "fedshap_fcm")
+    policy = [f"| `{name}` | {shown(field.default)} | {field.description} |" for name, field in leaves(Policy)]
+    how = "Only a site sets these: `fedlens site --policy KEY=VALUE`. A budget is `budget.epsilon=8`.\n"
+    return "\n".join(
+        [*parts, "## A site's policy\n", how, "| Key | Default | Meaning |", "| --- | --- | --- |", *policy, ""]
+    )
 
 
 def generated() -> dict[Path, bytes]:
-    return {
-        ROOT / "jobs" / name / path: content
-        for name, method in METHODS.items()
+    folders = {
+        ROOT / "jobs" / job / path: content
+        for job, method in METHODS.items()
         for path, content in stock_job(method).files().items()
     }
+    return folders | {ROOT / "docs" / "settings.md": settings_page().encode()}
 
 
 if __name__ == "__main__":

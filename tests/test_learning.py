@@ -151,7 +151,9 @@ def test_the_metrics_are_those_of_the_test_rows_which_choose_no_round(tmp_path, 
     )
     groups = result.summary["subgroups"]
     assert set(groups) == {"north", "south", "east"}
-    assert all(group["rows"] is None or group["rows"] >= 5 for group in groups.values())
+    sizes = [group["rows"] for group in groups.values() if group["rows"]]
+    assert min(sizes) >= 5
+    assert not 0 < len(tested) - sum(sizes) < 5, "the rest must not be a few people either"
 
 
 def test_weights_that_diverge_end_the_job_with_advice(tmp_path, tables):

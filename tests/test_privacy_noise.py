@@ -134,6 +134,17 @@ def test_one_person_with_many_rows_moves_the_sketch_by_no_more_than_its_sensitiv
     assert 1 < math.hypot(*(np.linalg.norm(sums[1][name] - sums[0][name]) for name in sums[0])) <= math.sqrt(33)
 
 
+def test_a_private_step_has_no_draws_that_the_server_could_repeat(tmp_path):
+    rows = helpers.patients(60)
+    plan = helpers.agreed(tmp_path, [rows])[1].plan
+    federation = helpers.federation_of(tmp_path, [rows], Promise(epsilon=1, unit="record"))
+    federation.sum(sketch_sums(plan=plan, slopes=np.ones((4, plan.columns.inputs)), count=16, seed=0), noise=9)
+    agent, (message, _) = federation.transport.agents["site-1"], federation.transport.received[-1]
+    first = agent._site.rng.random()
+    agent.prepare(message)
+    assert agent._site.rng.random() != first
+
+
 def test_a_step_without_a_mechanism_is_refused(tmp_path):
     rows = helpers.patients(60)
     plan = helpers.agreed(tmp_path, [rows])[1].plan

@@ -31,12 +31,14 @@ KEY = "k3y-0f-the-user"
 
 @pytest.fixture(scope="module")
 def shop(tmp_path_factory):
-    """A folder of generated users, over a catalogue whose last 20 items no one has met."""
+    """A folder of generated users, over a catalogue whose last 20 items hardly anyone has met."""
     folder, items = tmp_path_factory.mktemp("shop"), cases.plain_catalogue(220)
     items.to_parquet(folder / "all.parquet")
     items[:200].to_parquet(folder / "met.parquet")
     helpers.cli("generate", folder / "met.parquet", "--out", folder / "data", "--users", 600)
     (folder / "all.parquet").replace(folder / "data" / "items.parquet")
+    with (folder / "data" / "interactions.csv").open("a") as file:
+        file.write("".join(f"synthetic-1,synthetic-{item},1\n" for item in (201, 202, 203)))
     return folder / "data"
 
 
@@ -268,3 +270,9 @@ def test_item_vectors_are_table_1s_from_the_real_models_and_repeat(tmp_path, mon
         embed(catalogue, fasttext=tmp_path / "none.bin")
     monkeypatch.setattr("fedlens.data.recsys.text_models._sentence_model", None)
     assert embed(catalogue).digest == items.digest
+
+
+def test_an_item_that_few_liked_keeps_no_trace_of_them(result, shop):
+    likers = Audience.of(read_records(shop), result.model.items, result.plan.users).liked[0].sum(axis=0)
+    assert ((likers > 0) & (likers < 5)).any()
+    np.testing.assert_array_equal(result.model.towers.echo.detach().any(dim=1), likers >= 5)

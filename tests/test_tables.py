@@ -9,9 +9,10 @@ import pandas as pd
 import pytest
 
 import helpers
+from fedlens.data.agreement import agree
 from fedlens.data.reading import MAX_COLUMNS, read_table
 from fedlens.data.schema import Categorical, Numeric
-from fedlens.data.settings import Reading
+from fedlens.data.settings import DataSettings, Reading
 from fedlens.data.splitting import split_table
 from fedlens.data.table import Table
 from fedlens.data.warnings import find_warnings
@@ -201,3 +202,41 @@ def test_the_heart_datas_cholesterol_is_named(real_data, tmp_path):
             tmp_path, list(hospitals().values()), target="num", positive=">0", names=NAMES, missing=missing
         )
         assert any(words in warning for warning in find_warnings(federation, agreement.plan))
+
+
+@pytest.mark.parametrize(
+    ("text", "names", "expected"),
+    [
+        ("A,1.5,legit\nB,2.5,fraud\nC,3.5,legit\n", "holder,amount,fraud", ["fraud"]),
+        ("A,unknown,flu,yes\nB,31,cold,no\nC,45,gout,yes\nD,52,cold,no\n", "", ["4"]),
+        ("A,tall,flu,yes\nB,31,cold,no\nC,45,gout,yes\nD,52,cold,no\n", "", ["4"]),
+    ],
+)
+def test_a_row_of_data_never_passes_for_the_header(tmp_path, text, names, expected):
+    (tmp_path / "rows.csv").write_text(text)
+    assert len(read_table(tmp_path / "rows.csv", Reading(names=names), expected)) == text.count("\n")
+
+
+@pytest.mark.parametrize(("column", "form"), [("contact", "p{}@example.org"), ("Last Name", "N{}"), ("who", "W{}")])
+def test_people_with_several_rows_are_not_named_as_categories(tmp_path, column, form):
+    rows = (
+        helpers.patients(480)
+        .drop(columns="patient_id")
+        .assign(**{column: [form.format(row // 8) for row in range(480)]})
+    )
+    federation = helpers.federation_of(tmp_path, [rows])
+    try:
+        said = agree(federation, DataSettings(target="outcome"), None, 0).set_aside[column]
+    except FedlensError as error:
+        said = str(error)
+    assert "data.group" in said
+    assert form.format(17).encode() not in federation.transport.raw
+
+
+def test_a_column_that_few_fill_is_set_aside_and_copies_of_a_row_are_one_person(tmp_path):
+    rows = helpers.patients(200).assign(rare=lambda rows: rows["pulse"].where(rows.index < 9))
+    agreement = helpers.agreed(tmp_path, [pd.concat([rows, *[rows[20:21].assign(patient_id="x", ward="annexe")] * 9])])[
+        1
+    ]
+    assert "rare" in agreement.set_aside
+    assert "annexe" not in agreement.plan.model_dump_json()

@@ -41,6 +41,13 @@ def pack(value: Any) -> bytes:
     return bytes(msgpack.packb(plain(value), default=_pack_array))
 
 
+def size_of(value: Any) -> int:
+    """The bytes in the arrays and byte strings of a plain value."""
+    if isinstance(value, dict | list):
+        return sum(map(size_of, value.values() if isinstance(value, dict) else value))
+    return value.nbytes if isinstance(value, np.ndarray) else len(value) if isinstance(value, bytes) else 0
+
+
 def unpack(data: bytes) -> Any:
     return msgpack.unpackb(data, ext_hook=_unpack_array)
 

@@ -26,13 +26,13 @@ from fedlens.background.fcm import from_unit_box, to_unit_box
 from fedlens.explain.game import Background
 from fedlens.report.drawing import drawing
 
-EXPLAINED_ROWS = 30
+EXPLAINED_ROWS, ROUGH = 20, 30_000  # ROUGH evaluations suffice for a tenth of the rows, and for a poor background
 TABLE_3 = {"phoneme": 0.79, "magic": 0.86, "rice": 0.89, "powerplant": 0.91, "concrete": 0.61, "abalone": 0.60}
 
 
 def baselines(run: Experiment, rng: np.random.Generator) -> dict[str, Background]:
     schema = run.result.schema
-    unit = to_unit_box(schema, run.train)
+    unit = to_unit_box(schema, rng.permutation(run.train)[:1000])  # their error is far above that of this sampling
     noised = {f"LDP, ε = {epsilon}": unit + rng.laplace(0, 1 / epsilon, unit.shape) for epsilon in (1, 5, 10)}
     return {
         name: evenly(from_unit_box(schema, rows))
@@ -45,7 +45,12 @@ def pooled_model(run: Experiment, seed: int) -> float:
     target = run.result.schema.target
     y, truth = (target.numeric.standardise(part) if target.numeric else part for part in (run.train_y, run.test_y))
     model = (MLPRegressor if target.numeric else MLPClassifier)(
-        (128, 128), early_stopping=True, n_iter_no_change=15, max_iter=500, learning_rate_init=0.003, random_state=seed
+        hidden_layer_sizes=(128, 128),
+        early_stopping=True,
+        n_iter_no_change=15,
+        max_iter=500,
+        learning_rate_init=0.003,
+        random_state=seed,
     )
     return model.fit(run.train, y).score(run.test, truth)
 
@@ -62,13 +67,11 @@ def measure(name: str, seed: int) -> dict[str, object]:
     with experiment(name, seed) as run:
         rows, default, summary = run.test[:EXPLAINED_ROWS], run.stored_background(), run.result.summary
         # Values are linear in the background, so the sites' own give the centralized ones at no further cost.
-        local = np.array(
-            [run.values(rows, evenly(run.train[run.site_of_train == site]), 100_000) for site in range(10)]
-        )
+        local = np.array([run.values(rows, evenly(run.train[run.site_of_train == site]), ROUGH) for site in range(10)])
         pooled = np.average(local, axis=0, weights=np.bincount(run.site_of_train))
         fcm, fcm_seconds = timed(lambda: run.background(method="fcm"))
         _, default_seconds = timed(run.background)
-        found = {key: run.values(rows, points, 100_000) for key, points in baselines(run, rng).items()}
+        found = {key: run.values(rows, points, ROUGH) for key, points in baselines(run, rng).items()}
         found |= {
             key: run.values(rows, points)
             for key, points in {"FCM": fcm, "sketch": run.background(method="sketch"), "default": default}.items()

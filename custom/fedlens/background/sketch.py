@@ -48,7 +48,9 @@ def _scales(rng: np.random.Generator, low: float, high: float, count: int) -> Ar
 @step("sums of sines and cosines of random projections of the training rows", {"sketch": "2 frequencies", "rows": ""})
 def sketch_sums(site: Site, *, plan: Plan, slopes: Array, count: int, seed: int) -> Sum:
     rows = site_part(site, plan, TRAIN)
-    shares = person_shares(rows.persons) if site.promise else np.ones(len(rows))
+    shares = person_shares(rows.persons)
+    if not site.promise:  # rows count alike, except that no person may weigh as much as a background point
+        shares = np.minimum(shares * max(site.policy.min_group / 2, 1) * len(rows) / rows.people, 1)
     total = sketch_of(rows.x, shares, frequencies(plan.columns, slopes, count, seed))
     # A sine and a cosine have norm 1 together, whatever the row.
     return Sum({"sketch": total, "rows": shares.sum()}, rows.people, sensitivity=np.sqrt(count + 1))

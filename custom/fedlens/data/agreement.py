@@ -25,6 +25,7 @@ from fedlens.federation.steps import step
 from fedlens.privacy.ring import COUNTS
 
 MAX_INPUTS = 5000
+_MANY_LABELS, _FEW_ROWS = 50, 30
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ def agree(
         elif categories := united(named, name):
             features[name] = Categorical(name=name, categories=categories)
         else:
-            set_aside[name] = _too_varied(profiles[name], source)
+            set_aside[name] = _too_varied(profiles[name], bool(source.group))
 
     holdout = holdout_of(list(features.values()), target, source, data, seed)
     combinations = sum(math.log(_values(profiles[name])) for name in [*features, target.name])
@@ -110,7 +111,7 @@ def agree(
     categorical = [name for name in categorical if name in features]
     for name, (common, other, missing) in zip(categorical, counts["labels"], strict=True):
         if common < other and name not in columns.types:
-            set_aside[name] = _too_varied(profiles[name], source)
+            set_aside[name] = _too_varied(profiles[name], bool(source.group))
         enough = {"other": bool(other >= federation.min_group), "missing": bool(missing >= federation.min_group)}
         features[name] = features[name].model_copy(update=enough)
     numeric = [name for name, kind in kinds.items() if kind == "numeric"]
@@ -200,6 +201,8 @@ def _kind(name: str, facts: Profile, grouped: bool) -> str:
         if facts.repeats and not grouped:
             raise repeated_identifier(name)
         return "is an identifier"
+    if not (facts.numeric or grouped) and facts.distinct > max(_MANY_LABELS * facts.sites, facts.present / _FEW_ROWS):
+        return _too_varied(facts, grouped)  # five rows of such a value may well be one person's
     coded = named_as_identifier(name) and facts.distinct <= 30 * facts.sites
     return "numeric" if facts.numeric and not coded else "categorical"
 
@@ -209,11 +212,10 @@ def _values(facts: Profile) -> float:
     return max(facts.distinct / (1 if facts.many_valued else max(facts.sites, 1)), 1)
 
 
-def _too_varied(facts: Profile, source: Source) -> str:
+def _too_varied(facts: Profile, grouped: bool) -> str:
     reason = "is an identifier or free text: most of its values are too rare to name"
-    return reason + (
-        "; some repeat, so if they name people, set data.group to it" * bool(facts.repeats and not source.group)
-    )
+    advice = "; some repeat, so set data.group to it if they name people, or else declare it in data.types"
+    return reason + advice * bool(facts.repeats and not grouped)
 
 
 def _may_be_classes(columns: Columns, facts: Profile, data: DataSettings, task: Task | None) -> bool:

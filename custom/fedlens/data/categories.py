@@ -23,7 +23,9 @@ _POSITIVE = ("1", "true", "yes")
 @step("the categories and classes that at least the smallest group of this site's people share")
 def common_labels(site: Site, *, source: Source, columns: list[str]) -> Labels:
     table, persons = site_table(site, source), site_persons(site, source)
-    counts = {}
+    counts, copies = {}, pd.factorize(table.row_hashes())[0]
+    if not (source.group or site.promise) and copies.max() >= len(table) / 2:
+        persons = copies  # where most rows are distinct, the copies of a row are one person
     for name in columns:
         labels = table.labels(name)
         pairs = pd.DataFrame({"person": persons, "label": labels.codes})[labels.codes >= 0]

@@ -12,7 +12,7 @@ from fedlens.data.categories import class_target, common_labels, positive_last, 
 from fedlens.data.header import Columns, agree_on_columns
 from fedlens.data.holdout import TRAIN, count_people
 from fedlens.data.private_scaling import scale_privately
-from fedlens.data.profile import FEW_VALUES, named_as_identifier, names_person, profile
+from fedlens.data.profile import FEW_VALUES, named_as_identifier, names_contact, names_person, profile
 from fedlens.data.schema import Categorical, Numeric, Target
 from fedlens.data.settings import RULE, DataSettings, Task
 from fedlens.data.site_rows import Plan, Source, person_shares, site_parts, site_persons, site_table
@@ -194,7 +194,9 @@ def _learn_types(
     federation: Federation, columns: Columns, unknown: list[str], known: _Knowledge, spending: Spending
 ) -> None:
     source = columns.source
-    identifiers = [name for name in unknown if named_as_identifier(name) and name != source.target]
+    identifiers = [
+        name for name in unknown if (named_as_identifier(name) or names_contact(name)) and name != source.target
+    ]
     known.kinds |= dict.fromkeys(identifiers, "is an identifier")
     unknown = [name for name in unknown if name not in identifiers]
     watched = [] if source.group else list(filter(names_person, identifiers))

@@ -43,7 +43,7 @@ def scale_privately(
     sensitivity = math.sqrt(len(names))
     for_three = 3 * spending.share_for(people / 60, sensitivity)
     rounds, share = (3, for_three) if for_three <= _MOST / 2 else (1, spending.share_for(people / 25, sensitivity))
-    noise = spending.take("scaling", min(max(share, 0.05), _MOST), rounds)
+    noise = spending.take("scaling", min(max(share, 0.05), _MOST, spending.left - 0.5), rounds)
     edges, scaled = np.tile(_FIRST_EDGES, (len(names), 1)), {}
     for _ in range(rounds):
         counts = federation.sum(noisy_histograms(source=source, names=names, edges=edges), noise=noise)["counts"]

@@ -16,6 +16,12 @@ FEW_VALUES = 10
 _ID_WORDS = {"id", "ids", "identifier", "uuid", "guid", "mrn", "ssn", "iban", "pid", "uid"}
 _PERSONS = "patient|person|subject|participant|customer|client|user|member|account|employee|student|case|record"
 _PERSON_ID = re.compile(rf"({_PERSONS}) ?(id|no|nr|nbr|num|number|key|code|ref|#)|mrn|ssn|iban|pid|uid")
+_CONTACT = re.compile(
+    rf"((first|last|full|given|family|card|holder|{_PERSONS}) ?(name|holder)|surname|(card|cc) ?(id|no|num|number)"
+    r"|(e ?mail|home|street|ip|postal|billing) ?address|address|street|e ?mail|(tele|cell ?|mobile ?)?phone( "
+    r"?(no|number))?)"
+)
+_EMAIL = r"[^@\s]+@[^@\s]+\.\w+"
 
 
 @dataclass(frozen=True)
@@ -45,20 +51,26 @@ def names_person(name: str) -> bool:
     return bool(_PERSON_ID.fullmatch(" ".join(words(name)[-2:])))
 
 
+def names_contact(name: str) -> bool:
+    """Such a column names people if it has many values. With few, as in has_phone, it is a flag."""
+    return bool(_CONTACT.fullmatch(" ".join(words(name)[-2:])) or re.fullmatch(f"name|holder|{_PERSONS}", key(name)))
+
+
 def profile(table: Table, name: str, distinct_rows: Array) -> tuple[Profile, Array]:
     """The column's profile, and which rows have a value. `distinct_rows` marks one copy of each duplicated row."""
     parsed = table.parse(name)
     numeric = np.isfinite(parsed.values).sum() > parsed.text.sum()
     if numeric:
-        present, values, dates = np.isfinite(parsed.values), parsed.values, False
+        present, values, dates, addresses = np.isfinite(parsed.values), parsed.values, False, False
     else:
         labels = table.labels(name)
         present, values = labels.codes >= 0, labels.codes
-        dates = bool(labels.names) and pd.Series(labels.names).str.fullmatch(DATE).mean() > 0.5
+        texts = pd.Series(labels.names, dtype="str")
+        dates, addresses = (bool(texts.str.fullmatch(form).mean() > 0.5) for form in (DATE, _EMAIL))
     seen = values[present & distinct_rows]
     unique = np.unique(seen)
     whole = bool(np.all(unique == np.round(unique)))
-    person = names_person(name) or (re.fullmatch(_PERSONS, key(name)) is not None and len(unique) > FEW_VALUES)
+    person = names_person(name) or addresses or (names_contact(name) and len(unique) > FEW_VALUES)
     # A short list of codes, such as admission_type_id, is a category in spite of its name.
     named = person or (named_as_identifier(name) and len(unique) > min(30, len(seen) / 4))
     identifier = whole and (named or (bool(numeric) and _serial(unique, len(seen))))

@@ -14,9 +14,10 @@ import numpy as np
 import pandas as pd
 
 from fedlens.data import cells, delimited
+from fedlens.data.header_row import header_row
 from fedlens.data.settings import Reading
-from fedlens.data.table import Table, is_unnamed, unnamed
-from fedlens.errors import FedlensError, Refusal, suggestion
+from fedlens.data.table import Table, unnamed
+from fedlens.errors import FedlensError, Refusal
 
 MAX_COLUMNS = 2000
 _FIRST_BYTES = 1 << 23
@@ -65,7 +66,7 @@ def _read(
     if suffix in _WORKBOOKS:
         frame, separator = _sheet(path, expected), ""
         rows = frame.head(delimited.SAMPLE_ROWS).to_numpy().tolist()
-        header = _header_row(rows, reading, expected)
+        header = header_row(rows, reading, expected)
         frame = frame.iloc[0 if header is None else header + 1 :]
     else:
 
@@ -77,7 +78,7 @@ def _read(
         separator, sampled = delimited.sample(text, expected)
         if not (rows := [row for row, _ in sampled]):
             raise FedlensError("it has no rows")
-        header = _header_row(rows, reading, expected)
+        header = header_row(rows, reading, expected)
         start, body = (0, rows) if header is None else (sampled[header][1], rows[header + 1 :])
         if not body:
             raise FedlensError("it has no rows")
@@ -130,37 +131,6 @@ def _sheet(path: Path, expected: Collection[str]) -> pd.DataFrame:
     if len(matching or sheets) != 1:
         raise FedlensError(f"{len(matching or sheets)} of its sheets could be the table. Save that sheet by itself")
     return next(iter((matching or sheets).values()))
-
-
-def _header_row(rows: Sequence[Sequence[str]], reading: Reading, expected: Collection[str]) -> int | None:
-    """Which of the first rows is the header. Column names leave the site, so a row of data must never pass for it."""
-    wanted = {cells.name_key(name) for name in [*expected, *reading.names] if not name.isdigit()}
-    keys = [[cells.name_key(cell) for cell in row] for row in rows]
-    filled = [sum(map(bool, row)) for row in keys]
-    full = [number for number, count in enumerate(filled) if count > 0.5 * np.median(filled)]
-    hits = {number: len(wanted.intersection(keys[number])) for number in full}
-    if hits and max(hits.values()):
-        best = max(hits, key=lambda number: hits[number])
-        position = next(index for index, cell in enumerate(keys[best]) if cell in wanted)
-        # A wanted name that recurs down its column is a label.
-        if sum(row[position : position + 1] == [keys[best][position]] for row in keys) < 3:
-            return best
-    if full and not reading.names and _heads_numbers(rows[full[0]], rows[full[0] + 1 :]):
-        return full[0]
-    if wanted and not reading.names and not all(map(is_unnamed, wanted)):
-        name = next(iter(expected))
-        hint = suggestion(name, rows[full[0]]) if full else ""
-        detail = f"There is no header with '{name}'.{hint} For a file without a header, give the target's position."
-        raise Refusal("no_target", name, detail)
-    return None
-
-
-def _heads_numbers(first: Sequence[str], rest: Sequence[Sequence[str]]) -> bool:
-    """Whether `first` has a word above every column of numbers, of which there is at least one."""
-    frame = pd.DataFrame([first, *rest]).fillna("")
-    parsed = [cells.numbers(frame[column].str.replace(",", "")) for column in frame.columns]
-    numeric = [column for column in parsed if np.isfinite(column.values[1:]).sum() > column.text[1:].sum()]
-    return any(column.text[0] for column in numeric) and not any(np.isfinite(c.values[0]) for c in numeric)
 
 
 def _given_names(frame: pd.DataFrame, reading: Reading, optional: str | None) -> Sequence[str]:

@@ -53,14 +53,15 @@ def _people(columns: list[_Column]) -> Array:
     return np.array([len(column.highest) for column in columns])
 
 
-@step("sums and squares of each numeric column, with the site's extremes pulled in", {"moments": "columns 3"}, MOMENTS)
+@step("sums and squares of each numeric column, with the site's extremes pulled in", {"moments": "columns 4"}, MOMENTS)
 def rough_moments(site: Site, *, plan: Plan, names: list[str]) -> Sum:
     columns = _columns(site, plan, names)
-    moments = np.zeros((len(columns), 3))
+    moments = np.zeros((len(columns), 4))
     for index, column in enumerate(columns):
-        if rank := min(site.policy.min_group, (len(column.highest) + 1) // 2):
+        if (people := len(column.highest)) > 1:
+            rank = min(site.policy.min_group, people // 4 + 1)
             values = np.clip(column.values, column.lowest[rank - 1], column.highest[-rank])
-            moments[index] = len(values), values.sum(), np.square(values).sum()
+            moments[index] = people, len(values), values.sum(), np.square(values).sum()
     return Sum({"moments": moments}, _people(columns))
 
 
@@ -87,7 +88,7 @@ def scale_columns(federation: Federation, plan: Plan, names: list[str], rows: in
     """The numeric columns among `names` that enough of the `rows` training rows fill."""
     if not names:
         return {}
-    count, total, squares = federation.sum(rough_moments(plan=plan, names=names))["moments"].T
+    people, count, total, squares = federation.sum(rough_moments(plan=plan, names=names))["moments"].T
     centre, spread = _mean_and_deviation(count, total, squares)
     spread = np.where(spread > 0, np.maximum(spread, 1e-7 * np.abs(centre)), np.maximum(np.abs(centre), 1))
     ranges = _find_ranges(federation, plan, names, centre, spread)
@@ -104,7 +105,7 @@ def scale_columns(federation: Federation, plan: Plan, names: list[str], rows: in
             missing=rows - count[index] >= federation.min_group,
         )
         for index, (name, (low, high)) in enumerate(zip(names, ranges, strict=True))
-        if count[index] >= federation.min_group
+        if people[index] >= 3 * federation.min_group  # a group beyond each end of the range, and one within
     }
 
 

@@ -1,6 +1,7 @@
 """Sites agree on the size and the classes of their images, and hold some out."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -66,7 +67,7 @@ class ImagePart:
         return int(self.by_class.sum())
 
 
-def image_hashes(pixels: Array) -> Array:
+def image_hashes(pixels: Iterable[Array]) -> Array:
     return np.frombuffer(b"".join(hashlib.blake2b(image.tobytes(), digest_size=8).digest() for image in pixels), "<u8")
 
 
@@ -126,7 +127,8 @@ def image_sizes(site: Site) -> Sum:
 @step("the classes of which this site has at least the smallest group of images")
 def image_classes(site: Site) -> Labels:
     labels = site_images(site).labels
-    counts = np.bincount(labels.codes[labels.codes >= 0], minlength=len(labels.names))
+    codes = labels.codes[np.unique(image_hashes(site_images(site).pixels), return_index=True)[1]]
+    counts = np.bincount(codes[codes >= 0], minlength=len(labels.names))
     return Labels({"class": dict(zip(labels.names, counts.tolist(), strict=True))}, len(labels.codes))
 
 

@@ -78,8 +78,7 @@ def site_persons(site: Site, source: Source) -> Array:
 
 def person_shares(persons: Array) -> Array:
     """Row weights that add up to 1 for each person, so that a bound on one row's effect bounds a person's."""
-    _, person, rows = np.unique(persons, return_inverse=True, return_counts=True)
-    return np.asarray(1 / rows[person])
+    return np.asarray(1 / np.bincount(persons)[persons])
 
 
 def site_parts(site: Site, plan: Plan) -> Array:

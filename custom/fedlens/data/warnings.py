@@ -5,7 +5,7 @@ from statistics import NormalDist
 import numpy as np
 
 from fedlens.arrays import Array
-from fedlens.data.holdout import TRAIN
+from fedlens.data.holdout import TRAIN, count_people
 from fedlens.data.schema import Categorical, Numeric, Schema
 from fedlens.data.site_rows import Plan, site_part, site_parts, site_table
 from fedlens.federation.answers import Sum
@@ -18,6 +18,11 @@ _EDGES = np.array([NormalDist().inv_cdf(number / 24) for number in range(1, 24)]
 _GIVES_AWAY = 0.95  # of the target's variance
 _FAR = 3.8  # standard deviations of the other values
 _FEWEST = 20  # rows, below which a coincidence is likely
+
+
+def _in_range(feature: Numeric, values: Array) -> Array:
+    """Clipped as in the sums that gave the scale, or the difference of the two would be an outlier's excess."""
+    return feature.standardise(np.clip(values, feature.low, feature.high))
 
 
 def _bin_of(standard: Array) -> Array:
@@ -34,30 +39,31 @@ def _bins(feature: Numeric | Categorical) -> int:
 
 @step(
     "the target's sums in coarse bins of each column, and counts of values such as 0, -1 and 999",
-    {"bins": "bins terms", "codes": "columns codes", "moments": "columns 3"},
+    {"bins": "bins terms", "codes": "columns codes 2", "moments": "columns 3"},
 )
 def warning_sums(site: Site, *, plan: Plan) -> Sum:
     """A column's last bin holds its missing cells. The terms are 1, then each class's indicator, or y and y²."""
     schema, rows, target = plan.columns, site_part(site, plan, TRAIN), plan.columns.target
     table, training = site_table(site, plan.source), site_parts(site, plan) == TRAIN
-    y = target.numeric.standardise(rows.y) if target.numeric else rows.y.astype(int)
+    y = _in_range(target.numeric, rows.y) if target.numeric else rows.y.astype(int)
     bins, codes, moments = [], [], []
     for feature in schema.features:
         if isinstance(feature, Categorical):
             named = feature.codes(table)[training]
             position = np.where(named > len(feature.categories), feature.width, named)
         else:
-            standard = feature.standardise(values := table.numbers(feature.name)[training])
+            standard = _in_range(feature, values := table.numbers(feature.name)[training])
             position = np.where(np.isnan(values), len(_EDGES) + 1, _bin_of(standard))
             present = standard[~np.isnan(values)]
             enough = len(present) >= site.policy.min_group
-            codes.append([enough * np.sum(values == code) for code in CODES])
+            coded = (rows.persons[values == code] for code in CODES)
+            codes.append([[enough * len(some), enough * count_people(some)] for some in coded])
             moments.append(enough * np.array([len(present), present.sum(), present @ present]))
         terms = [y, y**2] if target.numeric else [y == number for number in range(len(target.classes))]
         bins.append(np.stack([np.bincount(position, term, _bins(feature)) for term in [None, *terms]], axis=1))
     sums = {
         "bins": np.concatenate(bins),
-        "codes": np.reshape(codes, (-1, len(CODES))),
+        "codes": np.reshape(codes, (-1, len(CODES), 2)),
         "moments": np.reshape(moments, (-1, 3)),
     }
     return Sum(sums, rows.people)
@@ -106,9 +112,9 @@ def _giveaway(schema: Schema, name: str, bins: Array, fewest: int) -> str | None
 
 
 def _code(feature: Numeric, counts: Array, moments: Array, min_group: int) -> str | None:
-    for code, count, at in zip(CODES, counts, feature.standardise(CODES), strict=True):
+    for code, (count, people), at in zip(CODES, counts, _in_range(feature, CODES), strict=True):
         rest, total, squares = moments - count * np.array([1, at, at**2])
-        if count >= min_group and rest >= _FEWEST:
+        if people >= min_group and rest >= _FEWEST:
             deviation = np.sqrt(max(squares / rest - (total / rest) ** 2, 0))
             if (
                 deviation > 1e-3

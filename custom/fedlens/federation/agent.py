@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fedlens import __version__
 from fedlens.arrays import fingerprint, seeded
 from fedlens.errors import Refusal
@@ -55,7 +57,11 @@ class Agent:
             raise Refusal("unknown_step", name)
         if not self._site.run:
             raise Refusal("protocol", "a step before the job was admitted")
-        self._site.rng = seeded(self._seed, self._name, name, message["call"])
+        # Draws that the server could repeat would, under differential privacy, depend visibly on the rows' positions.
+        own_entropy = self._site.promise is not None
+        self._site.rng = (
+            np.random.default_rng() if own_entropy else seeded(self._seed, self._name, name, message["call"])
+        )
         draft = Draft(STEPS[name], STEPS[name].compute(self._site, **message["arguments"]), message["ticket"])
         if self._site.promise is None:
             return draft

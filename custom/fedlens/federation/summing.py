@@ -6,15 +6,23 @@ from functools import reduce
 
 import numpy as np
 
-from fedlens.arrays import Arrays
+from fedlens.arrays import Arrays, size_of
 from fedlens.errors import FedlensError, SiteFailure, SitesLost
 from fedlens.federation.gate import Message
 from fedlens.federation.protocols import Transport
 from fedlens.privacy import ring
 from fedlens.privacy.masks import unmask
 
+MAX_MESSAGE = 1 << 30
+
 
 def ask(transport: Transport, sites: Sequence[str], message: Message) -> dict[str, Message]:
+    # A weight of four bytes comes back as eight, or as sixteen under two weightings.
+    if (size := size_of(message) * (4 if message.get("update") else 1)) > MAX_MESSAGE:
+        raise FedlensError(
+            f"Step '{message['step']}' needs a message of {size / 2**30:.1f} GiB, and the limit is 1 GiB. Use a "
+            "smaller network, background or catalogue."
+        )
     replies = transport.exchange(sites, message)
     for site in sorted(replies):
         if "error" in replies[site]:

@@ -41,7 +41,10 @@ def batches(rows: int, settings: LocalTraining, rng: np.random.Generator) -> lis
 def seeded_torch(rng: np.random.Generator) -> Iterator[None]:
     """torch's own draws, such as dropout's, follow `rng` inside the block."""
     with torch.random.fork_rng(devices=[hardware.device()] if torch.cuda.is_available() else []):
-        torch.manual_seed(int(rng.integers(2**63)))
+        # torch.manual_seed also queues a seed for every kind of device, which takes longer than a small step.
+        torch.default_generator.manual_seed(seed := int(rng.integers(2**63)))
+        if torch.cuda.is_available():
+            torch.cuda.manual_seed(seed)
         yield
 
 

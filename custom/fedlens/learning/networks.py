@@ -2,11 +2,11 @@
 
 import copy
 from collections.abc import Callable
-from typing import Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import numpy as np
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import Field
 from torch import nn
 
 from fedlens import hardware
@@ -23,7 +23,9 @@ N = TypeVar("N", bound=nn.Module)
 
 
 class NetworkSettings(Section):
-    hidden: Several[PositiveInt] = Field((128, 128), description="Widths of the hidden layers; none is a linear model.")
+    hidden: Several[Annotated[int, Field(ge=1, le=8192)]] = Field(
+        (128, 128), max_length=16, description="Widths of the hidden layers; none is a linear model."
+    )
     dropout: float = Field(0.0, ge=0, lt=1, description="The dropout rate after each hidden layer.")
 
 

@@ -135,12 +135,16 @@ def _metrics(model: Model, rows: Part) -> Metrics:
     return with_intervals(target, table_sums(target, model.logits(rows.x), rows.y))
 
 
-def described(target: Target, sums: Arrays, least: int = 1, noise: float = 0.0) -> dict[str, Any]:
-    """The `rows`, `metrics` and `intervals` of a group, which are empty if it has fewer than `least` rows."""
-    if not sums or rows_in(sums) < least:
+def described(target: Target, sums: Arrays, noise: float = 0.0) -> dict[str, Any]:
+    """The `rows`, `metrics` and `intervals` of a group, which are empty if it has no rows."""
+    if not sums or not rows_in(sums):
         return {"rows": None, "metrics": {}, "intervals": {}}
     metrics, spans = metrics_from(target, sums), intervals(sums, target.unit, noise)
-    defined = {name: (min(low, value), max(high, value)) for name, (low, high) in spans.items() if (value := metrics[name]) is not None}
+    defined = {
+        name: (min(low, value), max(high, value))
+        for name, (low, high) in spans.items()
+        if (value := metrics[name]) is not None
+    }
     return {"rows": rows_in(sums), "metrics": metrics, "intervals": defined}
 
 

@@ -44,6 +44,8 @@ def run_method(
         "settings": settings.model_dump(mode="json"),
         "versions": versions(),
     }
+    if federation.lost:  # less the rows that were scored, these would be the lost site's own
+        summary["rows"] = {name: count for name, count in summary["rows"].items() if name not in ("validation", "test")}
     federation.progress.stage("Writing the report, and delivering the result")
     # The report is outside the seal, since each site adds its own figures to its copy.
     files = sealed(summary, outcome.files) | {REPORT: render(outcome.page(summary))}

@@ -70,7 +70,7 @@ class Masker:
         masked = ring.add(encoded, _stream(_derive(self._shared, "self", self._name, ticket), encoded))
         for name, pair in self._pairs.items():
             stream = _stream(_derive(pair, "pair", ticket), encoded)
-            masked = ring.add(masked, stream if self._name < name else ring.negate(stream))
+            masked = (ring.add if self._name < name else ring.subtract)(masked, stream)
         return masked
 
     def open(self, ticket: int, arrived: Iterable[str]) -> list[bytes]:
@@ -82,5 +82,5 @@ class Masker:
 
 def unmask(total: Array, seeds: Iterable[bytes]) -> Array:
     for seed in seeds:
-        total = ring.add(total, ring.negate(_stream(seed, total)))
+        total = ring.subtract(total, _stream(seed, total))
     return total

@@ -28,6 +28,8 @@ class Ring:
     def encode(self, values: Array) -> Array:
         if not np.all(np.abs(values) <= self.limit):
             raise OverflowError("A value is outside the ring's range.")
+        if self.words == 1:  # weights, of which there are many
+            return np.rint(values / self.resolution).astype(np.int64).view(np.uint64)[:, None]
         rest = np.rint(np.abs(values, dtype=np.float64) / self.resolution)
         encoded = np.empty((len(values), self.words), np.uint64)
         for word in reversed(range(self.words)):
@@ -37,6 +39,8 @@ class Ring:
         return np.where((values < 0)[:, None], negate(encoded), encoded)
 
     def decode(self, encoded: Array) -> Array:
+        if self.words == 1:
+            return np.asarray(encoded[:, 0].view(np.int64) * self.resolution)
         negative = encoded[:, -1] >> np.uint64(63) == 1
         size = np.where(negative[:, None], negate(encoded), encoded).astype(np.float64)
         scaled = (size * (self.resolution * 2.0 ** (64 * np.arange(self.words)))).sum(axis=1)
@@ -51,15 +55,18 @@ MOMENTS = Ring(bits=180, words=5)  # squares of unscaled values from 1e-15 to 1e
 
 def add(a: Array, b: Array) -> Array:
     total: Array = a + b
-    carry = total[:, 0] < a[:, 0]
+    carry = None
     for word in range(1, a.shape[1]):
+        carry = total[:, 0] < a[:, 0] if carry is None else carry
         overflowed = total[:, word] < a[:, word]
         total[:, word] += carry
         carry = overflowed | (carry & (total[:, word] == 0))
     return total
 
 
+def subtract(a: Array, b: Array) -> Array:
+    return np.asarray(a - b) if a.shape[1] == 1 else ~add(~a, b)
+
+
 def negate(a: Array) -> Array:
-    one = np.zeros_like(a)
-    one[:, 0] = 1
-    return add(~a, one)
+    return subtract(np.zeros_like(a), a)

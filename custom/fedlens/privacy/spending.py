@@ -20,7 +20,7 @@ class PrivacySettings(Section):
     )
     clip: float = Field(1.0, gt=0, description="The norm to which a row's gradient, or a site's update, is clipped.")
     learning_rate: float | None = Field(None, gt=0, description="Of private training; by default set by the noise.")
-    audit: float = Field(0.0, ge=0, le=0.25, description="The share of the budget for the fidelity audit.")
+    audit: float = Field(0.0, ge=0, le=0.2, description="The share of the budget for the fidelity audit.")
 
     def promise(self, grouped: bool) -> Promise | None:
         if self.epsilon is None:

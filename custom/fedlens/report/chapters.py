@@ -146,9 +146,8 @@ def privacy_chapter(summary: Summary) -> Chapter:
         for release in privacy["released"].values()
     ]
     blocks: list[str | Grid] = [
-        "Each site released the following and nothing else, and keeps its own log of it. No category, plotted "
-        "point or "
-        f"background point stands for fewer than {privacy['min_group']} people.",
+        "Each site released the following and nothing else, and keeps its own log of it. No category or background "
+        f"point stands for fewer than {privacy['min_group']} people, and no plotted point for fewer rows.",
         Grid(["What left each site", "Form", "Times"], rows, numeric_from=2),
     ]
     if privacy.get("budget"):

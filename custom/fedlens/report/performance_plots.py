@@ -38,7 +38,10 @@ def history_plots(history: Sequence[Mapping[str, float]], best: int | None) -> l
             canvas.axes.set(xlabel="round", ylabel=words)
             canvas.axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         figures.append(
-            Figure(canvas.svg, f"{words[0].upper()}{words[1:]} by round." + " The dotted line is the round kept." * bool(best))
+            Figure(
+                canvas.svg,
+                f"{words[0].upper()}{words[1:]} by round." + " The dotted line is the round kept." * bool(best),
+            )
         )
     return figures
 

@@ -68,11 +68,14 @@ def run(federation: Federation, settings: Settings, parts: Parts, inputs: Inputs
     progress.stage("Training")
     towers = plan.build(items, settings.seed)
     start = weights_of(load_weights(towers, given) if given else towers)
+    common = counts["items"] >= federation.min_group
+    if "common" in start:
+        start["common"] = np.maximum(start["common"], common[:, None] * bool(settings.training.rounds))
     training, drift = train_towers(federation, plan, start, settings.training, parts.aggregator)
     shared: dict[str, Any] = {"plan": plan, "weights": training.best}
     progress.stage("Scoring")
     sums = federation.sum(tower_scores(**shared, part=TEST))
-    scores, popularity = ranking_group(sums["ranking"]), counts["items"] * (counts["items"] >= federation.min_group)
+    scores, popularity = ranking_group(sums["ranking"]), counts["items"] * common
     popular = ranking_group(federation.sum(popularity_scores(plan=plan.users, popularity=popularity))["ranking"])
     sites = federation.figures(tower_figures(**shared))
     progress.stage("Explaining")

@@ -51,12 +51,13 @@ class Settings(JobSettings):
 
 DEFAULTS = {
     "training": {
-        "rounds": 40,
-        "patience": 8,
-        "steps": 8,
-        "batch_size": 64,
-        "learning_rate": 0.05,
+        "rounds": 120,
+        "patience": 20,
+        "steps": 10,
+        "batch_size": 32,
+        "learning_rate": 0.06,
         "weight_decay": 1e-4,
+        "decay": 0.6,
     }
 }
 PAPER: dict[str, dict[str, object]] = {
@@ -69,6 +70,7 @@ PAPER: dict[str, dict[str, object]] = {
         "optimiser": "adam",
         "learning_rate": 0.001,
         "weight_decay": 0,
+        "decay": 1,
         "server_optimiser": "average",
     },
     "gan": {

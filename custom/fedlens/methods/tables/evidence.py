@@ -140,19 +140,26 @@ class Evidence:
         elif start.plan.holdout.test:
             by_group = score(self._federation, **self._shared, groups=groups)
 
-        overall = described(target, by_group[0], 1, noise)
-        named = zip(groups.names if groups else (), by_group[1:], strict=False)
+        overall = described(target, by_group[0], noise)
         scored_at_sites = start.plan.holdout.test and not start.spending
         return by_group[0], {
             "metrics": overall["metrics"],
             "intervals": overall["intervals"],
             "noised_metrics": bool(noise),
             "subgroup": groups and groups.column,
-            "subgroups": {name: described(target, sums, self._federation.min_group) for name, sums in named},
+            "subgroups": self._subgroups(groups, by_group) if groups else {},
             "sites": self._federation.figures(site_figures(**self._shared, local=self._local))
             if scored_at_sites
             else {},
         }
+
+    def _subgroups(self, groups: Subgroups, by_group: list[Arrays]) -> dict[str, Any]:
+        """Everyone less the groups shown must not be a few people, so the smallest group may be withheld too."""
+        least, target = self._federation.min_group, self.model.schema.target
+        shown = {name: sums for name, sums in zip(groups.names, by_group[1:], strict=False) if rows_in(sums) >= least}
+        if shown and 0 < rows_in(by_group[0]) - sum(map(rows_in, shown.values())) < least:
+            del shown[min(shown, key=lambda name: rows_in(shown[name]))]
+        return {name: described(target, shown.get(name, {})) for name in groups.names}
 
     def _background(self) -> tuple[Background, Audit | None, dict[str, Any]]:
         """Build it, audit it, and double it for as long as it is too far off and may grow."""

@@ -1,0 +1,140 @@
+"""The project as a whole: generated files, the direction of imports, stored formats, and the docs' commands."""
+
+import ast
+import json
+import re
+import shlex
+import shutil
+
+import numpy as np
+import pytest
+import typer.main
+
+import cases
+import fedlens
+import helpers
+import regenerate
+from fedlens.cli.main import app
+from fedlens.data.recsys.catalogue import generated_catalogue
+from fedlens.federation.site_config import read_site_config
+from fedlens.flare.local_federation import provision
+from fedlens.privacy.ledger import Ledger
+from fedlens.storage.journal import FileJournal
+from stored.probes import answers
+
+LAYERS = [
+    "cli",
+    "flare",
+    "methods",
+    "report",
+    "storage",
+    "background",
+    "learning",
+    "explain",
+    "data",
+    "federation",
+    "privacy",
+]
+STORED = helpers.ROOT / "tests" / "stored" / "format-1"
+PAGES = [helpers.ROOT / "README.md", *sorted((helpers.ROOT / "docs").glob("*.md"))]
+
+
+def test_generated_files_are_current():
+    expected = regenerate.generated()
+    assert {path: path.read_bytes() for path in expected} == expected, "run scripts/regenerate.py"
+    assert {path for path in (helpers.ROOT / "jobs").rglob("*") if path.is_file()} <= expected.keys()
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_run_one_way(layer):
+    for path in (helpers.ROOT / "custom" / "fedlens" / layer).rglob("*.py"):
+        modules = [
+            node.module.split(".") for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)
+        ]
+        assert not {parts[1] for parts in modules if parts[0] == "fedlens" and parts[1:]} & set(
+            LAYERS[: LAYERS.index(layer)]
+        ), path
+        assert layer == "flare" or not any(parts[0] == "nvflare" for parts in modules), path
+
+
+@pytest.mark.parametrize("job", cases.JOBS)
+def test_a_result_of_format_1_gives_the_answers_that_it_gave(job):
+    expected = json.loads((STORED / "answers.json").read_text())[job]
+    for found, stored in zip(answers(fedlens.load(STORED / job)), expected, strict=True):
+        np.testing.assert_allclose(found, stored, atol=2e-4)
+
+
+def test_a_ledger_a_site_config_and_a_checkpoint_of_format_1_open(tmp_path):
+    assert Ledger(STORED / "ledger.jsonl").spent("default", 1e-5) == pytest.approx(2, abs=0.03)
+    config = read_site_config(STORED / "fedlens.json")
+    assert (config.datasets["wards"].group, config.policy.budget.epsilon) == ("patient_id", 8)
+    journal = FileJournal(shutil.copytree(STORED / "journal", tmp_path / "journal"), must_exist=True)
+    journal.open("job")
+    assert journal.read("training")["state"]["weights"]["layers.0.weight"].shape == (2, 30)
+    journal.close()
+
+
+def blocks(page, language):
+    return [
+        re.sub(r"(?m)^" + indent, "", code)
+        for indent, code in re.findall(rf"(?ms)^( *)```{language}\n(.*?)^\1```", page.read_text())
+    ]
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("fedlens ")]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        headings = re.findall(r"(?m)^#+ (.*)", path.read_text()) if anchor else []
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings
+        ]
+
+
+@pytest.fixture(scope="module")
+def desk(tmp_path_factory, prepared):
+    """A folder with every file that the docs name."""
+    folder, rows = tmp_path_factory.mktemp("desk"), helpers.patients(900)
+    for name, part in {
+        "rows": rows,
+        "north": rows[:450],
+        "south": rows[450:],
+        "new": rows[:20],
+        "public": helpers.patients(50, 5),
+    }.items():
+        part.to_csv(folder / f"{name}.csv", index=False)
+    rows.rename(columns={"outcome": "Class"}).assign(Time=range(900)).to_csv(folder / "cards.csv", index=False)
+    generated_catalogue(30).to_parquet(folder / "items.parquet")
+    shutil.copy(helpers.ROOT / "tests/own_network.py", folder)
+    shutil.copytree(prepared("fedshap_gan").files[1], folder / "pictures")
+    shutil.copytree(folder / "pictures/4", folder / "new_pictures")
+    shutil.copytree(prepared("fedshap_fcm").result.folder, folder / "out")
+    kits = provision(helpers.ROOT / "workspace_templates/project.localhost.yml", ["site"], folder / "kits")
+    for name, kit in {"site": "site", "server": "localhost"}.items():
+        shutil.copytree(kits / kit, folder / name)
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if commands(page) or blocks(page, "python")], ids=lambda page: page.name
+)
+def test_the_commands_and_programs_of_a_page_run(page, desk, tmp_path, monkeypatch):
+    """Runs are cut short and kept in process. Tests elsewhere run the scripts and NVFLARE's own commands."""
+    monkeypatch.chdir(shutil.copytree(desk, tmp_path / "desk"))
+    monkeypatch.setattr("fedlens.federation.steps.STEPS", {})
+    for words in commands(page):
+        if "--omdb" in words:  # it would call the real service, so its options are only parsed
+            typer.main.get_command(app).commands[words[0]].make_context(words[0], words[1:])
+        elif words[0] == "run":
+            short = helpers.as_flags(setting for setting in cases.SETTINGS[words[1]] if not setting.startswith("data."))
+            helpers.cli(*words[:2], *short * ("--start" not in words), *words[2:], "--in-process", "--overwrite")
+        else:
+            helpers.cli(*words)
+    exec("\n".join(blocks(page, "python")), {})

@@ -29,7 +29,9 @@ def main(folder, sites):
     call("PATCH", "project", short_name="fedlens", title="fedlens", description="A test", server1=SERVER)
     blobs = {SERVER: "servers/1", ADMIN: "users/1"}
     for site in sites:
-        blobs[site] = f"clients/{call('POST', 'clients', name=site, organization=site).json['client']['id']}"
+        blobs[site] = (
+            f"clients/{call('POST', 'clients', name=site, organization=site.replace('-', '_')).json['client']['id']}"
+        )
         call("PATCH", blobs[site], approval_state=100)
     call("PATCH", "project", frozen=True)
     for name, path in blobs.items():

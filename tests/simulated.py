@@ -1,6 +1,7 @@
 """Running NVFLARE's simulator from tests, and watching a run that is under way."""
 
 import json
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
@@ -57,7 +58,12 @@ class Running:
 @contextmanager
 def running(*arguments, program=(sys.executable, "-u", "-m", "fedlens")):
     process = psutil.Popen(
-        [*program, *map(str, arguments)], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, cwd=helpers.ROOT
+        [*program, *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        cwd=helpers.ROOT,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     run = Running(process)
     try:

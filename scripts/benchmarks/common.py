@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +28,14 @@ from fedlens.explain.shapley import ShapleySettings, shapley_values
 from fedlens.federation.federation import Federation, FederationSettings
 from fedlens.federation.in_process import InProcess
 from fedlens.federation.protocols import NoJournal
+from fedlens.federation.steps import step
 from fedlens.methods import method_named
 from fedlens.methods.base import Cut, Inputs
 from fedlens.methods.tables.result import TableResult
 from fedlens.privacy.policy import Promise
 from fedlens.privacy.spending import Spending
 from fedlens.progress import Progress
+from fedlens.report.page import Page
 
 TARGETS = {
     "phoneme": "class",
@@ -112,9 +114,14 @@ def relative_error(values: Array, pooled: Array) -> float:
 @contextmanager
 def experiment(name: str, seed: int, sites: int = 10, settings: Sequence[str] = ()) -> Iterator[Experiment]:
     """Run the main job in process on `sites` skewed sites."""
-    path, settings = table_path(name), [f"seed={seed}", f"data.target={TARGETS[name]}", *settings]
+    path, settings = (
+        table_path(name),
+        [f"seed={seed}", f"data.target={TARGETS[name]}", "explain.importance_rows=1", *settings],
+    )
     with scratch() as folder:
-        result = run_job("fedshap_fcm", folder / "out", SiteOptions(path, sites, "skewed"), *settings)
+        result = run_job(
+            "fedshap_fcm", folder / "out", SiteOptions(path, sites, "skewed", policy=["site_figures=false"]), *settings
+        )
         federation, files = reopened("fedshap_fcm", path, sites, "skewed", settings, folder)
         plan = result.card.plan
         tables = [read_table(file, plan.source.reading) for file in files]
@@ -126,9 +133,16 @@ def experiment(name: str, seed: int, sites: int = 10, settings: Sequence[str] = 
         yield Experiment(result, federation, x[train], x[test], x[~train], site_of[train], y[train], y[test])
 
 
+@step("nothing")
+def keep_nothing(site) -> None:
+    pass
+
+
 def run_job(job: str, out: Path, sites: SiteOptions, *settings: str, nvflare: bool = False, **inputs: Path) -> Any:
-    """The loaded result. Masks change no result, so runs in process spare their time."""
-    method = method_named(job)
+    """The loaded result. A run in process spares what changes no result: masks, the report and the sites' copies."""
+    whole = method_named(job)
+    bare = {"page": lambda _summary: Page("", "", [], []), "delivery": lambda _files: keep_nothing()}
+    method = whole if nvflare else replace(whole, run=lambda *given: replace(whole.run(*given), **bare))
     chosen = method.chosen({"federation": {"secure": nvflare}}, settings)
     simulate(Simulation(method, chosen, sites, Inputs(**inputs)), out, in_process=not nvflare, overwrite=True)
     return fedlens.load(out)

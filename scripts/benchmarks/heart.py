@@ -18,7 +18,9 @@ if __name__ == "__main__":
     sites = SiteOptions(named=[f"{name}={path}" for name, path in hospitals().items()])
     with scratch() as folder:
         runs = [
-            run_job("fedshap_fcm", folder / "out", sites, f"seed={seed}", *SETTINGS).summary["metrics"]
+            run_job("fedshap_fcm", folder / "out", sites, f"seed={seed}", *SETTINGS, "background.audit=false").summary[
+                "metrics"
+            ]
             for seed in range(10)
         ]
     publish("heart", [{name: interval([run[name] for run in runs]) for name in ("accuracy", "auroc")}])

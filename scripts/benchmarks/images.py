@@ -22,7 +22,7 @@ from fedlens.report.drawing import drawing
 from fedlens.report.image_plots import heat_map
 
 IMAGES, SAMPLES, BACKGROUND = 20, 2000, 2000
-VARIANT_ROUNDS = 15  # of the default's 40
+VARIANT_ROUNDS = 12  # of the default's 40
 CIFAR_BUDGET = ["training.rounds=40", "gan.rounds=8", "background.audit_samples=300", "background.probes=4"]
 NEWCOMERS = {"A": range(10), "B": (0, 1, 2, 3), "C": (1, 4, 7, 9)}  # the classes that each has
 
@@ -39,8 +39,7 @@ def values(result, images, background, seed, samples=SAMPLES):
 def train() -> None:
     """Keeps its result for the other parts."""
     where = SiteOptions(mnist("train"), 10, "skewed")
-    result, seconds = timed(lambda: run_job("fedshap_gan", RESULTS / "mnist", where, nvflare=True, test=mnist("t10k")))
-    summary = result.summary
+    summary = run_job("fedshap_gan", RESULTS / "mnist", where, nvflare=True, test=mnist("t10k")).summary
     audited = {f"audit, {name}": tried["relative_error"] for name, tried in summary["fidelity"]["tried"].items()}
     publish(
         "mnist_run",
@@ -48,7 +47,6 @@ def train() -> None:
             {
                 "accuracy": summary["metrics"]["accuracy"],
                 "rounds": len(summary["history"]),
-                "minutes": seconds / 60,
                 "kept": summary["fidelity"]["method"],
                 **audited,
             }

@@ -96,7 +96,7 @@ def tables(seeds: range) -> None:
         rows.append(summarised(name, [federated(seed, settings, how)[0] for seed in seeds]))
     defaults = [federated(seed, []) for seed in seeds]
     curves: dict[str, list[list[float]]] = {"record": [], "site": []}
-    for unit, settings in (("record", LEAN), ("site", ["preset=paper", *LEAN])):
+    for unit, settings in (("record", LEAN), ("site", ["preset=paper", "training.steps=20", *LEAN])):
         for epsilon in EPSILONS:
             runs = (
                 defaults
@@ -131,7 +131,7 @@ def private_sketch(seeds: range) -> None:
         errors = []
         for seed in seeds:
             with experiment(name, seed, settings=LEAN) as run:
-                explained = run.test[:40]
+                explained = run.test[:20]
                 truth = run.values(explained, evenly(run.train))
                 backgrounds = run.background(method="fcm"), run.private_background(epsilon=1)
                 errors.append([relative_error(run.values(explained, points), truth) for points in backgrounds])

@@ -137,10 +137,9 @@ class LocalFederation:
         """The job's final status, such as FINISHED:COMPLETED."""
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
-            time.sleep(1)
-            if not (self.kits / SERVER / job_id).exists() and (
-                match := re.search(r"FINISHED:\w+", self.console(f"list_jobs {job_id}"))
-            ):
+            time.sleep(2)
+            # The console is costly, so it is not asked while the job shows progress.
+            if not self.events(job_id) and (match := re.search(r"FINISHED:\w+", self.console(f"list_jobs {job_id}"))):
                 return match[0]
         raise FedlensError(f"Job {job_id} did not end within {seconds:g} s.")
 

@@ -207,7 +207,7 @@ def test_a_stacks_meta_learner_and_its_members_share_no_row_and_sites_weigh_by_r
 
     federation, agreement = helpers.agreed(tmp_path, [pd.concat([cards, cards[:900]])], target="Class")
     architecture = Architecture(hidden=(4,), kind="stacked", inputs=7, outputs=1)
-    recipe = training.Recipe(ratio=1, resampling=ResamplingSettings(), seed=0)
+    recipe = training.Recipe(ratio=1, resampling=ResamplingSettings(), focus=True, seed=0)
     given = {"architecture": architecture, "weights": weights_of(build_network(architecture)), "local": LocalTraining()}
     assert (
         federation.sum(training.resampled_update(plan=agreement.plan, recipe=recipe, **given))["rows/meta.bias"]

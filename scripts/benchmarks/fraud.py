@@ -14,7 +14,7 @@ from fedlens.learning.neighbours import kept_by_vote
 from fedlens.learning.resampling import KMeansSMOTEENN
 
 TABLE_II = {"autoencoder": 0.8119, "cnn": 0.8289, "dnn": 0.8420, "fnn": 0.8117, "lstm": 0.8058, "stacked": 0.8383}
-PAPER_ROUNDS = 10  # of the preset's 50
+PAPER_ROUNDS = 5  # of the preset's 50
 # Where only the model is scored, the evidence that each run also gathers is cut to the least.
 LEAN = [
     "background.size=2",

@@ -21,9 +21,9 @@ from fedlens.learning.networks import weights_of
 from fedlens.report.drawing import drawing
 from fedlens.report.image_plots import heat_map
 
-IMAGES, SAMPLES, BACKGROUND = 20, 2000, 2000
-VARIANT_ROUNDS = 12  # of the default's 40
-CIFAR_BUDGET = ["training.rounds=40", "gan.rounds=8", "background.audit_samples=300", "background.probes=4"]
+IMAGES, SAMPLES, BACKGROUND = 12, 2000, 2000
+VARIANT_ROUNDS = 8  # of the default's 40
+CIFAR_BUDGET = ["training.rounds=30", "gan.rounds=3", "background.audit_samples=300", "background.probes=4"]
 NEWCOMERS = {"A": range(10), "B": (0, 1, 2, 3), "C": (1, 4, 7, 9)}  # the classes that each has
 
 

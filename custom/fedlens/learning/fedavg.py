@@ -23,6 +23,7 @@ class TrainingSettings(LocalTraining):
     rounds: int | None = Field(150, ge=0, description="The most rounds; 0 only explains; null is the paper's number.")
     patience: int | None = Field(30, ge=1, description="Stop after this many rounds without a better validation loss.")
     decay: float = Field(1.0, gt=0, le=1, description="Multiplies the learning rate each time validation stalls.")
+    anneal: bool = Field(False, description="Lower the learning rate towards zero over the second half of the rounds.")
     server_optimiser: ServerOptimiser = Field("momentum", description="How the server applies the sites' mean change.")
     server_rate: float | None = Field(
         None, gt=0, description="Its rate: by default 1, 2 for momentum, 0.02 for adam and yogi."
@@ -87,6 +88,8 @@ def fedavg(
         if settings.patience and number - state.best_round > settings.patience:
             break
         federation.progress.current_round = number
+        if settings.anneal and number > rounds / 2 + 1:
+            state.pace *= (rounds - number + 1) / (rounds - number + 2)
         change = aggregator.change(train(state), number)
         state.weights = {
             key: np.asarray(value + _step(key, settings, change, state), value.dtype)

@@ -24,6 +24,7 @@ class ResamplingSettings(Section):
 
 class FraudSettings(Section):
     networks: Several[Network] = Field(("dnn",), min_length=1, description="Those to train; the best is kept.")
+    focus: bool = Field(True, description="Draw frauds, and the rows that the model gets wrong, more often.")
     rate: float | None = Field(None, gt=0, lt=1, description="The true fraud rate, if the files are downsampled.")
 
 
@@ -47,12 +48,13 @@ class Settings(TableSettings):
 DEFAULTS = {
     "network": {"hidden": [128, 64, 32], "dropout": 0.3},
     "training": {
-        "rounds": 30,
-        "patience": 10,
-        "steps": 30,
-        "batch_size": 512,
+        "rounds": 40,
+        "patience": None,
+        "anneal": True,
+        "steps": 40,
+        "batch_size": 256,
         "optimiser": "adam",
-        "learning_rate": 0.002,
+        "learning_rate": 0.004,
         "server_optimiser": "average",
     },
     "background": {"max_size": 50},
@@ -60,13 +62,13 @@ DEFAULTS = {
 PAPER = {
     "training": {
         "rounds": 50,
-        "patience": None,
+        "anneal": False,
         "epochs": 1,
-        "batch_size": 256,
         "learning_rate": 0.001,
         "weight_decay": 0,
     },
     "resampling": {"ratios": [1], "correct": False},
+    "fraud": {"focus": False},
     "lime": {"quartiles": True},
 }
 TABLE_I: dict[Network, tuple[float, float]] = {"dnn": (1, 0.3), "cnn": (0.1, 0.2), "lstm": (1, 0.2)}

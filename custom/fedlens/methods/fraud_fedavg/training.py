@@ -41,6 +41,7 @@ _META_SHARE = 0.2
 class Recipe(Section):
     ratio: float
     resampling: ResamplingSettings
+    focus: bool
     seed: int
 
 
@@ -93,12 +94,29 @@ def _rows(site: Site, plan: Plan, recipe: Recipe, stacked: bool) -> _Rows:
     return _Rows(tensors[0], tensors[1], offset * recipe.resampling.correct, (tensors[2], tensors[3]))
 
 
-def _loss(network: nn.Module, x: Tensor, y: Tensor, offset: float) -> Tensor:
+def _losses(network: nn.Module, x: Tensor, y: Tensor, offset: float) -> Tensor:
+    """Of each row."""
     if isinstance(network, Autoencoder):
         logits, error = network.scored(x)
-        return cross_entropy(logits[:, 0] + offset, y) + 0.1 * (error.log1p() * (1 - y)).mean()
+        return cross_entropy(logits[:, 0] + offset, y, reduction="none") + 0.1 * error.log1p() * (1 - y)
     logits = network.votes(x) if isinstance(network, Stacked) else network(x)
-    return cross_entropy(logits + offset, y[:, None].expand_as(logits))
+    return cross_entropy(logits + offset, y[:, None].expand_as(logits), reduction="none").mean(1)
+
+
+def _hard_rows(network: nn.Module, rows: _Rows, count: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
+    """Rows for one round and their weights, which undo half of the preference for frauds and for rows in error.
+
+    Precision is decided by a few legitimate rows that look like fraud, which even batches would hardly ever meet.
+    """
+    with torch.inference_mode():
+        logits = torch.cat([network(block)[:, 0] for block in rows.x.split(8192)])
+        y, errors = (
+            part.double().cpu().numpy() for part in (rows.y, ((logits + rows.offset).sigmoid() - rows.y).abs().sqrt())
+        )
+    chances = 0.4 / len(y) + 0.4 * errors / (errors.sum() + 1e-30) + 0.2 * y / max(y.sum(), 50)
+    drawn = rng.choice(len(y), count, p=np.nan_to_num(chances, nan=1) / np.nan_to_num(chances, nan=1).sum())
+    weights = chances[drawn] ** -0.5
+    return torch.from_numpy(drawn).to(rows.x.device), torch.tensor(weights / weights.mean()).float().to(rows.x.device)
 
 
 @step("the change of the weights after training on resampled rows, times the number of real rows", ring=WEIGHTS)
@@ -109,9 +127,16 @@ def resampled_update(
     stacked = isinstance(network, Stacked)
     rows = site.cached("resampled", (plan, recipe, stacked), lambda: _rows(site, plan, recipe, stacked))
     trained = network.members if isinstance(network, Stacked) else network
-    steps = train_locally(
-        trained, lambda batch: _loss(network, rows.x[batch], rows.y[batch], rows.offset), len(rows.y), local, site.rng
-    )
+    if recipe.focus:
+        count = len(rows.y) if local.epochs else local.steps * local.batch_size
+        used, shares = _hard_rows(network, rows, count, site.rng)
+    else:
+        used, shares = torch.arange(len(rows.y), device=rows.y.device), torch.ones_like(rows.y)
+
+    def loss(batch: Tensor) -> Tensor:
+        return (_losses(network, rows.x[used[batch]], rows.y[used[batch]], rows.offset) * shares[batch]).mean()
+
+    steps = train_locally(trained, loss, len(used), local, site.rng)
     if isinstance(network, Stacked) and len(rows.meta[1]):
         with torch.no_grad():
             votes, truth = network.votes(rows.meta[0]), rows.meta[1]
@@ -163,7 +188,7 @@ def _train(
     if settings.preset and network in TABLE_I:
         factor, decay = TABLE_I[network]
         training = training.model_copy(update={"learning_rate": factor * training.learning_rate, "decay": decay})
-    recipe = Recipe(ratio=ratio, resampling=settings.resampling, seed=settings.seed)
+    recipe = Recipe(ratio=ratio, resampling=settings.resampling, focus=settings.fraud.focus, seed=settings.seed)
 
     def train(state: Training) -> Means:
         local = local_training(training, plan, start.agreement.rows["train"], state.pace)
@@ -177,9 +202,9 @@ def _train(
         area = float(ranking_metrics(scores[None])["auprc"])
         return {"validation_loss": log_loss(scores) / scores.sum(), "validation_auprc": area}
 
-    found = fedavg(
-        federation, weights, train, validate, training, parts.aggregator, f"{name}-{ratio}", "-validation_auprc"
-    )
+    # With few validation frauds the best-looking round is often a lucky one, so an annealed run keeps its last.
+    measure = "" if training.anneal else "-validation_auprc"
+    found = fedavg(federation, weights, train, validate, training, parts.aggregator, f"{name}-{ratio}", measure)
     return Candidate(name, ratio, architecture, found, validation_scores(federation, plan, architecture, found.best))
 
 

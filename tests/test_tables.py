@@ -68,6 +68,7 @@ def test_a_table_reads_back_the_same_in_any_form(tmp_path, seed):
         ("a,outcome\n", "no rows"),
         ("a;outcome\n1,234;x\n2,500;y\n", "data.decimal"),
         ("a,b,outcome\n1,2,x\n3,4,y\n5,y\n6,7,x\n", "line 4 has 2 cells"),
+        ("a,b,outcome\np,2,x\nq,4,y\nTotal,6,\n", "last row is marked 'Total'"),
         ("a,A,outcome\n1,2,x\n3,4,y\n", "Two columns"),
         ("a,b,outcom\nx,u,p\ny,v,q\n", "Did you mean 'outcom'"),
         ("\0\1\2" * 50, "not text"),
@@ -76,7 +77,7 @@ def test_a_table_reads_back_the_same_in_any_form(tmp_path, seed):
             "the limit is 2,000",
         ),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_file_that_cannot_be_read_names_the_cause(tmp_path, text, cause):
     (tmp_path / "rows.csv").write_text(text)

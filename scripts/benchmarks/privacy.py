@@ -35,7 +35,13 @@ POOLED = {
     "pooled MLP": lambda seed: MLPClassifier((128, 64, 32), max_iter=500, random_state=seed),
 }
 # Only the model is scored here, so the evidence that each run also gathers is cut to the least.
-LEAN = ["background.size=5", "background.audit=false", "explain.evaluations=100", "explain.importance_rows=1"]
+LEAN = [
+    "background.size=2",
+    "background.frequencies=16",
+    "background.audit=false",
+    "explain.evaluations=100",
+    "explain.importance_rows=1",
+]
 
 
 def split(seed: int) -> list[pd.DataFrame]:

@@ -1,5 +1,6 @@
 """The commands and their options. Each imports its work when it runs, so that --help answers at once."""
 
+import io
 import signal
 import sys
 from enum import StrEnum
@@ -256,6 +257,8 @@ def demo_federation(
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a terminal that cannot show ε must not end a run
     try:
         app()
     except FedlensError as error:

@@ -74,7 +74,7 @@ def _parsed(cells: pd.Series) -> Array:
 
 def _dressed(cells: pd.Series) -> Array:
     """Numbers as spreadsheets show them: $12, 12 €, 12%, −12 and (12)."""
-    bare = cells.str.replace("[$€£¥%]", "", regex=True).str.replace("−", "-").str.strip()
+    bare = cells.str.normalize("NFKC").str.replace("[$€£¥%]", "", regex=True).str.replace("−", "-").str.strip()
     bare = bare.str.replace(r"^\(([0-9.]+)\)$", r"-\1", regex=True)
     return np.asarray(_parsed(bare) / np.where(cells.str.endswith("%"), 100, 1))
 

@@ -22,6 +22,7 @@ from fedlens.errors import FedlensError, Refusal
 MAX_COLUMNS = 2000
 _FIRST_BYTES = 1 << 23
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt):?", re.IGNORECASE)
 _WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods"}
 
 
@@ -44,6 +45,9 @@ def read_table(
         frame = (frame[~blank] if blank.any() else frame).reset_index(drop=True)
         if frame.empty:
             raise FedlensError("it has no rows")
+        for _, column in frame.items():
+            if _TOTAL.fullmatch(last := str(column.iloc[-1])) and len(frame) > 1 and column.eq(last).sum() == 1:
+                raise FedlensError(f"its last row is marked '{last}', and would count as data. Remove it")
         if separator:
             frame = delimited.with_plain_numbers(frame, reading.decimal, separator)
         return Table(frame, reading.missing)

@@ -17,9 +17,9 @@ from fedlens.learning.fedavg import BY_ROWS
 from fedlens.learning.model import Model
 
 BY_IMPORTANCE = "importance"
-EXPLAINED_ROWS = 50
+EXPLAINED_ROWS = 24
 _ROUGH = ShapleySettings(exact_up_to=5, evaluations=100)  # the fewest coalitions: two orders for each point
-_POINTS = 10
+_POINTS = 6
 
 
 def site_importance(model: Model, rows: Array, reference: Array, rng: np.random.Generator) -> Array:

@@ -83,13 +83,16 @@ def test_a_run_ends_with_its_figures_and_overwrites_nothing_unasked(table, tmp_p
 
 def test_explanations_pass_identifiers_on_and_stay_text_in_a_spreadsheet(patients, tmp_path):
     result, rows = patients
-    rows[:2].assign(patient_id=["007", "=HYPERLINK(1)"], **{"@note": "-2+3"}).to_csv(tmp_path / "new.csv", index=False)
+    rows[:2].assign(patient_id=["007", "=HYPERLINK(1)"], case="12,345", **{"@note": "-2+3"}).to_csv(
+        tmp_path / "new.csv", index=False
+    )
     helpers.cli("explain", result.folder, tmp_path / "new.csv", "--out", tmp_path / "why.csv")
     answer = pd.read_csv(tmp_path / "why.csv", dtype={"patient_id": str})
     assert (answer["patient_id"].tolist(), answer["'@note"][0]) == (["007", "'=HYPERLINK(1)"], "'-2+3")
     assert (answer.filter(like="shap:").sum(axis=1) + answer["base_value"]).tolist() == pytest.approx(
         answer["probability:ill"].tolist(), abs=1e-5
     )
+    assert answer["case"][0] == "12,345"
     assert f"age is {rows['age'].iloc[0]}, which" in " ".join(answer.filter(like="reason").iloc[0])
     with pytest.raises(FedlensError, match="part of the input"):
         helpers.cli("explain", result.folder, tmp_path / "new.csv", "--out", tmp_path / "new.csv")
@@ -153,3 +156,18 @@ def test_site_prepares_kits_and_keeps_what_they_have(tmp_path, table, project):
     (server,) = (path.parents[1] for path in kits.glob("*/startup/fed_server.json"))
     helpers.cli("site", server)
     assert "/tmp/nvflare" not in (server / "local/resources.json").read_text()
+
+
+def test_explain_takes_settings_for_how_its_file_is_read(patients, tmp_path):
+    patients[1][:2].assign(dose="tbd").to_csv(tmp_path / "new.csv", index=False)
+    words = ["explain", patients[0].folder, tmp_path / "new.csv", "--out", tmp_path / "why.csv"]
+    with pytest.raises(FedlensError, match=r"data\.missing\.dose=tbd"):
+        helpers.cli(*words)
+    assert "Explained 2 rows" in helpers.cli(*words, "--set", "data.missing.dose=tbd")
+
+
+def test_a_second_run_to_the_same_folder_is_refused(table, tmp_path):
+    from fedlens.cli.run import _held
+
+    with _held(tmp_path / "out.run"), pytest.raises(FedlensError, match="Another run"):
+        helpers.cli("run", "fedshap_fcm", "--data", table, "--target", "outcome", "--out", tmp_path / "out")

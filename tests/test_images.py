@@ -90,6 +90,10 @@ def test_npz_idx_and_folders_read_alike(tmp_path):
     (tmp_path / "pictures/4/torn.jpg").write_bytes(b"\xff\xd8\xff")
     with pytest.raises(FedlensError, match=r"4/torn\.jpg is unreadable"):
         read_images(tmp_path / "pictures")
+    (tmp_path / "sets").mkdir()
+    (tmp_path / "pictures").rename(tmp_path / "sets" / "train")
+    with pytest.raises(FedlensError, match="train is no class"):
+        read_images(tmp_path / "sets")
     with pytest.raises(FedlensError, match="must be uint8"):
         read_images(*sites(tmp_path, (x / 255, y)))
     (tmp_path / "huge.idx").write_bytes(bytes([0, 0, 8, 3]) + np.array([10**6, 999, 999], ">u4").tobytes())

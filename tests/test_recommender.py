@@ -276,3 +276,9 @@ def test_an_item_that_few_liked_keeps_no_trace_of_them(result, shop):
     likers = Audience.of(read_records(shop), result.model.items, result.plan.users).liked[0].sum(axis=0)
     assert ((likers > 0) & (likers < 5)).any()
     np.testing.assert_array_equal(result.model.towers.echo.detach().any(dim=1), likers >= 5)
+
+
+def test_sites_with_catalogues_of_their_own_share_one(shop, tmp_path):
+    from fedlens.methods.ears_xtsk.files import united_catalogue
+
+    pd.testing.assert_frame_equal(read_catalogue(united_catalogue([shop, shop], tmp_path)), read_catalogue(shop))

@@ -69,6 +69,8 @@ def test_a_table_reads_back_the_same_in_any_form(tmp_path, seed):
         ("a;outcome\n1,234;x\n2,500;y\n", "data.decimal"),
         ("a,b,outcome\n1,2,x\n3,4,y\n5,y\n6,7,x\n", "line 4 has 2 cells"),
         ("a,b,outcome\np,2,x\nq,4,y\nTotal,6,\n", "last row is marked 'Total'"),
+        ('outcome\ta\tb\nx\t1\tp\ny\t2\tp\nx\t2\t"see chart\nx\t3\tp\ny\t4\tp\n', "lone quotation mark in row 3"),
+        ("a,outcome\n" + "1.250,x\n" * 30 + '"1,5",y\n', "reads two ways"),
         ("a,A,outcome\n1,2,x\n3,4,y\n", "Two columns"),
         ("a,b,outcom\nx,u,p\ny,v,q\n", "Did you mean 'outcom'"),
         ("\0\1\2" * 50, "not text"),
@@ -77,7 +79,7 @@ def test_a_table_reads_back_the_same_in_any_form(tmp_path, seed):
             "the limit is 2,000",
         ),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_file_that_cannot_be_read_names_the_cause(tmp_path, text, cause):
     (tmp_path / "rows.csv").write_text(text)
@@ -241,3 +243,42 @@ def test_a_column_that_few_fill_is_set_aside_and_copies_of_a_row_are_one_person(
     ]
     assert "rare" in agreement.set_aside
     assert "annexe" not in agreement.plan.model_dump_json()
+
+
+def test_a_file_far_past_the_limit_is_refused_within_a_cap_on_memory_and_time(tmp_path):
+    import resource
+
+    def cap():
+        resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
+        resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
+
+    header = ",".join(f"c{number}" for number in range(50_000)) + ",outcome\n"
+    row = gzip.compress(b"1," * 50_000 + b"x\n")
+    (tmp_path / "wide.csv.gz").write_bytes(gzip.compress(header.encode()) + row * 50_000)  # 5 GB of text
+    refused = helpers.command("check", tmp_path / "wide.csv.gz", "--target", "outcome", preexec_fn=cap)
+    assert "it has 50,001 columns, and the limit is 2,000" in refused.stderr
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'a, who, outcome\n1.5, "x, y", "outcome"\n20.25, "z", "none"\n',
+        '  a  who  outcome\n  1.5  "x, y"  outcome\n20.25     z  none\n',
+    ],
+)
+def test_padding_and_a_label_that_is_also_a_name_change_nothing(tmp_path, text):
+    (tmp_path / "rows.txt").write_text(text)
+    table = read_table(tmp_path / "rows.txt", Reading(), ["outcome"])
+    assert (table.numbers("a").tolist(), table.labels("who").names) == ([1.5, 20.25], ["x, y", "z"])
+
+
+def test_parquet_may_have_decimal_commas_as_text_and_lists(tmp_path):
+    pd.DataFrame({"a": ["1,5", "2,25"], "b": [1.234, 5.0], "tags": [["x", "y"], []], "outcome": "z"}).to_parquet(
+        tmp_path / "rows.parquet"
+    )
+    table = read_table(tmp_path / "rows.parquet", Reading())
+    assert [table.numbers("a").tolist(), table.numbers("b").tolist(), table.labels("tags").names] == [
+        [1.5, 2.25],
+        [1.234, 5],
+        ["x|y"],
+    ]

@@ -11,12 +11,14 @@ from pathlib import Path
 
 from common import publish
 from fedlens.files import write_folder
-from fedlens.flare.job import JobFolder
+from fedlens.flare.job import JobFolder, stock_job
+from fedlens.methods import METHODS
 from fedlens.storage.result_folder import to_json
 
 HERE = Path(__file__).resolve().parent
 PEERS = "overhead_peers"
-REPEATS = 3
+DEMO = {"data": {"target": "diagnosis"}}
+REPEATS = 2
 
 
 def simulate(files: dict[str, bytes], *flags: str) -> tuple[float, list[float]]:
@@ -52,7 +54,9 @@ def stock_fedavg(sites: int, rounds: int, executor: str) -> dict[str, bytes]:
 
 def empty_rounds() -> dict[str, bytes]:
     """The main job, with the controller and the executor imported from a module that adds the empty rounds."""
-    files = JobFolder("fedshap_fcm", {}).files()
+    files = JobFolder(
+        "fedshap_fcm", DEMO | {"training": {"rounds": 1}, "background": {"size": 2, "audit": False}}
+    ).files()
     return {
         name: re.sub(rb"fedlens.flare.(controller|executor)", b"overhead_rounds", text) for name, text in files.items()
     }
@@ -69,8 +73,9 @@ def compared(what: str, ours: float, peer: str, theirs: float) -> dict[str, obje
 def main() -> None:
     import_only = peer_job({"id": "once", "path": f"{PEERS}.OneTask"}, [], "ImportsTorch")
     jobs = {
-        "bare": JobFolder("fedshap_fcm", {}).files(),
-        "unmasked": JobFolder("fedshap_fcm", {"federation": {"secure": False}}).files(),
+        "bare": JobFolder("fedshap_fcm", DEMO).files(),
+        "unmasked": JobFolder("fedshap_fcm", DEMO | {"federation": {"secure": False}}).files(),
+        "unaudited": JobFolder("fedshap_fcm", DEMO | {"background": {"audit": False}}).files(),
         "import": import_only,
     }
     times = [{name: simulate(files)[0] for name, files in jobs.items()} for _ in range(REPEATS)]
@@ -78,15 +83,18 @@ def main() -> None:
     rows = [
         compared("the bare command", median["bare"], "a job that imports torch", median["import"]),
         compared("the bare command", median["bare"], "the same without masks", median["unmasked"]),
+        compared("the bare command", median["bare"], "the same without the audit", median["unaudited"]),
     ]
     masked, unmasked = (simulate(jobs[name], "-n", "10")[0] for name in ("bare", "unmasked"))
     rows.append(compared("the command with -n 10", masked, "the same without masks", unmasked))
-    for sites in (2, 4, 10):
+    for sites in (2, 10):
         flags = ("-n", str(sites), "-t", str(sites))
-        ours, stock = simulate(empty_rounds(), *flags)[1], simulate(stock_fedavg(sites, 8, "Echo"), *flags)[1]
+        ours, stock = simulate(empty_rounds(), *flags)[1], simulate(stock_fedavg(sites, 6, "Echo"), *flags)[1]
         rows.append(
             compared(f"an empty round, {sites} sites", median_gap(ours), "stock FedAvg, -t N", median_gap(stock))
         )
+    for job in ("fraud_fedavg", "fedshap_gan"):
+        rows.append({"measure": f"the demo of {job}", "seconds": simulate(stock_job(METHODS[job]).files())[0]})
     publish("overhead", rows)
 
 

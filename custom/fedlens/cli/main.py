@@ -29,6 +29,9 @@ Target = Annotated[
 ]
 Positive = Annotated[str | None, Option(help="The positive class: labels, or a rule such as '>0'.")]
 Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting; may be repeated.")]
+Reading = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="How this file is read: data.decimal, data.missing…")
+]
 Preset = Annotated[str | None, Option(help="'paper': the paper's method and hyper-parameters.")]
 Seed = Annotated[int | None, Option(help="Repeats a run exactly, privacy noise aside.")]
 Start = Annotated[Path | None, Option(help="An earlier result, or a safetensors file of weights, to start from.")]
@@ -112,6 +115,7 @@ def explain(
     output: Annotated[str | None, Option(help="What to explain: probability or log_odds.")] = None,
     method: Annotated[str | None, Option(help="For fraud_fedavg: lime or shap. [default: lime]")] = None,
     threshold: Threshold = None,
+    settings: Reading = None,
     top: Annotated[int | None, Option(min=1, help="For ears_xtsk: items for each user. [default: 10]")] = None,
     report: Annotated[
         bool, Option("--report", help="Also draw these rows' plots, in an .html file beside --out.")
@@ -125,7 +129,12 @@ def explain(
     from fedlens.methods.explaining import Options
 
     explain_file(
-        result, rows, out, Options(output, method, threshold, top), report, import_network(network, code or ())
+        result,
+        rows,
+        out,
+        Options(output, method, threshold, top, settings),
+        report,
+        import_network(network, code or ()),
     )
 
 
@@ -134,6 +143,7 @@ def evaluate(
     result: Result,
     rows: Annotated[Path, Argument(help="Rows that have the target.")],
     threshold: Threshold = None,
+    settings: Reading = None,
     network: Network = None,
     code: Code = None,
 ) -> None:
@@ -142,7 +152,7 @@ def evaluate(
     from fedlens.cli.own_network import import_network
     from fedlens.methods.explaining import Options
 
-    evaluate_file(result, rows, Options(threshold=threshold), import_network(network, code or ()))
+    evaluate_file(result, rows, Options(threshold=threshold, set=settings), import_network(network, code or ()))
 
 
 @app.command()

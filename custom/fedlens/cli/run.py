@@ -1,9 +1,10 @@
 """`fedlens run`: a job on this machine, through NVFLARE's simulator or in process."""
 
+import fcntl
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -57,7 +58,7 @@ def simulate(
     _check_out(out, overwrite)
     out = out.resolve()
     state = out.with_name(out.name + ".run")
-    with tempfile.TemporaryDirectory(prefix="fedlens-") as temporary:
+    with _held(state), tempfile.TemporaryDirectory(prefix="fedlens-") as temporary:
         scratch, files = Path(temporary), options.own_files()
         if options.data:
             cut = Cut(options.data, options.numbered, options.split or "iid", scratch)
@@ -65,7 +66,6 @@ def simulate(
         if files and not inputs.public and not inputs.start:
             inputs = replace(inputs, public=method.public_part(list(files.values()), scratch))
         configs = options.configs(files or None, settings.dataset, state / "sites")
-        state.mkdir(parents=True, exist_ok=True)
         if not resume:
             shutil.rmtree(state / "journal", ignore_errors=True)
         try:
@@ -107,6 +107,17 @@ def _through_nvflare(
     )
     server = ServerConfig(journal=state / "journal", result=out, test=simulation.inputs.test, must_resume=resume)
     simulator.simulate(job, configs, server, scratch, state / "simulator.log", show)
+
+
+@contextmanager
+def _held(state: Path) -> Iterator[None]:
+    state.mkdir(parents=True, exist_ok=True)
+    with (state / "lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise FedlensError(f"Another run is writing to {state.with_suffix('')}. Choose another --out.") from None
+        yield
 
 
 def _existing(path: Path | None) -> Path | None:

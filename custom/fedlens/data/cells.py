@@ -39,6 +39,11 @@ def label_key(cell: object) -> str:
     return key(spelling(cell))
 
 
+def joined(cell: object) -> object:
+    """A cell that holds a list, as text with | between its entries."""
+    return "|".join(map(str, cell)) if isinstance(cell, list | tuple | dict | np.ndarray) else cell
+
+
 def as_users_wrote(labels: Collection[str]) -> list[str] | list[int]:
     """Labels that are all whole numbers, as numbers."""
     whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", label) for label in labels)

@@ -63,9 +63,40 @@ class Body:
     separator: str
     width: int
     skipped: int
+    padded: bool  # with spaces that matter to the parser
 
     def read(self, types: Mapping[int, Any]) -> pd.DataFrame:
         """Text, but for the columns in `types`. A row with another number of cells is an error, unless it is blank."""
+        frame = self._read_padded() if self.padded else self._read(types)
+        for _, column in frame.items():
+            for row, cell in column[column.str.contains("\n")].items() if pd.api.types.is_string_dtype(column) else ():
+                if cell.count(self.separator) == cell.rstrip("\r\n").count("\n") * (self.width - 1) > 1:
+                    raise FedlensError(
+                        f"a lone quotation mark in row {int(str(row)) + 1} swallows the rows after it. Remove it"
+                    )
+        return frame
+
+    def _read_padded(self) -> pd.DataFrame:
+        """pyarrow takes a space before a quotation mark for text, and each of several spaces for a separator."""
+        with self.open() as file:
+            lines = islice(io.TextIOWrapper(file, self.encoding, newline=""), self.skipped, None)
+            reader = csv.reader(
+                (line.lstrip("\ufeff") for line in lines), delimiter=self.separator, skipinitialspace=True
+            )
+            rows = []
+            for row in filter(_filled, reader):
+                if len(row) != self.width:
+                    raise self._ragged(self.skipped + reader.line_num, len(row))
+                rows.append(row)
+        return pd.DataFrame(rows, dtype="str")
+
+    def _ragged(self, line: int, cells: int) -> FedlensError:
+        return FedlensError(
+            f"the row near line {line} has {cells} cells and the others have {self.width}. Complete or remove it, and "
+            "put quotation marks around any cell that holds the separator"
+        )
+
+    def _read(self, types: Mapping[int, Any]) -> pd.DataFrame:
         ragged = []
 
         def skip_blank(row: pyarrow.csv.InvalidRow) -> str:
@@ -89,16 +120,12 @@ class Body:
                 )
         except pyarrow.ArrowInvalid as error:
             if ragged:
-                raise FedlensError(
-                    f"the row near line {ragged[0].number} has {ragged[0].actual_columns} cells and the others have "
-                    f"{self.width}. Complete or remove it, and put quotation marks around any cell that holds the "
-                    f"separator"
-                ) from None
+                raise self._ragged(ragged[0].number, ragged[0].actual_columns) from None
             if "UTF8" in str(error):
                 raise FedlensError("it starts as UTF-8 and goes on in another encoding. Set data.encoding") from None
             if not types:
                 raise
-            return self.read({})  # a column that starts with plain numbers does not go on so
+            return self._read({})  # a column that starts with plain numbers does not go on so
         frame: pd.DataFrame = table.to_pandas(split_blocks=True, self_destruct=True)
         pyarrow.default_memory_pool().release_unused()
         return frame
@@ -123,32 +150,41 @@ def _pattern(grouping: str, decimal: str) -> str:
     return rf"{_SIGNS}{whole}({decimal}\d*)?{_UNITS}"
 
 
-def with_plain_numbers(frame: pd.DataFrame, decimal: str | None, separator: str) -> pd.DataFrame:
-    """Rewrite decimal commas and thousands marks. The whole file is evidence for how 1,234 reads."""
+def with_plain_numbers(
+    frame: pd.DataFrame, names: Collection[str], decimal: str | None, separator: str
+) -> pd.DataFrame:
+    """Rewrite decimal commas and thousands marks in the columns `names`. All are evidence for how 1,234 reads.
+
+    Without a `separator` the file had real numbers, written with a point here, so only text with a comma is read.
+    """
     readings = {}
-    for name, column in frame.items():
-        if not pd.api.types.is_string_dtype(column):
-            continue
-        marked = column.str.contains(rf"\d[.,]|[.,]\d|\d{_GROUPING}\d", na=False)
-        if marked.any():
-            point = marked & column.str.fullmatch(_pattern(",", r"\."), na=False)
-            comma = marked & column.str.fullmatch(_pattern(r"\.", ","), na=False)
-            if (point | comma).sum() >= 0.5 * marked.sum():
-                readings[name] = point, comma
-    if decimal is None:
-        only_point = sum(int((point & ~comma).sum()) for point, comma in readings.values())
-        only_point += sum(int((column % 1 > 0).sum()) for _, column in frame.items() if column.dtype == float)
-        only_comma = sum(int((comma & ~point).sum()) for point, comma in readings.values())
-        decimal = "comma" if only_comma > only_point else "point"
-        for name, (point, comma) in readings.items():
-            # Without evidence, 1.234 has a decimal point unless the file is separated as decimal-comma files are.
-            unclear = frame[name][point & comma & frame[name].str.contains("[.,]" if separator == ";" else ",")]
-            if len(unclear) and not only_point and not only_comma:
-                detail = f"Column '{name}' has {unclear.iloc[0]}, which reads two ways. "
-                raise Refusal("ambiguous_numbers", detail=detail + "Set data.decimal to point or comma.")
-    for name, (point, comma) in readings.items():
-        cells, fits = frame[name], comma if decimal == "comma" else point
-        grouping = f"{_GROUPING}|" + (r"\." if decimal == "comma" else ",")
-        if (fits := fits & cells.str.contains(f",|{grouping}", na=False)).any():
+    for name in names:
+        if pd.api.types.is_string_dtype(column := frame[name]):
+            marked = column.str.contains(rf"\d[.,]|[.,]\d|\d{_GROUPING}\d" if separator else r"\d,\d", na=False)
+            if marked.any():
+                point = marked & column.str.fullmatch(_pattern(",", r"\."), na=False)
+                comma = marked & column.str.fullmatch(_pattern(r"\.", ","), na=False)
+                if (point | comma).sum() >= 0.5 * marked.sum():
+                    readings[name] = {"point": point, "comma": comma}
+    evidence = {
+        "point": sum(int((fit["point"] & ~fit["comma"]).sum()) for fit in readings.values())
+        + sum(int((frame[name] % 1 > 0).sum()) for name in names if frame[name].dtype == float and separator),
+        "comma": sum(
+            int((fit["comma"] & ~fit["point"] & frame[name].str.contains(",")).sum()) for name, fit in readings.items()
+        ),
+    }
+    mark = decimal or max(evidence, key=lambda mark: evidence[mark])
+    for name, fit in readings.items():
+        cells, other = frame[name], "comma" if mark == "point" else "point"
+        # 1.234 has a decimal point, unless the file has decimal commas or is separated as such files are.
+        doubted = "[.,]" if mark == "comma" or separator == ";" else ","
+        unclear = cells[fit["point"] & fit["comma"] & cells.str.contains(doubted, na=False)]
+        # Real numbers with three decimals are common, so one stray comma must not make thousands of them.
+        weak = evidence[mark] <= (len(unclear) / 5 if mark == "comma" else 0) or 5 * evidence[other] > evidence[mark]
+        if len(unclear) and ((weak and not decimal) or (fit[other] & ~fit[mark]).sum() > len(unclear) / 5):
+            detail = f"Column '{name}' has {unclear.iloc[0]}, which reads two ways. "
+            raise Refusal("ambiguous_numbers", detail=detail + "Set data.decimal to this file's mark: point or comma.")
+        grouping = f"{_GROUPING}|" + (r"\." if mark == "comma" else ",")
+        if (fits := fit[mark] & cells.str.contains(f",|{grouping}", na=False)).any():
             frame[name] = cells.mask(fits, cells.str.replace(grouping, "", regex=True).str.replace(",", "."))
     return frame

@@ -23,7 +23,7 @@ def header_row(rows: Sequence[Sequence[str]], reading: Reading, expected: Collec
     if hits and max(hits.values()) > len(reading.names) / 2:
         best = max(hits, key=lambda number: hits[number])
         amid_data = best != full[0] and np.isfinite(cells.numbers(pd.Series(keys[best])).values).any()
-        if not amid_data and not _recurs(keys, best):
+        if not amid_data and (not _recurs(keys, best) or _heads_numbers(rows[best], rows[best + 1 :])):
             return best
     if full and not reading.names and _heads_numbers(rows[full[0]], rows[full[0] + 1 :]) and not _recurs(keys, full[0]):
         return full[0]

@@ -20,6 +20,7 @@ MAX_SIDE = 256
 """Of what is kept in memory: a larger picture file is scaled down as it is read."""
 MAX_BYTES = 8 << 30
 _MAX_FILE_PIXELS = 80_000_000
+_PARTS = {"train", "training", "test", "testing", "val", "valid", "validation"}
 _PICTURES = {".png", ".jpg", ".jpeg"}
 
 
@@ -45,6 +46,8 @@ def as_images(x: object, y: Sequence[object] | Array | None = None) -> Images:
         raise FedlensError(
             f"Images must be uint8 of shape [N,H,W] or [N,H,W,3], and these are {x.dtype} {list(x.shape)}"
         )
+    if x.shape[2:] == (3,):
+        raise FedlensError("That is one colour image. Give several, or this one as image[None]")
     labels = pd.Series([None] * len(x) if y is None else np.ravel(np.asarray(y)))
     if len(labels) != len(x):
         raise FedlensError(f"There are {len(x):,} images and {len(labels):,} labels")
@@ -106,6 +109,8 @@ def _pictures(root: Path, names: Sequence[Path]) -> Images:
         raise FedlensError(f"{other[0]} is neither PNG nor JPEG. Convert it, or move it out")
     if not (names := [name for name in names if name.suffix.lower() in _PICTURES]):
         raise FedlensError("it has no PNG or JPEG file")
+    if nested := [name for name in names if len(name.parts) > 2 and name.parts[0].lower() in _PARTS]:
+        raise FedlensError(f"{nested[0].parts[0]} is no class. Give the folder that holds a folder for each class")
     labels = pd.Series([name.parts[0] if len(name.parts) > 1 else None for name in names])
     return Images([_picture(root, name) for name in names], cells.labels(labels), [name.as_posix() for name in names])
 
@@ -121,6 +126,8 @@ def _picture(root: Path, name: Path) -> Array:
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise FedlensError(f"{name} is unreadable ({error}). Replace it, or move it out") from None
     if image.mode.startswith("I"):  # 16 bits, which a plain conversion would clip
+        if 0 < np.asarray(image).max() < 4096:
+            raise FedlensError(f"{name} has 16 bits and uses at most 12, so it would be black. Save it with 8 bits")
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -31,7 +31,7 @@ def read_table(
 ) -> Table:
     """Read `path`. The header is the row that holds the `expected` names; `optional` may be absent from data.names.
 
-    `verbatim` keeps plain numbers as the text that they were, for a file whose identifiers are passed on.
+    `verbatim` keeps all but the `expected` columns as they were, for a file whose identifiers are passed on.
     """
     try:
         frame, separator = _read(path, reading, expected, optional, verbatim)
@@ -48,9 +48,9 @@ def read_table(
         for _, column in frame.items():
             if _TOTAL.fullmatch(last := str(column.iloc[-1])) and len(frame) > 1 and column.eq(last).sum() == 1:
                 raise FedlensError(f"its last row is marked '{last}', and would count as data. Remove it")
-        if separator:
-            frame = delimited.with_plain_numbers(frame, reading.decimal, separator)
-        return Table(frame, reading.missing)
+        table, wanted = Table(frame, {}), set(map(cells.name_key, expected))
+        names = [name for name in table.names if not verbatim or cells.name_key(name) in wanted]
+        return Table(delimited.with_plain_numbers(table.frame, names, reading.decimal, separator), reading.missing)
     except Refusal as refusal:
         raise Refusal(refusal.code, refusal.subject, f"{path}: {refusal}") from None
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
@@ -82,15 +82,18 @@ def _read(
         separator, sampled = delimited.sample(text, expected)
         if not (rows := [row for row, _ in sampled]):
             raise FedlensError("it has no rows")
+        _check_width(max(map(len, rows)))
         header = header_row(rows, reading, expected)
         start, body = (0, rows) if header is None else (sampled[header][1], rows[header + 1 :])
         if not body:
             raise FedlensError("it has no rows")
         width = Counter(map(len, body)).most_common(1)[0][0]
-        _check_width(width)
         types = {} if verbatim else delimited.plain_columns([row for row in body if len(row) == width], reading.decimal)
         skipped = len(re.findall("\r\n|[\r\n]", text[:start]))
-        frame = delimited.Body(opened, encoding, separator, width, skipped).read(types)
+        padded = separator == " " or (
+            separator != "\t" and bool(re.search(f'[{separator}] +"[^"]', text[: sampled[-1][1]]))
+        )
+        frame = delimited.Body(opened, encoding, separator, width, skipped, padded).read(types)
     names = _given_names(frame, reading, optional) if header is None else rows[header]
     return _named(frame, names), separator
 
@@ -114,6 +117,8 @@ def _parquet(path: Path) -> pd.DataFrame:
         _check_width(len(file.schema_arrow))
         frame: pd.DataFrame = file.read(use_threads=False).to_pandas(split_blocks=True, self_destruct=True)
     pyarrow.default_memory_pool().release_unused()
+    for name in (field.name for field in file.schema_arrow if pyarrow.types.is_nested(field.type)):
+        frame[name] = frame[name].map(cells.joined)
     return frame
 
 

@@ -15,7 +15,7 @@ from fedlens.data.settings import RULE, Reading, Task
 from fedlens.data.table import Table
 
 OTHER = "(other)"
-UNLABELLED = ("unknown", "unlabelled", "unlabeled", "pending", "missing", "-")
+UNLABELLED = ("unknown", "unlabelled", "unlabeled", "pending", "missing")
 _COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
 
 

@@ -52,6 +52,9 @@ class FedlensRecipe(Recipe):
             if self._data:
                 raise FedlensError("`data` is for a SimEnv. A real site's own config names its files.")
             return
+        names = env.clients or [f"site-{number + 1}" for number in range(env.num_clients)]
+        if self._data and set(names) != self._data.keys():
+            raise FedlensError(f"The SimEnv's sites are not those of `data`. Give it clients={list(self._data)}.")
         workspace = Path(env.workspace_root).resolve() / self._job.name
         for stale in workspace.glob("local/fedlens.*.json"):
             stale.unlink()

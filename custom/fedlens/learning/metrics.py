@@ -7,12 +7,12 @@ from fedlens.arrays import Array, Arrays
 from fedlens.data.schema import Target
 
 Metrics = dict[str, float | None]
-LOGIT_LIMIT = 24.0
+LOGIT_LIMIT = 40.0
 RESIDUAL_EDGES = np.linspace(-4, 4, 161)  # in standard deviations of the target
 
 
 def score_bins(outputs: int) -> int:
-    return 4800 if outputs == 1 else 480
+    return 20_000 if outputs == 1 else 800
 
 
 def bin_logits(bins: int) -> Array:

@@ -1,6 +1,6 @@
 """What `fedlens explain` and `fedlens evaluate` ask of any loaded result."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Protocol
@@ -17,6 +17,7 @@ class Options:
     method: str | None = None
     threshold: float | None = None
     top: int | None = None
+    set: Sequence[str] | None = None  # KEY=VALUE, for how the file is read
 
     def allow(self, job: str, *names: str) -> None:
         for option in fields(self):

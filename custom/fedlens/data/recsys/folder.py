@@ -43,7 +43,7 @@ def read_part(path: Path, needed: str) -> Table:
     """One of the tables, with our names for its columns. It must have the column `needed`."""
     if path.name.endswith(tuple(_PUBLISHED.values())):
         return Table(_movielens(path), {})
-    table = read_table(path, Reading(), [needed, *_SPELLINGS[needed]], verbatim=True)
+    table = read_table(path, Reading(), [needed, *_SPELLINGS[needed], "age", "rating", "label"], verbatim=True)
     ours = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings}
     table = Table(table.frame.rename(columns=lambda name: ours.get(name_key(name), name)), {})
     table.column(needed)

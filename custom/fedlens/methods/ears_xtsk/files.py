@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from fedlens.arrays import seeded
-from fedlens.data.recsys.catalogue import generated_catalogue, genres_of
-from fedlens.data.recsys.folder import read_part, table_file
+from fedlens.data.recsys.catalogue import generated_catalogue, genres_of, read_catalogue
+from fedlens.data.recsys.folder import table_file
 from fedlens.data.recsys.generator import generate_users
 from fedlens.data.recsys.site_users import agree_on_users
 from fedlens.data.recsys.users import ages, read_records
@@ -50,8 +50,7 @@ def united_catalogue(folders: Sequence[Path], scratch: Path) -> Path | None:
     files = [file for folder in folders if (file := table_file(folder, "items"))]
     if not files:
         return None
-    tables = [read_part(file, "item_id").frame.astype("str").rename(columns=str.lower) for file in files]
-    pd.concat(tables).drop_duplicates("item_id").to_parquet(scratch / "items.parquet", index=False)
+    pd.concat(map(read_catalogue, files)).drop_duplicates("item_id").to_parquet(scratch / "items.parquet", index=False)
     return scratch / "items.parquet"
 
 

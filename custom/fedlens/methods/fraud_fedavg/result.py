@@ -56,12 +56,12 @@ class FraudResult(TableResult):
 
     def explain_file(self, path: Path, options: Options) -> Answer:
         """Every row is scored, and the flagged ones get reasons, ranked by how much they raise the score."""
-        options.allow(self.summary["job"], "output", "method", "threshold")
+        options.allow(self.summary["job"], "output", "method", "threshold", "set")
         method, output = options.method or "lime", cast(Output, options.output or self.card.output)
         if method not in ("lime", "shap"):
             raise FedlensError(f"--method is lime or shap, not '{method}'.")
         self.threshold = self.threshold if options.threshold is None else options.threshold
-        table, (legitimate, fraud) = self._read(path), as_users_wrote(self.schema.target.classes)
+        table, (legitimate, fraud) = self._read(path, options), as_users_wrote(self.schema.target.classes)
         probability = self.predict(table)[:, 1]
         flagged = probability >= self.threshold
         rows = self.readable(table)[flagged]
@@ -84,7 +84,7 @@ class FraudResult(TableResult):
 
     def evaluate_file(self, path: Path, options: Options) -> dict[str, Any]:
         self.threshold = self.threshold if options.threshold is None else options.threshold
-        return super().evaluate_file(path, Options()) | {"threshold": self.threshold}
+        return super().evaluate_file(path, Options(set=options.set)) | {"threshold": self.threshold}
 
     def _reasons(self, rows: pd.DataFrame, method: str, output: Output) -> pd.DataFrame:
         found: LocalFit | Attribution = (

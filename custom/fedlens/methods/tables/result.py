@@ -14,10 +14,11 @@ import pandas as pd
 import safetensors.numpy
 
 from fedlens.arrays import Array, Arrays
-from fedlens.config import Section
+from fedlens.config import Section, assignment, merged, validated
 from fedlens.data.cells import as_users_wrote
 from fedlens.data.reading import read_table
 from fedlens.data.schema import Numeric, Schema
+from fedlens.data.settings import Reading
 from fedlens.data.site_rows import Plan
 from fedlens.data.table import Table
 from fedlens.errors import FedlensError, quoted
@@ -38,6 +39,10 @@ if TYPE_CHECKING:
 
 BACKGROUND = "background.json"
 Rows = pd.DataFrame | Table
+
+
+class _FileSettings(Section):
+    data: Reading
 
 
 class ModelCard(Section):
@@ -165,16 +170,16 @@ class TableResult:
         return pd.DataFrame(columns)
 
     def explain_file(self, path: Path, options: Options) -> Answer:
-        options.allow(self.summary["job"], "output")
-        table, output = self._read(path), cast(Output, options.output or self.card.output)
+        options.allow(self.summary["job"], "output", "set")
+        table, output = self._read(path, options), cast(Output, options.output or self.card.output)
         attribution, rows = self.attribute(table, output=output), self.readable(table)
         reasons = reasons_table(self.schema.target, self.classes, rows, self.predict(table), attribution, output)
         page = partial(self._page, rows, attribution, output, f"rows of {path.name}")
         return Answer(with_other_columns(table, self.features, reasons), f"Explained {len(table):,} rows", page)
 
     def evaluate_file(self, path: Path, options: Options) -> dict[str, Any]:
-        options.allow(self.summary["job"])
-        evaluation = self.evaluate(self._read(path))
+        options.allow(self.summary["job"], "set")
+        evaluation = self.evaluate(self._read(path, options))
         return {"rows": evaluation.rows, "without_target": evaluation.without_target, **evaluation.metrics}
 
     def _page(self, rows: pd.DataFrame, attribution: Attribution, output: Output, kind: str) -> Page:
@@ -182,9 +187,13 @@ class TableResult:
 
         return rows_page(self.summary, explained(self.schema.target, output, rows, attribution, kind))
 
-    def _read(self, path: Path) -> Table:
-        target = self.schema.target.name
-        return read_table(path, self.schema.reading, [*self.features, target], optional=target, verbatim=True)
+    def _read(self, path: Path, options: Options) -> Table:
+        target, values = self.schema.target.name, {"data": self.schema.reading.model_dump()}
+        for text in options.set or ():
+            values = merged(values, assignment(_FileSettings, text))
+        return read_table(
+            path, validated(_FileSettings, values).data, [*self.features, target], optional=target, verbatim=True
+        )
 
     def _table(self, rows: Rows) -> Table:
         if not isinstance(rows, Rows):

@@ -4,6 +4,7 @@ The baselines here pool or perturb rows, which no site would release. They are n
 """
 
 import argparse
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -127,8 +128,11 @@ def draw_discrepancies(runs: pd.DataFrame, methods: list[str]) -> None:
 
 def main(seeds: range) -> None:
     RESULTS.mkdir(exist_ok=True)
-    runs = pd.DataFrame([measure(name, seed) for name in TARGETS for seed in seeds])
-    runs.to_csv(RESULTS / "fedshap_runs.csv", index=False)
+    measured = []
+    for seed, name in product(seeds, TARGETS):
+        measured.append({"seed": seed, **measure(name, seed)})
+        runs = pd.DataFrame(measured)
+        runs.to_csv(RESULTS / "fedshap_runs.csv", index=False)
     methods = ["Random", "LDP, ε = 1", "LDP, ε = 5", "LDP, ε = 10", "Local", "FCM", "sketch", "default"]
     runs["audit agrees"] = (runs["audit"] / runs["default"]).between(1 / 1.5, 1.5) | (
         (runs["audit"] - runs["default"]).abs() <= 0.005

@@ -19,8 +19,11 @@ from fedlens.methods.ears_xtsk.pairs import best_pairs
 PAPER_ROUNDS = 10  # of the preset's 50
 
 
-def recovered(model: Recommender, inputs, classes: list[dict], top: int = 100) -> int:
-    """For how many classes the two genres that contribute most to a persona's top items are the planted two."""
+def recovered(model: Recommender, inputs, classes: list[dict], top: int = 1000) -> int:
+    """For how many classes the two genres that contribute most to a persona's top items are the planted two.
+
+    The rarer of the two can fill a short list by itself, so the list is by default a fifth of the real catalogue.
+    """
     people = pd.DataFrame([kind | {"age": (kind["youngest"] + kind["oldest"]) / 2} for kind in classes])
     nothing = histories_of([np.zeros(0)] * len(people), len(model.items))
     pairs = best_pairs(model, inputs.encode(Table(people, {})), nothing, top)
@@ -35,12 +38,13 @@ def planted() -> None:
     with scratch() as folder:
         generate_folder(data_folder() / "recsys" / "movies.csv", folder / "users", 2000, 1, 0)
         classes = json.loads((folder / "users" / "classes.json").read_text())
-        result = run_job("ears_xtsk", folder / "out", SiteOptions(folder / "users", 2, "iid"), nvflare=True)
+        result = run_job("ears_xtsk", folder / "out", SiteOptions(folder / "users", 2, "iid"))
     items, inputs = result.model.items, result.plan.users.inputs
     untrained = [recovered(Recommender(result.plan.build(items, seed), items), inputs, classes) for seed in range(5)]
     row = {
         "vector width": items.vectors.shape[1],
         "classes recovered": recovered(result.model, inputs, classes),
+        "from the top 100 alone": recovered(result.model, inputs, classes, 100),
         "with random weights, at most": max(untrained),
         "rules": len(result.rules.rules),
     }

@@ -20,8 +20,8 @@ class Towers(nn.Module):
     """By default the item tower is linear and has no bias, so a match splits exactly among the item's fields.
 
     `own` is what an item's audience adds to its content, and `echo` what liking it says beyond its content. Only
-    `common` items have them, since those of a rare item would describe the few who liked it. The others, and new
-    items, are judged by their content alone.
+    `common` items have them, since those of a rare item would describe the few who liked it. The others share
+    `rare`, and an item from outside the catalogue is judged by its content alone.
     """
 
     def __init__(self, settings: TowerSettings, user_inputs: int, item_inputs: int, items: int) -> None:
@@ -33,15 +33,15 @@ class Towers(nn.Module):
         if learnt:
             self.own, self.echo = (nn.Parameter(torch.zeros(items, width)) for _ in range(2))
             self.common = nn.Parameter(torch.zeros(items, 1), requires_grad=False)
+            self.rare = nn.Parameter(torch.randn(width) / width**0.5)
             self.line = nn.Parameter(torch.tensor([1.0, -0.2]))  # from the cosine to the logit of a positive
 
     def identities(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
         """For each item: its own part, and what it adds to a history. Both have no columns in the paper's towers."""
         if self.settings.published:
             return vectors[:, :0], vectors[:, :0]
-        own, echo = (
-            functional.pad(part * self.common, (0, 0, 0, len(vectors) - len(part))) for part in (self.own, self.echo)
-        )
+        parts = (torch.lerp(self.rare, self.own, self.common), self.echo * self.common)
+        own, echo = (functional.pad(part, (0, 0, 0, len(vectors) - len(part))) for part in parts)
         return own, self.item(vectors) + echo
 
     @staticmethod

@@ -34,8 +34,9 @@ class Settings(JobSettings):
 
 DEFAULTS = {
     "training": {
-        "rounds": 100,
-        "patience": 20,
+        "rounds": 60,
+        "patience": None,
+        "anneal": True,
         "steps": 5,
         "batch_size": 128,
         "optimiser": "adam",
@@ -48,7 +49,7 @@ PAPER = {
     "towers": {"published": True},
     "training": {
         "rounds": 50,
-        "patience": None,
+        "anneal": False,
         "epochs": 1,
         "batch_size": 32,
         "learning_rate": 0.001,

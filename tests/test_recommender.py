@@ -275,7 +275,8 @@ def test_item_vectors_are_table_1s_from_the_real_models_and_repeat(tmp_path, mon
 def test_an_item_that_few_liked_keeps_no_trace_of_them(result, shop):
     likers = Audience.of(read_records(shop), result.model.items, result.plan.users).liked[0].sum(axis=0)
     assert ((likers > 0) & (likers < 5)).any()
-    np.testing.assert_array_equal(result.model.towers.echo.detach().any(dim=1), likers >= 5)
+    for embedding in (result.model.towers.own, result.model.towers.echo):
+        np.testing.assert_array_equal(embedding.detach().any(dim=1), likers >= 5)
 
 
 def test_sites_with_catalogues_of_their_own_share_one(shop, tmp_path):

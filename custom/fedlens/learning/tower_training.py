@@ -77,7 +77,8 @@ def _fit_rankings(
         targets = functional.normalize(liked - history, p=1)
         own, echoes = towers.identities(model.vectors)
         # The echoes hold the content already, which spares a second pass over the catalogue.
-        items = echoes - towers.echo + own * (torch.rand_like(own[:, :1]) > _NEW_ITEMS)
+        content = echoes - towers.echo * towers.common
+        items = content + own * (torch.rand_like(own[:, :1]) > _NEW_ITEMS)
         vectors = towers.users(on_device(audience.x[users]), towers.summary(history, echoes))
         cosines = functional.normalize(vectors) @ functional.normalize(items).T
         ranking = -((cosines / towers.settings.temperature - 1e4 * history).log_softmax(1) * targets).sum(1)

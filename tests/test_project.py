@@ -9,6 +9,7 @@ import shutil
 import numpy as np
 import pytest
 import typer.main
+from PIL import Image
 
 import cases
 import fedlens
@@ -16,6 +17,8 @@ import helpers
 import regenerate
 from fedlens.cli.main import app
 from fedlens.data.recsys.catalogue import generated_catalogue
+from fedlens.data.site_images import demo_images
+from fedlens.federation.site import DemoShare
 from fedlens.federation.site_config import read_site_config
 from fedlens.flare.local_federation import provision
 from fedlens.privacy.ledger import Ledger
@@ -112,7 +115,9 @@ def desk(tmp_path_factory, prepared):
     rows.rename(columns={"outcome": "Class"}).assign(Time=range(900)).to_csv(folder / "cards.csv", index=False)
     generated_catalogue(30).to_parquet(folder / "items.parquet")
     shutil.copy(helpers.ROOT / "tests/own_network.py", folder)
-    shutil.copytree(prepared("fedshap_gan").files[1], folder / "pictures")
+    for number, (image, label) in enumerate(zip(*demo_images(DemoShare("", 0, 3)), strict=True)):
+        (folder / f"pictures/{label}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / f"pictures/{label}/{number}.png")
     shutil.copytree(folder / "pictures/4", folder / "new_pictures")
     shutil.copytree(prepared("fedshap_fcm").result.folder, folder / "out")
     kits = provision(helpers.ROOT / "workspace_templates/project.localhost.yml", ["site"], folder / "kits")

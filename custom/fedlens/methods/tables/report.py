@@ -85,15 +85,16 @@ class TableReport:
             blocks.append(chapters.metrics_grid("Group", groups, self._order))
             if summary["subgroups"]:
                 blocks.append(f"A site leaves out of a subgroup's figures any group of fewer than {least} test rows.")
+        curves = history_plots(summary["history"], summary["best_round"])
         if summary["noised_metrics"]:
             blocks.append("These figures carry privacy noise, which the intervals include.")
         elif target.numeric and self.sums:
-            blocks.append(residual_plot(self.sums["residuals"], target.unit, target.name, least))
+            curves = residual_plot(self.sums["residuals"], target.unit, target.name, least) + curves
         elif self.sums:
             blocks.append(
                 ranking_plots(self.sums["scores"], target.classes, least) + calibration_plot(self.sums["scores"], least)
             )
-        if curves := history_plots(summary["history"], summary["best_round"]):
+        if curves:
             blocks.append(curves)
         return Chapter("How good the model is", blocks)
 

@@ -15,8 +15,8 @@ from fedlens.data.agreement import row_counts
 from fedlens.errors import FedlensError, Refusal, SiteFailure
 from fedlens.learning.clipping import clipped_gradient_sum
 from fedlens.learning.fedavg import BY_ROWS
-from fedlens.learning.networks import Architecture, build_network, weights_of
-from fedlens.learning.private_training import private_gradient
+from fedlens.learning.networks import Architecture, build_network, load_weights, weights_of
+from fedlens.learning.private_training import linear_start, private_gradient
 from fedlens.learning.shap_weighting import BY_IMPORTANCE, ShapWeighted, site_importance
 from fedlens.learning.table_networks import MLP
 from fedlens.privacy.ledger import Charge, Ledger
@@ -245,3 +245,13 @@ def test_a_model_that_ignores_its_inputs_gives_uniform_importances(patients):
     silent = type(model)(model.schema, lambda x: torch.zeros(len(x), 1))
     rows = np.random.default_rng(0).normal(size=(5, model.schema.inputs)).astype(np.float32)
     np.testing.assert_allclose(site_importance(silent, rows, rows, np.random.default_rng(0)), 1 / 5)
+
+
+@pytest.mark.parametrize(("hidden", "outputs"), [((128, 64, 32), 1), ((5, 9), 3), ((2,), 4)])
+def test_private_training_starts_from_a_linear_model(hidden, outputs):
+    architecture = Architecture(inputs=7, outputs=outputs, hidden=hidden)
+    network = build_network(architecture)
+    load_weights(network, linear_start(architecture, weights_of(network), 0))
+    one, other = torch.randn(2, 20, 7, generator=torch.Generator().manual_seed(0))
+    assert network(one).abs().max() > 0.01
+    torch.testing.assert_close(network(one - 3 * other), network(one) - 3 * network(other))

@@ -1,12 +1,13 @@
 """Training under differential privacy. The last round is kept, since choosing one would cost budget."""
 
 import math
+from itertools import pairwise
 
 import numpy as np
 import torch
 
 from fedlens import hardware
-from fedlens.arrays import Array, Arrays
+from fedlens.arrays import Array, Arrays, seeded
 from fedlens.data.holdout import TRAIN
 from fedlens.data.site_rows import Plan, person_shares, site_part
 from fedlens.errors import FedlensError
@@ -25,8 +26,33 @@ from fedlens.learning.table_training import fit
 from fedlens.privacy.ring import WEIGHTS
 from fedlens.privacy.spending import PrivacySettings, Spending, published_noise
 
-_DRIFT = 0.15  # how far all rounds' noise together may move a weight
+_DRIFT = 0.15  # how far all rounds' noise together may move a weight; a third of that from a linear start
 _FASTEST = 0.15
+_OUTPUT_GAIN = 6.0  # so that the first layer, which learns first, needs to move little
+
+
+def _can_start_linear(architecture: Architecture) -> bool:
+    return architecture.kind == "mlp" and min(architecture.hidden, default=0) >= 2
+
+
+def linear_start(architecture: Architecture, weights: Arrays, seed: int) -> Arrays:
+    """Weights with which a perceptron is a linear model near zero, as relu(z) − relu(−z) = z. Others keep theirs.
+
+    A few noisy steps cannot both undo a random start and learn, so each unit is paired with its mirror image.
+    """
+    if not _can_start_linear(architecture):
+        return weights
+    rng, last = seeded("linear start", seed), len(architecture.hidden)
+    start = {name: np.zeros_like(value) for name, value in weights.items()}
+    sizes = [architecture.inputs, *(width // 2 for width in architecture.hidden), architecture.outputs]
+    for number, (inputs, outputs) in enumerate(pairwise(sizes)):
+        block = rng.normal(0, 0.01, (outputs, inputs))
+        if number:
+            left, _, right = np.linalg.svd(block, full_matrices=False)
+            block = np.hstack([left @ right, -left @ right])
+        block = _OUTPUT_GAIN * block if number == last else np.vstack([block, -block])
+        start[f"layers.{number}.weight"][: len(block), : block.shape[1]] = block
+    return start
 
 
 def _after_noise(
@@ -114,9 +140,10 @@ def train_privately(
     if published and rounds and privacy.epsilon:
         noise = max(noise, published_noise(privacy.epsilon, privacy.delta, rounds))
     gain = 10 * settings.rate_at_server if settings.server_optimiser == "momentum" else 1
-    # The rate at which the noise of all rounds moves a weight by _DRIFT, unless that is too fast to be stable.
+    # The rate at which the noise of all rounds moves a weight as far as allowed, unless that is too fast to be stable.
     drift = spending.in_total(noise, privacy.clip) / max(people, 1) * math.sqrt(rounds)
-    rate = privacy.learning_rate or min(_DRIFT / max(drift, 1e-12) / gain, _FASTEST * 10 / gain / privacy.clip)
+    allowed = _DRIFT / 3 if _can_start_linear(architecture) else _DRIFT
+    rate = privacy.learning_rate or min(allowed / max(drift, 1e-12) / gain, _FASTEST * 10 / gain / privacy.clip)
 
     def train(state: Training) -> Means:
         weights = state.weights

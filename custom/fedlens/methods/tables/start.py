@@ -14,6 +14,7 @@ from fedlens.data.table import Table, find
 from fedlens.errors import FedlensError, quoted
 from fedlens.federation.federation import Federation
 from fedlens.learning.networks import Architecture, OwnNetwork, build_network, load_weights, weights_of
+from fedlens.learning.private_training import linear_start
 from fedlens.methods.base import SHARD, Inputs
 from fedlens.methods.starting import starting_point
 from fedlens.methods.tables.result import ModelCard
@@ -67,9 +68,10 @@ def start_on_tables(
     architecture = earlier.architecture if earlier else Architecture(**settings.network.model_dump(), **shape)
     built = build_network(architecture, network, settings.seed)
     encoded = schema.encode(public, lenient=True) if public and all(name in public for name in schema.names) else None
-    return Start(
-        agreement, architecture, weights_of(load_weights(built, weights) if weights else built), spending, encoded, test
-    )
+    first = weights_of(load_weights(built, weights) if weights else built)
+    if spending and spending.unit != "site" and not weights:
+        first = linear_start(architecture, first, settings.seed)
+    return Start(agreement, architecture, first, spending, encoded, test)
 
 
 def _outside_rows(federation: Federation, settings: TableSettings, inputs: Inputs) -> tuple[Table | None, Table | None]:

@@ -7,6 +7,7 @@ from scipy.spatial.distance import cdist
 
 import helpers
 from common import evenly, experiment, relative_error
+from fedlens.background.audit import distance
 from fedlens.background.copies import NEAR
 from fedlens.background.fcm import federated_fcm, to_unit_box
 from fedlens.background.tables import BackgroundSettings, Builder
@@ -66,6 +67,16 @@ def test_the_audit_and_the_importance_agree_with_pooled_rows(sites, patients):
     assert abs(audited - error) < 0.005 or 1 / 1.5 < audited / error < 1.5
     sizes = np.abs(result.attribute(pooled_rows).values[..., 0]).mean(axis=0)
     assert result.summary["importance"] == pytest.approx(dict(zip(result.features, sizes, strict=True)), abs=0.015)
+
+
+def test_the_audit_sees_through_its_noise_and_claims_no_error_that_it_cannot_resolve():
+    rng = np.random.default_rng(0)
+    pooled = np.ones((2, 32, 8))
+    without, with_error = (
+        [distance(pooled + error + rng.normal(0, 0.1, pooled.shape), pooled) for _ in range(200)] for error in (0, 0.1)
+    )
+    assert np.mean(with_error) == pytest.approx(0.1, rel=0.02)
+    assert min(without) > 0.7 * 0.1 / 256**0.25  # the product's standard error is σ² √256, of a size of 256
 
 
 def test_the_background_grows_to_meet_its_tolerance_and_a_skewed_site_learns_its_own_error(tmp_path):

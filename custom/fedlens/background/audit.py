@@ -100,9 +100,13 @@ def audit_sums(site: Site, *, plan: Plan, architecture: Architecture, weights: A
 
 
 def distance(values: Array, pooled: Array) -> float | None:
-    """The relative error, from two independent estimates of each side. None if noise has drowned the pooled values."""
-    size = np.vdot(pooled[0], pooled[1])
-    return math.sqrt(max(np.vdot(values[0] - pooled[0], values[1] - pooled[1]), 0) / size) if size > 0 else None
+    """The relative error, from two independent estimates of each side. None if noise has drowned the pooled values.
+
+    It is never less than the audit can resolve: the standard error that their noise gives the product.
+    """
+    size, (first, second) = np.vdot(pooled[0], pooled[1]), np.asarray(values - pooled, np.float64)
+    resolution = math.sqrt(np.sum((first - second) ** 4) / 12)
+    return math.sqrt(max(np.vdot(first, second), resolution) / size) if size > 0 else None
 
 
 @dataclass(frozen=True)

@@ -131,6 +131,12 @@ def tables(seeds: range) -> None:
         canvas.axes.figure.savefig(RESULTS / "privacy_utility.png", dpi=130)
 
 
+def steadied(seeds: range) -> None:
+    """No seed repeats privacy noise, so the default's figure is also given as a mean over five draws of it."""
+    runs = [pd.DataFrame([federated(seed, LEAN)[0] for _ in range(5)]).mean().to_dict() for seed in seeds]
+    publish("privacy_default", [summarised("record, ε = 2, five draws", runs)])
+
+
 def private_sketch(seeds: range) -> None:
     rows = []
     for name in PAPER_TABLES:
@@ -148,10 +154,9 @@ def private_sketch(seeds: range) -> None:
 
 
 if __name__ == "__main__":
+    parts = {"tables": (tables, 10), "default": (steadied, 10), "sketch": (private_sketch, 3)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["tables", "sketch"])
+    parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only
-    if only != "tables":
-        private_sketch(range(3))
-    if only != "sketch":
-        tables(range(10))
+    for part, seeds in [parts[only]] if only else parts.values():
+        part(range(seeds))

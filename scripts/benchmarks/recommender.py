@@ -19,11 +19,8 @@ from fedlens.methods.ears_xtsk.pairs import best_pairs
 PAPER_ROUNDS = 10  # of the preset's 50
 
 
-def recovered(model: Recommender, inputs, classes: list[dict], top: int = 1000) -> int:
-    """For how many classes the two genres that contribute most to a persona's top items are the planted two.
-
-    The rarer of the two can fill a short list by itself, so the list is by default a fifth of the real catalogue.
-    """
+def recovered(model: Recommender, inputs, classes: list[dict], top: int = 100) -> int:
+    """For how many classes the two genres that contribute most to a persona's top items are the planted two."""
     people = pd.DataFrame([kind | {"age": (kind["youngest"] + kind["oldest"]) / 2} for kind in classes])
     nothing = histories_of([np.zeros(0)] * len(people), len(model.items))
     pairs = best_pairs(model, inputs.encode(Table(people, {})), nothing, top)
@@ -44,7 +41,6 @@ def planted() -> None:
     row = {
         "vector width": items.vectors.shape[1],
         "classes recovered": recovered(result.model, inputs, classes),
-        "from the top 100 alone": recovered(result.model, inputs, classes, 100),
         "with random weights, at most": max(untrained),
         "rules": len(result.rules.rules),
     }

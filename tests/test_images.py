@@ -20,6 +20,7 @@ from fedlens.errors import FedlensError
 from fedlens.explain.expected_gradients import expected_gradients
 from fedlens.federation.site import DemoShare
 from fedlens.learning.image_networks import CNN, GAN, ResNet20
+from fedlens.methods.fedshap_gan import METHOD
 
 X, Y = demo_images(DemoShare("", 0, 1))
 QUICK = cases.SETTINGS["fedshap_gan"]
@@ -193,3 +194,12 @@ def test_the_preset_on_colour_uses_resnet_and_the_convolutional_gan_alone(tmp_pa
     assert (result.summary["network"], list(result.summary["fidelity"]["tried"])) == ("resnet20", ["gan"])
     assert result.background.shape[1:] == result.explain(colour[:1]).values.shape[1:] == (8, 7, 3)
     assert result.network.body[1].running_mean.abs().sum() > 0
+
+
+def test_batch_normalisation_gets_plain_averaging_unless_the_user_chose_otherwise():
+    usual, chosen = (METHOD.configured(METHOD.chosen({}, given)) for given in ([], ["training.learning_rate=0.1"]))
+    assert (usual.training.server_optimiser, usual.for_batch_norm().training.server_optimiser) == (
+        "momentum",
+        "average",
+    )
+    assert chosen.for_batch_norm() == chosen

@@ -56,6 +56,8 @@ def run(federation: Federation, settings: Settings, parts: Parts, inputs: Inputs
     rows, network = count_images(federation, classifier.plan), classifier.build(parts.network, settings.seed)
     progress.stage("Training the classifier")
     start = weights_of(load_weights(network, given) if given else network)
+    if any(name.endswith("running_var") for name in start):
+        settings = settings.for_batch_norm()
     training = train_classifier(
         federation, classifier, start, settings.training, parts.aggregator, settings.network.balance
     )

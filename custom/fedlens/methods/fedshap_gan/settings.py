@@ -48,6 +48,13 @@ class Settings(JobSettings):
             parts[part] = section.model_copy(update=update)
         return self.model_copy(update=parts)
 
+    def for_batch_norm(self) -> "Settings":
+        """Momentum at the server would carry the weights away from the statistics that the sites measured for them."""
+        usual = TrainingSettings.model_validate(DEFAULTS["training"])
+        if any(getattr(self.training, name) != getattr(usual, name) for name in _BATCH_NORM):
+            return self
+        return self.model_copy(update={"training": self.training.model_copy(update=_BATCH_NORM)})
+
 
 DEFAULTS = {
     "training": {
@@ -60,6 +67,7 @@ DEFAULTS = {
         "decay": 0.6,
     }
 }
+_BATCH_NORM = {"optimiser": "adam", "learning_rate": 0.002, "server_optimiser": "average"}
 PAPER: dict[str, dict[str, object]] = {
     "data": {"validation": 0.2},
     "network": {"balance": False},

@@ -68,12 +68,12 @@ def test_the_bare_command_runs_the_demo_and_says_so(tmp_path):
 
 
 def test_stock_filters_aggregator_and_tracking_act(tmp_path):
-    """The sites' filter cuts each step's change to ±0.0001, and the server's then zeroes the smallest 30%."""
+    """Each of two sites' filters zeroes the smallest 80% of its change, and the server's cuts the rest to ±0.0001."""
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     write_folder(tmp_path / "job", JobFolder("fedshap_fcm", QUICK).files())
     percentile = "nvflare.app_common.filters.percentile_privacy.PercentilePrivacy"
-    scope = {"name": "default", "task_result_filters": [{"path": percentile, "args": {"percentile": 0, "gamma": 1e-4}}]}
+    scope = {"name": "default", "task_result_filters": [{"path": percentile, "args": {"percentile": 80, "gamma": 1}}]}
     write_folder(
         tmp_path / "simulator_workspace/local",
         {"privacy.json": json.dumps({"scopes": [scope], "default_scope": "default"}).encode()},
@@ -81,7 +81,7 @@ def test_stock_filters_aggregator_and_tracking_act(tmp_path):
 
     def server(config):
         config["task_result_filters"] = [
-            {"tasks": ["train"], "filters": [{"path": percentile, "args": {"percentile": 30, "gamma": 1}}]}
+            {"tasks": ["train"], "filters": [{"path": percentile, "args": {"percentile": 0, "gamma": 1e-4}}]}
         ]
         config["components"][0] = {
             "id": "aggregator",
@@ -104,7 +104,7 @@ def test_stock_filters_aggregator_and_tracking_act(tmp_path):
     )
     change = np.abs(np.concatenate([(end[name] - start[name]).ravel() for name in end]))
     assert change.max() == pytest.approx(1e-4, rel=0.01)
-    assert np.mean(change == 0) >= 0.29
+    assert np.mean(change == 0) >= 0.59
     board = EventAccumulator(str(next(run.rglob("events.out.*")))).Reload()
     assert [event.step for event in board.Scalars("validation_loss")] == [1]
 

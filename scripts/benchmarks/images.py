@@ -23,7 +23,7 @@ from fedlens.report.image_plots import heat_map
 
 IMAGES, SAMPLES, BACKGROUND = 12, 2000, 2000
 VARIANT_ROUNDS = 8  # of the default's 40
-CIFAR_BUDGET = ["training.rounds=100", "gan.rounds=3", "background.audit_samples=300", "background.probes=4"]
+CIFAR_BUDGET = ["training.rounds=30", "gan.rounds=3", "background.audit_samples=300", "background.probes=4"]
 NEWCOMERS = {"A": range(10), "B": (0, 1, 2, 3), "C": (1, 4, 7, 9)}  # the classes that each has
 
 

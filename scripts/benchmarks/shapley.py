@@ -10,7 +10,7 @@ from fedlens.explain.shapley import ShapleySettings, shapley_values
 
 BY_FEATURES = {4: "powerplant", 5: "phoneme", 8: "concrete", 10: "magic"}
 ROWS = 60
-TOLERANCE, SIZES = 0.03, (6, 12, 25, 50, 100, 200)
+TOLERANCE = 0.03
 
 
 def kernel_explainer(model, background) -> shap.KernelExplainer:
@@ -70,14 +70,9 @@ def accuracy() -> list[dict[str, object]]:
 
 
 def time_to_tolerance(name: str) -> dict[str, object]:
-    """Each side gets as large a background as it needs for a relative error of 0.03: ours, or random pooled rows."""
-    with experiment(name, 0, settings=["background.audit=false"]) as run:
-        model, rows, others = run.result.model, run.test[:30], run.test[30:50]
-        truth = run.values(others, evenly(run.train))
-        for size in SIZES:  # chosen on other rows than those that are scored
-            background = run.background(size=size)
-            if relative_error(run.values(others, background), truth) <= TOLERANCE:
-                break
+    """KernelExplainer gets as many random pooled rows as reach a relative error of 0.03 on average."""
+    with experiment(name, 0) as run:
+        model, background, rows = run.result.model, run.stored_background(), run.test[:30]
     pooled, rng, owners = run.values(rows, evenly(run.train)), np.random.default_rng(0), model.schema.owners
 
     def sample(size: int):

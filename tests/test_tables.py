@@ -10,7 +10,8 @@ import pytest
 
 import helpers
 from fedlens.data.agreement import agree
-from fedlens.data.reading import MAX_COLUMNS, read_table
+from fedlens.data.grid import MAX_COLUMNS
+from fedlens.data.reading import read_table
 from fedlens.data.schema import Categorical, Numeric
 from fedlens.data.settings import DataSettings, Reading
 from fedlens.data.splitting import split_table

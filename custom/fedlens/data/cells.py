@@ -14,6 +14,7 @@ MISSING = ["", "?", "na", "n/a", "nan", "null", "#n/a", "<na>", "nat", "\\n"]
 # These are labels in their own right in a column of text, as "none" is for a medication.
 NO_NUMBER = ["none", "-", "--", "–", "—", ".", "n.a.", "#div/0!", "#value!", "#num!", "inf", "-inf", "+inf"]
 _NUMBER = r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?"
+_EXACT_NUMBER = r"-?[0-9]{1,15}(\.[0-9]+)?"  # a longer one may be an identifier, which a float would round
 _WHOLE = re.compile(r"[-+]?[0-9]+")
 DATE = r"(\d{4}[-/.]\d{1,2}[-/.]\d{1,2}|\d{1,2}[-/. ](\d{1,2}|[A-Za-z]{3,9})[-/. ]\d{2,4}|[A-Za-z]{3,9} \d+, \d{4}).*"
 
@@ -65,11 +66,22 @@ def numbers(column: pd.Series, missing: Collection[str] = ()) -> Numbers:
         cells = column.astype("str").fillna("").str.strip()
         values = _parsed(cells)
         if (rest := np.isnan(values)).any():
-            values[rest] = _dressed(cells[rest])
-            text[rest] = np.isnan(values[rest]) & ~cells[rest].str.lower().isin([*MISSING, *NO_NUMBER, *codes])
+            which, distinct = pd.factorize(cells[rest])
+            dressed = _dressed(pd.Series(distinct))
+            values[rest] = dressed[which]
+            text[rest] = (np.isnan(dressed) & ~distinct.str.lower().isin([*MISSING, *NO_NUMBER, *codes]))[which]
     numeric_codes = [float(code) for code in codes if re.fullmatch(_NUMBER, code)]
     values[np.isinf(values) | np.isin(values, numeric_codes)] = np.nan
     return Numbers(values, text)
+
+
+def compacted(column: pd.Series) -> pd.Series:
+    """Text that is all plain numbers or missing, as floats: they take half the room and need no more parsing."""
+    if pd.api.types.is_string_dtype(column):
+        rest = column[~column.str.fullmatch(_EXACT_NUMBER, na=True)]
+        if len(rest) < len(column) and pd.Series(rest.unique(), dtype="str").str.lower().isin(MISSING).all():
+            return pd.Series(_parsed(column.fillna("")), column.index)
+    return column
 
 
 def _parsed(cells: pd.Series) -> Array:

@@ -1,11 +1,11 @@
-"""Delimited text as a grid of cells: its separator, and the marks in its numbers."""
+"""Delimited text as a grid of cells."""
 
 import csv
 import gzip
 import io
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, BinaryIO
@@ -15,33 +15,30 @@ import pyarrow
 import pyarrow.csv
 
 from fedlens.data.cells import name_key
-from fedlens.errors import FedlensError, Refusal
+from fedlens.data.grid import SAMPLE_ROWS, as_frame, filled
+from fedlens.errors import FedlensError
 
-SAMPLE_ROWS = 60
 _SEPARATORS = "\t;|, "
 _NO_NUMBER = ["", "?", "NA", "N/A", "NaN", "nan", "NULL", "null"]
 _POINT_ONLY = re.compile(r"\.([0-9]{1,2}|[0-9]{4,})($|[eE])|^-?0\.")
-_SIGNS = r"[-+−$€£¥( ]*"
-_UNITS = r"([eE][-+]?\d+)?[ %€£)]*"
-_GROUPING = "[ '’\u00a0\u202f]"
+_LINE = re.compile(r"[^\r\n]*(\r\n|[\r\n])|[^\r\n]+")
 
 
-def _filled(row: list[str]) -> bool:
-    return any(cell.strip() for cell in row)
+def _lines(text: str) -> Iterator[str]:
+    return (match[0] for match in _LINE.finditer(text))
 
 
 def sample(text: str, expected: Collection[str]) -> tuple[str, list[tuple[list[str], int]]]:
-    """The separator that cuts the first rows best, and those rows, each with the offset at which it ends.
+    """The separator that cuts the first rows best, and those rows, each with the line on which it ends.
 
     The best one cuts them evenly, and a header with an `expected` name into as many cells.
     """
     best: tuple[tuple[bool, bool], int, str, list[tuple[list[str], int]]] | None = None
     wanted = {name_key(name) for name in expected if not name.isdecimal()}
     for separator in _SEPARATORS:
-        stream = io.StringIO(text, newline="")
-        reader = csv.reader(stream, delimiter=separator, skipinitialspace=separator != "\t")
+        reader = csv.reader(_lines(text), delimiter=separator, skipinitialspace=separator != "\t")
         try:
-            rows = [(row, stream.tell()) for row in islice(filter(_filled, reader), SAMPLE_ROWS)]
+            rows = [(row, reader.line_num) for row in islice(filter(filled, reader), SAMPLE_ROWS)]
         except csv.Error:
             continue
         width, count = Counter(len(row) for row, _ in rows).most_common(1)[0] if rows else (0, 0)
@@ -54,6 +51,12 @@ def sample(text: str, expected: Collection[str]) -> tuple[str, list[tuple[list[s
     return best[2], best[3]
 
 
+def is_padded(text: str, lines: int, separator: str) -> bool:
+    """Whether the first `lines` have spaces that matter to the parser."""
+    before_quote = any(re.search(f'[{separator}] +"[^"]', line) for line in islice(_lines(text), lines))
+    return separator == " " or (separator != "\t" and before_quote)
+
+
 @dataclass(frozen=True)
 class Body:
     """The rows of a file, after the `skipped` lines that end with its header."""
@@ -63,11 +66,11 @@ class Body:
     separator: str
     width: int
     skipped: int
-    padded: bool  # with spaces that matter to the parser
+    padded: bool
 
     def read(self, types: Mapping[int, Any]) -> pd.DataFrame:
         """Text, but for the columns in `types`. A row with another number of cells is an error, unless it is blank."""
-        frame = self._read_padded() if self.padded else self._read(types)
+        frame = as_frame(self._padded_rows(), self.width) if self.padded else self._read(types)
         for _, column in frame.items():
             for row, cell in column[column.str.contains("\n")].items() if pd.api.types.is_string_dtype(column) else ():
                 if cell.count(self.separator) == cell.rstrip("\r\n").count("\n") * (self.width - 1) > 1:
@@ -76,19 +79,17 @@ class Body:
                     )
         return frame
 
-    def _read_padded(self) -> pd.DataFrame:
+    def _padded_rows(self) -> Iterator[list[str]]:
         """pyarrow takes a space before a quotation mark for text, and each of several spaces for a separator."""
         with self.open() as file:
             lines = islice(io.TextIOWrapper(file, self.encoding, newline=""), self.skipped, None)
             reader = csv.reader(
                 (line.lstrip("\ufeff") for line in lines), delimiter=self.separator, skipinitialspace=True
             )
-            rows = []
-            for row in filter(_filled, reader):
+            for row in filter(filled, reader):
                 if len(row) != self.width:
                     raise self._ragged(self.skipped + reader.line_num, len(row))
-                rows.append(row)
-        return pd.DataFrame(rows, dtype="str")
+                yield row
 
     def _ragged(self, line: int, cells: int) -> FedlensError:
         return FedlensError(
@@ -107,7 +108,7 @@ class Body:
 
         names = [str(position) for position in range(self.width)]
         kinds = {name: types.get(position, pyarrow.large_string()) for position, name in enumerate(names)}
-        reading = {"column_names": names, "skip_rows": self.skipped, "encoding": self.encoding, "block_size": 1 << 23}
+        reading = {"column_names": names, "skip_rows": self.skipped, "encoding": self.encoding, "block_size": 1 << 21}
         try:
             with self.open() as file:
                 table = pyarrow.csv.read_csv(
@@ -127,7 +128,6 @@ class Body:
                 raise
             return self._read({})  # a column that starts with plain numbers does not go on so
         frame: pd.DataFrame = table.to_pandas(split_blocks=True, self_destruct=True)
-        pyarrow.default_memory_pool().release_unused()
         return frame
 
 
@@ -135,56 +135,11 @@ def plain_columns(rows: Sequence[Sequence[str]], decimal: str | None) -> dict[in
     """Types for the columns whose first `rows` are numbers that read one way only. Text takes thrice the room."""
     types = {}
     for position, column in enumerate(zip(*rows, strict=True)):
-        filled = [cell for cell in column if cell not in _NO_NUMBER]
-        if filled and all(re.fullmatch(r"-?(0|[1-9][0-9]{0,14})", cell) for cell in filled):
+        cells = [cell for cell in column if cell not in _NO_NUMBER]
+        if cells and all(re.fullmatch(r"-?(0|[1-9][0-9]{0,14})", cell) for cell in cells):
             types[position] = pyarrow.int64()
         elif decimal != "comma" and all(
-            re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+)?([eE][-+]?[0-9]+)?", cell) for cell in filled
+            re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+)?([eE][-+]?[0-9]+)?", cell) for cell in cells
         ):
-            types |= {position: pyarrow.float64()} if any(map(_POINT_ONLY.search, filled)) else {}
+            types |= {position: pyarrow.float64()} if any(map(_POINT_ONLY.search, cells)) else {}
     return types
-
-
-def _pattern(grouping: str, decimal: str) -> str:
-    whole = rf"([1-9]\d{{0,2}}(({grouping}|{_GROUPING})\d{{3}})+|\d*)"
-    return rf"{_SIGNS}{whole}({decimal}\d*)?{_UNITS}"
-
-
-def with_plain_numbers(
-    frame: pd.DataFrame, names: Collection[str], decimal: str | None, separator: str
-) -> pd.DataFrame:
-    """Rewrite decimal commas and thousands marks in the columns `names`. All are evidence for how 1,234 reads.
-
-    Without a `separator` the file had real numbers, written with a point here, so only text with a comma is read.
-    """
-    readings = {}
-    for name in names:
-        if pd.api.types.is_string_dtype(column := frame[name]):
-            marked = column.str.contains(rf"\d[.,]|[.,]\d|\d{_GROUPING}\d" if separator else r"\d,\d", na=False)
-            if marked.any():
-                point = marked & column.str.fullmatch(_pattern(",", r"\."), na=False)
-                comma = marked & column.str.fullmatch(_pattern(r"\.", ","), na=False)
-                if (point | comma).sum() >= 0.5 * marked.sum():
-                    readings[name] = {"point": point, "comma": comma}
-    evidence = {
-        "point": sum(int((fit["point"] & ~fit["comma"]).sum()) for fit in readings.values())
-        + sum(int((frame[name] % 1 > 0).sum()) for name in names if frame[name].dtype == float and separator),
-        "comma": sum(
-            int((fit["comma"] & ~fit["point"] & frame[name].str.contains(",")).sum()) for name, fit in readings.items()
-        ),
-    }
-    mark = decimal or max(evidence, key=lambda mark: evidence[mark])
-    for name, fit in readings.items():
-        cells, other = frame[name], "comma" if mark == "point" else "point"
-        # 1.234 has a decimal point, unless the file has decimal commas or is separated as such files are.
-        doubted = "[.,]" if mark == "comma" or separator == ";" else ","
-        unclear = cells[fit["point"] & fit["comma"] & cells.str.contains(doubted, na=False)]
-        # Real numbers with three decimals are common, so one stray comma must not make thousands of them.
-        weak = evidence[mark] <= (len(unclear) / 5 if mark == "comma" else 0) or 5 * evidence[other] > evidence[mark]
-        if len(unclear) and ((weak and not decimal) or (fit[other] & ~fit[mark]).sum() > len(unclear) / 5):
-            detail = f"Column '{name}' has {unclear.iloc[0]}, which reads two ways. "
-            raise Refusal("ambiguous_numbers", detail=detail + "Set data.decimal to this file's mark: point or comma.")
-        grouping = f"{_GROUPING}|" + (r"\." if mark == "comma" else ",")
-        if (fits := fit[mark] & cells.str.contains(f",|{grouping}", na=False)).any():
-            frame[name] = cells.mask(fits, cells.str.replace(grouping, "", regex=True).str.replace(",", "."))
-    return frame

@@ -12,18 +12,19 @@ from typing import BinaryIO
 import charset_normalizer
 import numpy as np
 import pandas as pd
+import pyarrow.parquet
 
-from fedlens.data import cells, delimited
+from fedlens.data import cells, delimited, workbooks
+from fedlens.data.decimal_marks import rewrite_marks
+from fedlens.data.grid import SAMPLE_ROWS, check_width
 from fedlens.data.header_row import header_row
 from fedlens.data.settings import Reading
 from fedlens.data.table import Table, unnamed
 from fedlens.errors import FedlensError, Refusal
 
-MAX_COLUMNS = 2000
 _FIRST_BYTES = 1 << 23
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt):?", re.IGNORECASE)
-_WORKBOOKS = {".xlsx", ".xlsm", ".xls", ".ods"}
 
 
 def read_table(
@@ -35,28 +36,38 @@ def read_table(
     """
     try:
         frame, separator = _read(path, reading, expected, optional, verbatim)
-        blank = np.ones(len(frame), bool)
-        for position, (_, column) in enumerate(frame.items()):
-            if pd.api.types.is_string_dtype(column):
-                column = column.str.strip()
-                frame.isetitem(position, column.array)
-                column = column.mask(column.eq(""))
-            blank &= column.isna().to_numpy()
-        frame = (frame[~blank] if blank.any() else frame).reset_index(drop=True)
-        if frame.empty:
-            raise FedlensError("it has no rows")
-        for _, column in frame.items():
-            if _TOTAL.fullmatch(last := str(column.iloc[-1])) and len(frame) > 1 and column.eq(last).sum() == 1:
-                raise FedlensError(f"its last row is marked '{last}', and would count as data. Remove it")
-        table, wanted = Table(frame, {}), set(map(cells.name_key, expected))
-        names = [name for name in table.names if not verbatim or cells.name_key(name) in wanted]
-        return Table(delimited.with_plain_numbers(table.frame, names, reading.decimal, separator), reading.missing)
+        frame, wanted = Table(_data_rows(frame), {}).frame, set(map(cells.name_key, expected))
+        names = [name for name in frame.columns if not verbatim or cells.name_key(name) in wanted]
+        rewrite_marks(frame, names, reading.decimal, separator)
+        for name in () if verbatim else names:
+            frame[name] = cells.compacted(frame[name])
+            pyarrow.default_memory_pool().release_unused()
+        return Table(frame, reading.missing)
     except Refusal as refusal:
         raise Refusal(refusal.code, refusal.subject, f"{path}: {refusal}") from None
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise Refusal("no_file", detail=f"Cannot open {path}: {error.strerror}.") from None
     except (FedlensError, ValueError, OSError, EOFError, zlib.error) as error:
         raise Refusal("unreadable", detail=f"Cannot read {path} as a table: {str(error).rstrip('.')}.") from None
+
+
+def _data_rows(frame: pd.DataFrame) -> pd.DataFrame:
+    """Without blank rows, and without spaces around cells."""
+    blank = np.ones(len(frame), bool)
+    for position in range(frame.shape[1]):
+        if pd.api.types.is_string_dtype(column := frame.iloc[:, position]):
+            column = column.str.strip()
+            frame.isetitem(position, column.array)
+            blank &= (column.isna() | column.eq("")).to_numpy(bool)
+        else:
+            blank &= column.isna().to_numpy()
+    frame = (frame[~blank] if blank.any() else frame).reset_index(drop=True)
+    if frame.empty:
+        raise FedlensError("it has no rows")
+    for _, column in frame.items():
+        if _TOTAL.fullmatch(last := str(column.iloc[-1])) and len(frame) > 1 and column.eq(last).sum() == 1:
+            raise FedlensError(f"its last row is marked '{last}', and would count as data. Remove it")
+    return frame
 
 
 def _read(
@@ -67,9 +78,9 @@ def _read(
         frame = _parquet(path)
         frame = frame.reset_index() if any(frame.index.names) else frame
         return _named(frame, [str(name) for name in frame.columns]), ""
-    if suffix in _WORKBOOKS:
-        frame, separator = _sheet(path, expected), ""
-        rows = frame.head(delimited.SAMPLE_ROWS).to_numpy().tolist()
+    if suffix in workbooks.SUFFIXES:
+        frame, separator = workbooks.read_sheet(path, expected), ""
+        rows = frame.head(SAMPLE_ROWS).to_numpy().tolist()
         header = header_row(rows, reading, expected)
         frame = frame.iloc[0 if header is None else header + 1 :]
     else:
@@ -82,17 +93,14 @@ def _read(
         separator, sampled = delimited.sample(text, expected)
         if not (rows := [row for row, _ in sampled]):
             raise FedlensError("it has no rows")
-        _check_width(max(map(len, rows)))
+        check_width(max(map(len, rows)))
         header = header_row(rows, reading, expected)
-        start, body = (0, rows) if header is None else (sampled[header][1], rows[header + 1 :])
+        skipped, body = (0, rows) if header is None else (sampled[header][1], rows[header + 1 :])
         if not body:
             raise FedlensError("it has no rows")
         width = Counter(map(len, body)).most_common(1)[0][0]
         types = {} if verbatim else delimited.plain_columns([row for row in body if len(row) == width], reading.decimal)
-        skipped = len(re.findall("\r\n|[\r\n]", text[:start]))
-        padded = separator == " " or (
-            separator != "\t" and bool(re.search(f'[{separator}] +"[^"]', text[: sampled[-1][1]]))
-        )
+        padded = delimited.is_padded(text, sampled[-1][1], separator)
         frame = delimited.Body(opened, encoding, separator, width, skipped, padded).read(types)
     names = _given_names(frame, reading, optional) if header is None else rows[header]
     return _named(frame, names), separator
@@ -110,36 +118,13 @@ def _first_text(content: bytes, reading: Reading) -> tuple[str, str]:
 
 
 def _parquet(path: Path) -> pd.DataFrame:
-    import pyarrow.parquet
-
     with path.open("rb") as content:
         file = pyarrow.parquet.ParquetFile(content)
-        _check_width(len(file.schema_arrow))
+        check_width(len(file.schema_arrow))
         frame: pd.DataFrame = file.read(use_threads=False).to_pandas(split_blocks=True, self_destruct=True)
-    pyarrow.default_memory_pool().release_unused()
     for name in (field.name for field in file.schema_arrow if pyarrow.types.is_nested(field.type)):
         frame[name] = frame[name].map(cells.joined)
     return frame
-
-
-def _sheet(path: Path, expected: Collection[str]) -> pd.DataFrame:
-    from python_calamine import CalamineError
-
-    try:
-        book = pd.read_excel(path, sheet_name=None, header=None, dtype=str, na_filter=False, engine="calamine")
-    except CalamineError as error:
-        raise FedlensError(f"it is no workbook ({error})") from None
-    sheets = {name: sheet[sheet.ne("").any(axis=1)] for name, sheet in book.items() if sheet.size}
-    wanted = set(map(cells.name_key, expected))
-    matching = {
-        name: sheet
-        for name, sheet in sheets.items()
-        if len(sheet.columns) > 1
-        and wanted & set(map(cells.name_key, sheet.head(delimited.SAMPLE_ROWS).to_numpy().flat))
-    }
-    if len(matching or sheets) != 1:
-        raise FedlensError(f"{len(matching or sheets)} of its sheets could be the table. Save that sheet by itself")
-    return next(iter((matching or sheets).values()))
 
 
 def _given_names(frame: pd.DataFrame, reading: Reading, optional: str | None) -> Sequence[str]:
@@ -153,7 +138,7 @@ def _given_names(frame: pd.DataFrame, reading: Reading, optional: str | None) ->
 
 
 def _named(frame: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
-    _check_width(len(names))
+    check_width(len(names))
     width = frame.shape[1]
     surplus_cells = frame.iloc[:, len(names) :].ne("").any(axis=None)
     if surplus_cells or any(name.strip() for name in names[width:]):
@@ -161,8 +146,3 @@ def _named(frame: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
     if width != len(names):
         frame = frame.set_axis(range(width), axis=1).reindex(columns=range(len(names)), fill_value="")
     return frame.set_axis([" ".join(name.split()) or unnamed(index) for index, name in enumerate(names)], axis=1)
-
-
-def _check_width(columns: int) -> None:
-    if columns > MAX_COLUMNS:
-        raise FedlensError(f"it has {columns:,} columns, and the limit is {MAX_COLUMNS:,}")

@@ -1,6 +1,7 @@
 """Array types, seeded generators, and the pickle-free encoding of what is sent and journalled."""
 
 import hashlib
+from collections.abc import Iterator
 from typing import Any
 
 import msgpack
@@ -59,3 +60,7 @@ def fingerprint(*values: Any) -> str:
 def seeded(*keys: str | int) -> np.random.Generator:
     """A generator that depends on `keys` alone, so that no stage's draws move another's."""
     return np.random.default_rng(int(fingerprint(*keys), 16))
+
+
+def slices(length: int, size: int) -> Iterator[slice]:
+    return (slice(start, start + size) for start in range(0, length, size))

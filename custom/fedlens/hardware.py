@@ -6,9 +6,16 @@ from functools import cache
 import threadpoolctl
 import torch
 
+from fedlens.arrays import Array
+
 
 def device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def tensor(array: Array) -> torch.Tensor:
+    """On this machine's device. On a CPU it shares the array's memory."""
+    return torch.as_tensor(array, device=device())
 
 
 def cores() -> int:

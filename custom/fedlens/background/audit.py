@@ -12,8 +12,10 @@ import numpy as np
 import torch
 from pydantic import PositiveFloat
 
+from fedlens import hardware
 from fedlens.arrays import Array, Arrays
 from fedlens.config import Section
+from fedlens.data.encoded import Encoded, row_blocks
 from fedlens.data.holdout import TRAIN
 from fedlens.data.site_rows import Plan, person_shares, site_part
 from fedlens.explain.game import Background, Function, Game
@@ -36,18 +38,19 @@ _OF_BACKGROUND = ShapleySettings(exact_up_to=9, evaluations=25_000)
 def summed_values(
     function: Function,
     probes: Array,
-    points: Array,
+    points: Encoded,
     weights: Array,
     owners: Array,
     clip: float | None,
     rng: np.random.Generator,
 ) -> Array:
     """`(probes, features, outputs)`: Σ weight × a point's values along one order, each point's clipped to a norm."""
-    game = Game(function, Background(points, weights), owners)
-    x = torch.tensor(probes, device=game.device)
-    total = torch.zeros(len(x), game.features, len(game.base), dtype=torch.float64, device=game.device)
-    for block in torch.arange(len(points), device=game.device).split(orders_in_a_block(game.features)):
-        gains, factors = torch.cat([gains for _, gains in order_gains(game, x, block, rng)]), game.weights[block]
+    x, features = hardware.tensor(probes), int(owners.max()) + 1
+    total = torch.zeros(len(x), features, function(x).shape[1], dtype=torch.float64, device=x.device)
+    for block in row_blocks(points, orders_in_a_block(features)):
+        game = Game(function, Background(points[block], weights[block]), owners)
+        every = torch.arange(len(game.points), device=x.device)
+        gains, factors = torch.cat([gains for _, gains in order_gains(game, x, every, rng)]), game.weights
         if clip:
             factors = factors * clip / gains.square().sum((0, 2, 3)).sqrt().clamp_min(clip)
         total += torch.einsum("p,rpfo->rfo", factors, gains)
@@ -80,7 +83,7 @@ def own_values(site: Site, model: Model, plan: Plan, question: Question) -> Arra
             else:
                 chosen = rows.sample(round(question.passes * len(rows)), site.policy.min_group, rng)
             weights = np.full(len(chosen), len(rows) / len(chosen))
-            parts.append(summed_values(function, some, rows.x[chosen], weights, owners, None, rng))
+            parts.append(summed_values(function, some, rows.x.among(chosen), weights, owners, None, rng))
         return np.concatenate(parts)
 
     values: Array = site.cached(

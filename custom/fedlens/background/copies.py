@@ -23,18 +23,19 @@ _ATTEMPTS = 4
 
 @step("for each background point, how many people have a row nearly equal to it", {"copies": "points"}, COUNTS)
 def copy_counts(site: Site, *, plan: Plan, points: Array) -> Sum:
-    parts = [site_part(site, plan, number) for number in range(3)]
-    copies = np.zeros(len(points))
+    schema, parts = plan.columns, [site_part(site, plan, number) for number in range(3)]
+    points, copies = schema.encode_compactly(schema.table(schema.decode(points))).compact, np.zeros(len(points))
     for rows in parts:
+        x = rows.x.compact
         # The few inputs that tell rows apart best rule out nearly all of them.
-        variety = [len(np.unique(column)) for column in rows.x[:200].T]
+        variety = [len(np.unique(column)) for column in x[:200].T]
         first, *others = np.argsort(variety)[::-1]
-        order = np.argsort(rows.x[:, first])
-        ordered = rows.x[order, first]
+        order = np.argsort(x[:, first])
+        ordered = x[order, first]
         for number, point in enumerate(points):
             near = order[ordered.searchsorted(point[first] - NEAR) : ordered.searchsorted(point[first] + NEAR, "right")]
             for column in others:
-                if not len(near := near[np.abs(rows.x[near, column] - point[column]) <= NEAR]):
+                if not len(near := near[np.abs(x[near, column] - point[column]) <= NEAR]):
                     break
             copies[number] += len(np.unique(rows.persons[near]))
     return Sum({"copies": copies}, sum(rows.people for rows in parts))

@@ -3,6 +3,7 @@
 import numpy as np
 
 from fedlens.arrays import Array
+from fedlens.data.encoded import row_blocks
 from fedlens.data.holdout import TRAIN
 from fedlens.data.schema import Schema
 from fedlens.data.site_rows import Plan, site_part
@@ -13,7 +14,6 @@ from fedlens.federation.steps import step
 
 FUZZIFIER = 2  # nearer to 1, centroids settle on single rows
 TOLERANCE = 0.005
-_BLOCK = 8192
 
 
 def to_unit_box(schema: Schema, x: Array) -> Array:
@@ -34,10 +34,10 @@ def from_unit_box(schema: Schema, points: Array) -> Array:
 def membership_sums(site: Site, *, plan: Plan, centroids: Array, stride: int) -> Sum:
     """Over every `stride`-th row, where that leaves plenty."""
     rows = site_part(site, plan, TRAIN)
-    sample = rows.x[:: max(min(stride, rows.people // (200 * site.policy.min_group)), 1)]
+    sample = rows.x.among(np.s_[:: max(min(stride, rows.people // (200 * site.policy.min_group)), 1)])
     mass, pull, moment = np.zeros(len(centroids)), np.zeros(len(centroids)), np.zeros_like(centroids)
-    for start in range(0, len(sample), _BLOCK):
-        x = to_unit_box(plan.columns, sample[start : start + _BLOCK])
+    for block in row_blocks(sample):
+        x = to_unit_box(plan.columns, sample[block])
         squared = np.square(x).sum(1)[:, None] - 2 * x @ centroids.T + np.square(centroids).sum(1)
         closeness = np.maximum(squared, 1e-12) ** (-1 / (FUZZIFIER - 1))
         memberships = closeness / closeness.sum(1, keepdims=True)

@@ -63,7 +63,7 @@ def gan_update(site: Site, *, plan: ImagePlan, weights: Arrays, settings: GanSet
     images = image_part(site, plan, TRAIN)
     gan = load_weights(site.cached("gan", (settings, plan), lambda: settings.build(plan)), weights)
     count = max(round(settings.share * len(images)), min(len(images), 2 * site.policy.min_group))
-    used = torch.from_numpy(seeded("gan share", plan.seed).permutation(len(images))[:count]).to(hardware.device())
+    used = hardware.tensor(seeded("gan share", plan.seed).permutation(len(images))[:count])
     local = LocalTraining(steps=settings.steps, epochs=settings.epochs, batch_size=settings.batch_size)
     steps = [used[batch] for batch in batches(count, local, site.rng)]
     hardware.reuse_freed_memory()

@@ -35,7 +35,7 @@ def near_copies(synthetic: Tensor, real: Tensor) -> Array:
 def image_copies(site: Site, *, plan: ImagePlan, pixels: Array) -> Sum:
     images = image_part(site, plan, TRAIN)
     distinct = np.unique(image_hashes(images.pixels.cpu().numpy()), return_index=True)[1]
-    flags = near_copies(torch.from_numpy(pixels).to(hardware.device()), images.pixels[torch.from_numpy(distinct)])
+    flags = near_copies(hardware.tensor(pixels), images.pixels[torch.from_numpy(distinct)])
     return Sum({"copies": flags}, images.people)
 
 

@@ -5,6 +5,7 @@ import torch
 
 from fedlens import hardware
 from fedlens.arrays import Array, seeded
+from fedlens.data.encoded import Encoded, row_blocks
 from fedlens.data.holdout import TRAIN
 from fedlens.data.schema import Schema
 from fedlens.data.site_rows import Plan, person_shares, site_part
@@ -56,13 +57,10 @@ def sketch_sums(site: Site, *, plan: Plan, slopes: Array, count: int, seed: int)
     return Sum({"sketch": total, "rows": shares.sum()}, rows.people, sensitivity=np.sqrt(count + 1))
 
 
-def sketch_of(x: Array, weights: Array, waves: Array) -> Array:
+def sketch_of(x: Encoded | Array, weights: Array, waves: Array) -> Array:
     """`(2, frequencies)`: the weighted sums of cosines and of sines."""
-    device = hardware.device()
-    projection, total = torch.from_numpy(waves).to(device), torch.zeros(2, waves.shape[1], dtype=torch.float64)
-    for block, shares in zip(
-        torch.from_numpy(x).split(_BLOCK), torch.tensor(weights).float().split(_BLOCK), strict=True
-    ):
-        phases, shares = block.to(device) @ projection, shares.to(device)
+    projection, total = hardware.tensor(waves), torch.zeros(2, waves.shape[1], dtype=torch.float64)
+    for block in row_blocks(x, _BLOCK):
+        phases, shares = hardware.tensor(x[block]) @ projection, hardware.tensor(weights[block].astype(np.float32))
         total += torch.stack([shares @ phases.cos(), shares @ phases.sin()]).cpu()
     return total.numpy()

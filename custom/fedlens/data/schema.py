@@ -11,6 +11,7 @@ from pydantic import Field
 from fedlens.arrays import Array
 from fedlens.config import Section
 from fedlens.data.cells import label_key
+from fedlens.data.encoded import Encoded
 from fedlens.data.settings import RULE, Reading, Task
 from fedlens.data.table import Table
 
@@ -81,9 +82,10 @@ class Categorical(Section):
         positions = np.array([known.get(label_key(name), len(known)) for name in labels.names], int)
         return labels.mapped(positions, len(known) + 1)
 
-    def encode(self, table: Table, lenient: bool) -> Array:
-        kept = np.flatnonzero([True] * len(self.categories) + [self.other, self.missing])
-        return np.asarray(self.codes(table)[:, None] == kept)
+    def places(self, table: Table, first: int) -> Array:
+        """The input that is 1 in each row, where the feature's inputs start at `first`; -1 if none is."""
+        kept = np.array([True] * len(self.categories) + [self.other, self.missing])
+        return np.asarray(np.where(kept, first + np.cumsum(kept) - 1, -1)[self.codes(table)])
 
     def decode(self, block: Array) -> Array:
         return np.asarray(np.array(self.levels, object)[block.argmax(axis=1)])
@@ -152,10 +154,19 @@ class Schema(Section):
 
     def encode(self, table: Table, lenient: bool = False) -> Array:
         """float32 `(rows, inputs)`."""
-        encoded = np.empty((len(table), self.inputs), np.float32)
+        return self.encode_compactly(table, lenient)[:]
+
+    def encode_compactly(self, table: Table, lenient: bool = False) -> Encoded:
+        numeric = np.flatnonzero(np.array([isinstance(feature, Numeric) for feature in self.features])[self.owners])
+        categorical = [(feature, block) for feature, block in self.blocks if isinstance(feature, Categorical)]
+        compact = np.empty((len(table), len(numeric) + len(categorical)), np.float32)
         for feature, block in self.blocks:
-            encoded[:, block] = feature.encode(table, lenient)
-        return encoded
+            if isinstance(feature, Numeric):
+                start = numeric.searchsorted(block.start)
+                compact[:, start : start + feature.width] = feature.encode(table, lenient)
+        for position, (feature, block) in enumerate(categorical, len(numeric)):
+            compact[:, position] = feature.places(table, block.start)
+        return Encoded(compact, numeric, self.inputs)
 
     def decode(self, encoded: Array) -> pd.DataFrame:
         """The valid rows, in the user's units, that are nearest to `encoded`."""

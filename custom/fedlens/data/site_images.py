@@ -104,8 +104,8 @@ def image_part(site: Site, plan: ImagePlan, part: int) -> ImagePart:
         distinct[np.unique(image_hashes(pixels), return_index=True)[1]] = True
         return [
             ImagePart(
-                torch.from_numpy(pixels[chosen]).to(hardware.device()),
-                torch.from_numpy(codes[chosen]).to(hardware.device()),
+                hardware.tensor(pixels[chosen]),
+                hardware.tensor(codes[chosen]),
                 np.bincount(codes[chosen & distinct], minlength=len(plan.classes)),
             )
             for chosen in (parts == number for number in range(3))

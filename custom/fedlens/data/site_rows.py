@@ -9,6 +9,7 @@ from fedlens.arrays import Array
 from fedlens.config import Section
 from fedlens.data.cells import name_key
 from fedlens.data.demo import demo_share
+from fedlens.data.encoded import Encoded
 from fedlens.data.holdout import Holdout, count_people, persons
 from fedlens.data.reading import read_table
 from fedlens.data.schema import Schema
@@ -38,7 +39,7 @@ class Plan(Section):
 class Part:
     """Encoded rows. `y` is the class's position, or the value in the target's units."""
 
-    x: Array
+    x: Encoded
     y: Array
     persons: Array
 
@@ -46,7 +47,7 @@ class Part:
         return len(self.y)
 
     def __getitem__(self, rows: Array) -> "Part":
-        return Part(self.x[rows], self.y[rows], self.persons[rows])
+        return Part(self.x.among(rows), self.y[rows], self.persons[rows])
 
     @cached_property
     def people(self) -> int:
@@ -95,8 +96,8 @@ def site_parts(site: Site, plan: Plan) -> Array:
 def site_part(site: Site, plan: Plan, part: int) -> Part:
     def encode() -> list[Part]:
         table, parts = site_table(site, plan.source), site_parts(site, plan)
-        x, y = plan.columns.encode(table, lenient(site)), plan.columns.target.values(table, lenient(site))
-        rows = Part(x, y, site_persons(site, plan.source))
+        y = plan.columns.target.values(table, lenient(site))
+        rows = Part(plan.columns.encode_compactly(table, lenient(site)), y, site_persons(site, plan.source))
         return [rows[parts == number] for number in range(3)]
 
     return site.cached("rows", plan, encode)[part]

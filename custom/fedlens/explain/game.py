@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fedlens import hardware
-from fedlens.arrays import Array
+from fedlens.arrays import Array, slices
 
 Function = Callable[[Tensor], Tensor]
 """From `(rows, inputs)` to `(rows, outputs)`."""
@@ -59,7 +59,3 @@ class Game:
         for rows in slices(len(x), max(BLOCK // len(inside), 1)):
             hybrids = torch.addcmul(outside, x[rows, None], inside)
             yield rows, self.function(hybrids.flatten(0, 1)).double().unflatten(0, hybrids.shape[:2])
-
-
-def slices(length: int, size: int) -> Iterator[slice]:
-    return (slice(start, start + size) for start in range(0, length, size))

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedlens.arrays import Array, seeded
-from fedlens.explain.game import BLOCK, Game, slices
+from fedlens.arrays import Array, seeded, slices
+from fedlens.explain.game import BLOCK, Game
 
 
 def sampled(game: Game, x: Tensor, evaluations: int, seed: int) -> tuple[Tensor, Tensor]:

@@ -12,6 +12,7 @@ from fedlens.errors import FedlensError
 from fedlens.federation.federation import Federation
 from fedlens.federation.protocols import Means
 from fedlens.learning.local_training import LocalTraining
+from fedlens.learning.networks import is_batch_statistic
 from fedlens.learning.optimisers import ServerOptimiser, server_step
 
 BY_ROWS = "rows"
@@ -111,6 +112,6 @@ def fedavg(
 
 
 def _step(key: str, settings: TrainingSettings, change: Arrays, state: Training) -> np.ndarray:
-    if key.endswith(("running_mean", "running_var", "num_batches_tracked")):
+    if is_batch_statistic(key):
         return change[key]  # batch normalisation's statistics are averaged, never optimised
     return server_step(settings.server_optimiser, settings.rate_at_server, change[key], state.moments[key])

@@ -32,8 +32,8 @@ def batches(rows: int, settings: LocalTraining, rng: np.random.Generator) -> lis
     steps = settings.epochs * count if settings.epochs else settings.steps
     if 2 * steps <= count:  # a large site's round must not cost a shuffle of all its rows
         drawn = rng.choice(rows, steps * settings.batch_size, replace=False)
-        return list(torch.from_numpy(drawn).to(hardware.device()).split(settings.batch_size))
-    orders = (torch.from_numpy(rng.permutation(rows)).to(hardware.device()) for _ in range(-(-steps // count)))
+        return list(hardware.tensor(drawn).split(settings.batch_size))
+    orders = (hardware.tensor(rng.permutation(rows)) for _ in range(-(-steps // count)))
     return [batch for order in orders for batch in order.tensor_split(count)][:steps]
 
 

@@ -11,13 +11,13 @@ from torch.nn import functional
 
 from fedlens import hardware
 from fedlens.arrays import Array, Arrays
+from fedlens.data.encoded import Encoded, row_blocks
 from fedlens.data.schema import Schema, Target
 from fedlens.errors import FedlensError
 from fedlens.federation.site import Site
 from fedlens.learning.networks import Architecture, build_network, load_weights
 
 Output = Literal["probability", "log_odds"]
-_BLOCK = 8192
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,12 @@ class Model:
     network: nn.Module
 
     @torch.inference_mode()
-    def logits(self, x: Array) -> Array:
+    def logits(self, x: Encoded | Array) -> Array:
         """float64 `(rows, outputs)`; for a regression, the standardised value."""
-        blocks = torch.from_numpy(x).split(_BLOCK)
-        return torch.cat([self.network(block.to(hardware.device())).cpu() for block in blocks]).double().numpy()
+        logits = np.empty((len(x), self.schema.target.outputs))
+        for rows in row_blocks(x):
+            logits[rows] = self.network(hardware.tensor(x[rows])).cpu().numpy()
+        return logits
 
     def function(self, output: Output = "probability") -> Callable[[Tensor], Tensor]:
         """From encoded rows to what is explained, `(rows, outputs)`: the positive class, every class, or the value."""
@@ -38,7 +40,7 @@ class Model:
             raise FedlensError(f"This model has no output '{output}'. A classifier has probability and log_odds.")
         return lambda x: link(target, network(x), output)
 
-    def predict(self, x: Array) -> Array:
+    def predict(self, x: Encoded | Array) -> Array:
         """`(rows, classes)` probabilities, or `(rows,)` values in the target's units."""
         target = self.schema.target
         outputs = link(target, torch.from_numpy(self.logits(x)), "probability").numpy()
@@ -60,8 +62,8 @@ def link(target: Target, logits: Tensor, output: Output) -> Tensor:
 
 def training_targets(target: Target, y: Array) -> Tensor:
     if target.task == "multiclass":
-        return torch.tensor(y, dtype=torch.int64)
-    return torch.tensor(target.numeric.standardise(y) if target.numeric else y, dtype=torch.float32)
+        return hardware.tensor(y.astype(np.int64))
+    return hardware.tensor((target.numeric.standardise(y) if target.numeric else y).astype(np.float32))
 
 
 def loss(target: Target, logits: Tensor, y: Tensor, reduction: str = "mean") -> Tensor:

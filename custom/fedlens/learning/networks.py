@@ -83,6 +83,14 @@ def own_network(own: OwnNetwork | None, inputs: tuple[int, ...], outputs: int) -
     return network
 
 
+def is_batch_statistic(name: str) -> bool:
+    return name.endswith(("running_mean", "running_var", "num_batches_tracked"))
+
+
+def has_batch_norm(weights: Arrays) -> bool:
+    return any(map(is_batch_statistic, weights))
+
+
 def change_since(network: nn.Module, weights: Arrays) -> Arrays:
     return {name: np.asarray(value - weights[name]) for name, value in weights_of(network).items()}
 

@@ -1,13 +1,14 @@
 """Training under differential privacy. The last round is kept, since choosing one would cost budget."""
 
 import math
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
-import torch
 
 from fedlens import hardware
 from fedlens.arrays import Array, Arrays, seeded
+from fedlens.data.encoded import row_blocks
 from fedlens.data.holdout import TRAIN
 from fedlens.data.site_rows import Plan, person_shares, site_part
 from fedlens.errors import FedlensError
@@ -20,7 +21,7 @@ from fedlens.learning.clipping import clipped_gradient_sum
 from fedlens.learning.fedavg import BY_ROWS, Aggregator, Training, TrainingSettings, fedavg
 from fedlens.learning.local_training import LocalTraining
 from fedlens.learning.model import loss, site_model, training_targets
-from fedlens.learning.networks import Architecture, change_since
+from fedlens.learning.networks import Architecture, change_since, has_batch_norm
 from fedlens.learning.shap_weighting import BY_IMPORTANCE, EXPLAINED_ROWS, importance_factors, site_importance
 from fedlens.learning.table_training import fit
 from fedlens.privacy.ring import WEIGHTS
@@ -82,18 +83,12 @@ def private_gradient(
     reference: Array | None,
 ) -> Update:
     rows, target = site_part(site, plan, TRAIN), plan.columns.target
-    given = (
-        torch.from_numpy(rows.x),
-        training_targets(target, rows.y),
-        torch.tensor(person_shares(rows.persons)).float(),
-    )
-    x, y, shares = (part.to(hardware.device()) for part in given)
-    network = site_model(site, plan.columns, architecture, weights).network
-    sums = clipped_gradient_sum(network, lambda logits, truth: loss(target, logits, truth, "none"), x, y, shares, clip)
-    change = {
-        name: -rate * sums[name].cpu().numpy() if name in sums else np.zeros(value.shape)
-        for name, value in weights.items()
-    }
+    network, shares = site_model(site, plan.columns, architecture, weights).network, person_shares(rows.persons)
+    change = {name: np.zeros(value.shape) for name, value in weights.items()}
+    for at in row_blocks(rows.x):
+        block = hardware.tensor(rows.x[at]), training_targets(target, rows.y[at]), hardware.tensor(shares[at]).float()
+        for name, total in clipped_gradient_sum(network, partial(loss, target, reduction="none"), *block, clip).items():
+            change[name] -= rate * total.cpu().numpy()
     weightings = _after_noise(site, plan, architecture, weights, reference)
     return Update(change, rows.people, weightings, sensitivity=abs(rate * clip))
 
@@ -163,6 +158,6 @@ def train_privately(
             )
         return federation.average(call, noise=noise)
 
-    if any(name.endswith("running_var") for name in start):
+    if has_batch_norm(start):
         raise FedlensError("Batch normalisation mixes rows, which differential privacy forbids. Use LayerNorm instead.")
     return fedavg(federation, start, train, lambda _state: {}, settings, aggregator)

@@ -21,16 +21,12 @@ TOP = 10
 _CELLS = 4_000_000  # users × items at a time
 
 
-def on_device(values: Array) -> Tensor:
-    return torch.as_tensor(values).to(hardware.device())
-
-
 class Recommender:
     """It holds what follows from the towers' weights, so it is made anew when they change."""
 
     def __init__(self, towers: Towers, items: Items, vectors: Tensor | None = None) -> None:
         self.towers, self.items = towers, items
-        self.vectors = on_device(items.vectors) if vectors is None else vectors
+        self.vectors = hardware.tensor(items.vectors) if vectors is None else vectors
         with torch.no_grad():
             self.own, self._echoes = towers.identities(self.vectors)
 
@@ -41,17 +37,17 @@ class Recommender:
     def summaries(self, histories: Any) -> Tensor:
         """From a sparse `(users, items)` matrix."""
         sizes = np.sqrt(np.maximum(histories.sum(axis=1), 1)).astype(np.float32)[:, None]
-        return on_device(histories @ self._echoes.cpu().numpy() / sizes)
+        return hardware.tensor(histories @ self._echoes.cpu().numpy() / sizes)
 
     @torch.no_grad()
     def cosines(self, x: Array, histories: Any) -> Tensor:
         """`(users, items)`."""
-        return normalize(self.towers.users(on_device(x), self.summaries(histories))) @ self._directions.T
+        return normalize(self.towers.users(hardware.tensor(x), self.summaries(histories))) @ self._directions.T
 
     @torch.no_grad()
     def pair_cosines(self, x: Array, histories: Any, users: Array, items: Array) -> Tensor:
-        directions = normalize(self.towers.users(on_device(x), self.summaries(histories)))
-        blocks = zip(on_device(users).split(65536), on_device(items).split(65536), strict=True)
+        directions = normalize(self.towers.users(hardware.tensor(x), self.summaries(histories)))
+        blocks = zip(hardware.tensor(users).split(65536), hardware.tensor(items).split(65536), strict=True)
         return torch.cat([(directions[some] * self._directions[others]).sum(1) for some, others in blocks])
 
     def best(self, x: Array, histories: Any, count: int) -> Array:
@@ -63,7 +59,7 @@ def top_items(scores: Callable[[Array], Tensor], users: Array, seen: Any, count:
     count = min(count, seen.shape[1])
     found = [np.zeros((0, count), int)]
     for some in np.array_split(users, len(users) * seen.shape[1] // _CELLS + 1) if len(users) else ():
-        values, items = scores(some).masked_fill(on_device(seen[some].toarray() > 0), -torch.inf).topk(count)
+        values, items = scores(some).masked_fill(hardware.tensor(seen[some].toarray() > 0), -torch.inf).topk(count)
         found.append(items.masked_fill(values == -torch.inf, -1).cpu().numpy())
     return np.concatenate(found)
 

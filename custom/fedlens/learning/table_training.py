@@ -1,7 +1,7 @@
 """FedAvg's site steps for tables."""
 
 import numpy as np
-import torch
+from torch import Tensor
 
 from fedlens import hardware
 from fedlens.arrays import Array, Arrays
@@ -24,15 +24,19 @@ _PRIOR = {True: 1.0, False: 0.3}  # for classes, and for a standardised value
 
 def fit(model: Model, rows: Part, local: LocalTraining, rng: np.random.Generator) -> int:
     target, network = model.schema.target, model.network
-    x, y = torch.from_numpy(rows.x).to(hardware.device()), training_targets(target, rows.y).to(hardware.device())
     factor = 0.5 if target.numeric else 1.0  # the squared error curves more than the cross-entropy, at the same rate
-    return train_locally(network, lambda at: factor * loss(target, network(x[at]), y[at]), len(rows), local, rng)
+
+    def batch_loss(batch: Tensor) -> Tensor:
+        at = batch.cpu().numpy()
+        return factor * loss(target, network(hardware.tensor(rows.x[at])), training_targets(target, rows.y[at]))
+
+    return train_locally(network, batch_loss, len(rows), local, rng)
 
 
 def total_loss(model: Model, rows: Part) -> tuple[float, int]:
     """The summed loss, and how many classes were right."""
     target, logits = model.schema.target, model.logits(rows.x)
-    total = loss(target, torch.from_numpy(logits).float(), training_targets(target, rows.y), "none").double().sum()
+    total = loss(target, hardware.tensor(logits).float(), training_targets(target, rows.y), "none").double().sum()
     predicted = logits.argmax(axis=1) if target.task == "multiclass" else logits[:, 0] >= 0
     return total.item(), int(np.sum(predicted == rows.y)) if target.classes else 0
 

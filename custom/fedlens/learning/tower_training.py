@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fedlens import hardware
 from fedlens.arrays import Array, Arrays, seeded
 from fedlens.config import Section
 from fedlens.data.holdout import TEST, TRAIN
@@ -21,7 +22,6 @@ from fedlens.learning.recommender import (
     Recommender,
     held_out_sums,
     labelled_pairs,
-    on_device,
     ranking_group,
     ranking_sums,
 )
@@ -44,7 +44,7 @@ class TowerPlan(Section):
 
     def at(self, site: Site, weights: Arrays) -> tuple[Recommender, Audience]:
         items = site_items(site)
-        towers, vectors = site.cached("towers", self, lambda: (self.build(items), on_device(items.vectors)))
+        towers, vectors = site.cached("towers", self, lambda: (self.build(items), hardware.tensor(items.vectors)))
         return Recommender(load_weights(towers, weights), items, vectors), site_audience(site, self.users)
 
 
@@ -52,8 +52,8 @@ def _fit_pairs(
     model: Recommender, audience: Audience, local: LocalTraining, rng: np.random.Generator
 ) -> tuple[int, int]:
     """The paper's loss: binary cross-entropy on pairs. Returns the numbers of steps and of pairs."""
-    users, items, liked = map(on_device, labelled_pairs(audience, TRAIN, model.towers.settings.negatives, rng))
-    x = on_device(audience.x)
+    users, items, liked = map(hardware.tensor, labelled_pairs(audience, TRAIN, model.towers.settings.negatives, rng))
+    x = hardware.tensor(audience.x)
 
     def loss(batch: Tensor) -> Tensor:
         nothing = model.own[items[batch]]
@@ -71,7 +71,7 @@ def _fit_rankings(
 
     def loss(batch: Tensor) -> Tensor:
         users = active[batch.cpu().numpy()]
-        liked = on_device(audience.liked[TRAIN][users].toarray())
+        liked = hardware.tensor(audience.liked[TRAIN][users].toarray())
         shown = torch.empty_like(liked[:, :1]).uniform_(0.3, 0.9) * (torch.rand_like(liked[:, :1]) > _NEW_USERS)
         history = liked * (torch.rand_like(liked) < shown)
         targets = functional.normalize(liked - history, p=1)
@@ -79,7 +79,7 @@ def _fit_rankings(
         # The echoes hold the content already, which spares a second pass over the catalogue.
         content = echoes - towers.echo * towers.common
         items = content + own * (torch.rand_like(own[:, :1]) > _NEW_ITEMS)
-        vectors = towers.users(on_device(audience.x[users]), towers.summary(history, echoes))
+        vectors = towers.users(hardware.tensor(audience.x[users]), towers.summary(history, echoes))
         cosines = functional.normalize(vectors) @ functional.normalize(items).T
         ranking = -((cosines / towers.settings.temperature - 1e4 * history).log_softmax(1) * targets).sum(1)
         # This term only fits the line from a cosine to a probability.
@@ -113,7 +113,7 @@ def tower_scores(site: Site, *, plan: TowerPlan, weights: Arrays, part: int) -> 
 
 @step("sums of NDCG and recall over users, when all are offered the most popular items", {"ranking": "2 3"})
 def popularity_scores(site: Site, *, plan: UserPlan, popularity: Array) -> Sum:
-    audience, scores = site_audience(site, plan), on_device(popularity)
+    audience, scores = site_audience(site, plan), hardware.tensor(popularity)
     return Sum(
         {"ranking": ranking_sums(lambda users: scores.expand(len(users), -1), audience, TEST)},
         len(audience.active(TEST)),

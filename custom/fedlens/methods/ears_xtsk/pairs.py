@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedlens import hardware
 from fedlens.arrays import Array
 from fedlens.explain.grad_times_input import grad_times_input
 from fedlens.explain.tsk import RuleBase, similarity
-from fedlens.learning.recommender import Recommender, on_device
+from fedlens.learning.recommender import Recommender
 from fedlens.report.words import listed
 
 MATCHES = {
@@ -47,8 +48,13 @@ class Pairs:
 
     @cached_property
     def inputs(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        model, users, items = self.model, on_device(self.users), on_device(self.items)
-        return on_device(self.x)[users], model.summaries(self.histories)[users], model.vectors[items], model.own[items]
+        model, users, items = self.model, hardware.tensor(self.users), hardware.tensor(self.items)
+        return (
+            hardware.tensor(self.x)[users],
+            model.summaries(self.histories)[users],
+            model.vectors[items],
+            model.own[items],
+        )
 
     @cached_property
     def cosines(self) -> Array:
@@ -56,7 +62,7 @@ class Pairs:
 
     @property
     def predictions(self) -> Array:
-        return self.model.towers.logits(on_device(self.cosines)).sigmoid().detach().cpu().numpy()
+        return self.model.towers.logits(hardware.tensor(self.cosines)).sigmoid().detach().cpu().numpy()
 
     def of_prediction(self) -> list[Array]:
         """The paper's Grad×Input (Eq. 4 and 5), for each of `inputs`."""

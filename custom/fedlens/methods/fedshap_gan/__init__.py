@@ -20,7 +20,7 @@ from fedlens.learning import image_training
 from fedlens.learning.fedavg import RowMean
 from fedlens.learning.image_networks import ClassifierKind
 from fedlens.learning.image_training import Classifier, image_figures, image_scores, own_image_figures, train_classifier
-from fedlens.learning.networks import load_weights, weights_of
+from fedlens.learning.networks import has_batch_norm, load_weights, weights_of
 from fedlens.learning.scoring import described
 from fedlens.methods.base import Demo, Files, Inputs, Method, Outcome, Parts
 from fedlens.methods.delivery import store_copy
@@ -56,7 +56,7 @@ def run(federation: Federation, settings: Settings, parts: Parts, inputs: Inputs
     rows, network = count_images(federation, classifier.plan), classifier.build(parts.network, settings.seed)
     progress.stage("Training the classifier")
     start = weights_of(load_weights(network, given) if given else network)
-    if any(name.endswith("running_var") for name in start):
+    if has_batch_norm(start):
         settings = settings.for_batch_norm()
     training = train_classifier(
         federation, classifier, start, settings.training, parts.aggregator, settings.network.balance

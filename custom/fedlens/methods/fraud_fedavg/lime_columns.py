@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from fedlens.arrays import Array
+from fedlens.data.encoded import row_blocks
 from fedlens.data.holdout import TRAIN
 from fedlens.data.schema import Categorical, Numeric, Schema
 from fedlens.data.site_rows import Plan, site_part
@@ -62,12 +63,13 @@ def _grids(schema: Schema) -> list[Array | int]:
 
 @step("a histogram of each column, within its agreed range", {"counts": "bins"}, COUNTS)
 def column_histograms(site: Site, *, plan: Plan) -> Sum:
-    rows = site_part(site, plan, TRAIN)
+    rows, grids = site_part(site, plan, TRAIN), _grids(plan.columns)
+    columns = np.concatenate([to_columns(plan.columns, rows.x[block]) for block in row_blocks(rows.x)])
     counts = [
         np.bincount(cells.astype(int), minlength=grid)
         if isinstance(grid, int)
         else np.histogram(np.clip(cells, grid[0], grid[-1]), grid)[0]
-        for grid, cells in zip(_grids(plan.columns), to_columns(plan.columns, rows.x).T, strict=True)
+        for grid, cells in zip(grids, columns.T, strict=True)
     ]
     return Sum({"counts": np.concatenate(counts)}, rows.people)
 

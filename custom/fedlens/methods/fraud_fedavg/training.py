@@ -85,12 +85,9 @@ def _rows(site: Site, plan: Plan, recipe: Recipe, stacked: bool) -> _Rows:
     real = site_part(site, plan, TRAIN)
     apart = meta_rows(site, plan) if stacked else np.zeros(len(real), bool)
     base, seed = real[~apart], int(seeded("resampling", recipe.seed, site.name).integers(2**32))
-    x, y = resample(plan.columns, base.x, base.y, recipe, seed)
+    x, y = resample(plan.columns, base.x[:], base.y, recipe, seed)
     offset = math.log((y.sum() + 1) / (len(y) - y.sum() + 1) * (len(base) - base.y.sum() + 1) / (base.y.sum() + 1))
-    tensors = [
-        torch.as_tensor(part, dtype=torch.float32).to(hardware.device())
-        for part in (x, y, real.x[apart], real.y[apart])
-    ]
+    tensors = [hardware.tensor(part).float() for part in (x, y, real.x[apart], real.y[apart])]
     return _Rows(tensors[0], tensors[1], offset * recipe.resampling.correct, (tensors[2], tensors[3]))
 
 
@@ -116,7 +113,7 @@ def _hard_rows(network: nn.Module, rows: _Rows, count: int, rng: np.random.Gener
     chances = 0.4 / len(y) + 0.4 * errors / (errors.sum() + 1e-30) + 0.2 * y / max(y.sum(), 50)
     drawn = rng.choice(len(y), count, p=np.nan_to_num(chances, nan=1) / np.nan_to_num(chances, nan=1).sum())
     weights = chances[drawn] ** -0.5
-    return torch.from_numpy(drawn).to(rows.x.device), torch.tensor(weights / weights.mean()).float().to(rows.x.device)
+    return hardware.tensor(drawn), hardware.tensor(weights / weights.mean()).float()
 
 
 @step("the change of the weights after training on resampled rows, times the number of real rows", ring=WEIGHTS)

@@ -84,7 +84,9 @@ def evaluate(model: Model, table: Table, among: Array | None = None) -> Evaluati
         classes = f", one of {quoted(target.classes)}" if target.classes else ""
         raise FedlensError(f"No row has a value for '{target.name}'{classes}.")
     chosen = usable if among is None else usable & among
-    sums = table_sums(target, model.logits(model.schema.encode(table)[chosen]), y[chosen], clipped=False)
+    sums = table_sums(
+        target, model.logits(model.schema.encode_compactly(table).among(chosen)), y[chosen], clipped=False
+    )
     return Evaluation(metrics_from(target, sums), sums, int(chosen.sum()), int((~usable).sum()))
 
 
@@ -112,7 +114,7 @@ class TableResult:
 
     def predict(self, rows: Rows) -> Array:
         """`(rows, classes)` probabilities, or `(rows,)` values in the target's units."""
-        return self.model.predict(self.schema.encode(self._table(rows)))
+        return self.model.predict(self.schema.encode_compactly(self._table(rows)))
 
     def evaluate(self, rows: Rows) -> Evaluation:
         return evaluate(self.model, self._table(rows))

@@ -63,7 +63,7 @@ def start_on_tables(
     announce(federation, agreement)
     schema = agreement.plan.columns
     if test:
-        schema.encode(test)  # so that a fault in the test rows shows before training
+        schema.encode_compactly(test)  # so that a fault in the test rows shows before training
     shape = {"inputs": schema.inputs, "outputs": schema.target.outputs, "kind": "mlp" if network is None else "own"}
     architecture = earlier.architecture if earlier else Architecture(**settings.network.model_dump(), **shape)
     built = build_network(architecture, network, settings.seed)

@@ -4,15 +4,20 @@ import json
 import shutil
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
 import safetensors.numpy
+from nvflare.fuel.f3.message import Message
+from nvflare.fuel.f3.streaming.byte_receiver import RxTask
+from nvflare.fuel.f3.streaming.stream_const import StreamHeaderKey
 
 import cases
 import fedlens
 import helpers
 from fedlens.files import write_folder
+from fedlens.flare.internals import expire_streams_without_threads
 from fedlens.flare.job import JobFolder
 from fedlens.learning.networks import build_network, weights_of
 from simulated import edit, simulator
@@ -157,3 +162,18 @@ def test_a_wheel_runs_the_main_job_outside_the_checkout_with_a_network_of_ones_o
     done = helpers.command("run", case.job, *case.flags, *case.site_flags()[:4], *own, cwd=tmp_path, env=environment)
     assert done.returncode == 0, done.stderr
     assert fedlens.load(tmp_path / "out", Small()).predict(helpers.patients(3)).shape == (3, 2)
+
+
+def test_a_received_message_is_forgotten_in_time_and_without_a_thread():
+    def receive(ttl):
+        task = RxTask.find_or_create_task(
+            Message({StreamHeaderKey.STREAM_ID: ttl, StreamHeaderKey.RELIABLE: True}), None
+        )
+        task.completed_task_ttl = ttl
+        task.stop()
+        return task
+
+    expire_streams_without_threads()
+    threads, tasks = threading.active_count(), [receive(ttl) for ttl in (600, 0, 601)]
+    assert [task in RxTask.rx_task_map.values() for task in tasks] == [True, False, True]
+    assert threading.active_count() <= threads

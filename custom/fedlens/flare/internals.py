@@ -3,6 +3,8 @@
 import gc
 import os
 import re
+import sched
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -45,6 +47,23 @@ def _gpu_groups(gpus: str | None) -> int:
     from nvflare.private.fed.utils.fed_utils import split_gpus
 
     return len(split_gpus(gpus)) if gpus else 1
+
+
+@cache
+def expire_streams_without_threads() -> None:
+    """NVFLARE remembers each message that it received for a minute, on a timer thread of its own.
+
+    At the pace of the fast route those are thousands of threads. Here each new message clears those that are due.
+    """
+    from nvflare.fuel.f3.streaming.byte_receiver import RxTask
+
+    due = sched.scheduler()
+
+    def forget_later(task: RxTask, ttl: float | None = None) -> None:
+        due.enter(task.completed_task_ttl if ttl is None else ttl, 0, task._remove_task)
+        due.run(blocking=False)
+
+    RxTask._schedule_remove_task = forget_later
 
 
 def configured_filters(fl_ctx: FLContext, kind: str) -> dict[str, list[Any]]:

@@ -20,6 +20,7 @@ MAX_SIDE = 256
 """Of what is kept in memory: a larger picture file is scaled down as it is read."""
 MAX_BYTES = 8 << 30
 _MAX_FILE_PIXELS = 80_000_000
+_FORETELLING = 500  # files, whose sizes stand for those of the rest
 _PARTS = {"train", "training", "test", "testing", "val", "valid", "validation"}
 _PICTURES = {".png", ".jpg", ".jpeg"}
 
@@ -37,7 +38,12 @@ class Images:
         """uint8 `(images, *shape)`."""
         if isinstance(self.pixels, np.ndarray) and self.pixels.shape[1:] == shape:
             return self.pixels
-        return np.stack([_resized(image, shape) for image in self.pixels])
+        if len(self) * math.prod(shape) > MAX_BYTES:
+            raise Refusal("too_many_pixels")
+        shaped = np.empty((len(self), *shape), np.uint8)
+        for number, image in enumerate(self.pixels):
+            shaped[number] = _resized(image, shape)
+        return shaped
 
 
 def as_images(x: object, y: Sequence[object] | Array | None = None) -> Images:
@@ -97,7 +103,7 @@ def _idx(path: Path) -> Array:
 
 def _check_size(size: int) -> None:
     if size > MAX_BYTES:
-        raise FedlensError(f"it holds {size / 2**30:,.0f} GiB of pixels, and the limit is {MAX_BYTES >> 30} GiB")
+        raise FedlensError(f"it holds about {size / 2**30:,.0f} GiB of pixels, and the limit is {MAX_BYTES >> 30} GiB")
 
 
 def _pictures(root: Path, names: Sequence[Path]) -> Images:
@@ -112,7 +118,13 @@ def _pictures(root: Path, names: Sequence[Path]) -> Images:
     if nested := [name for name in names if len(name.parts) > 2 and name.parts[0].lower() in _PARTS]:
         raise FedlensError(f"{nested[0].parts[0]} is no class. Give the folder that holds a folder for each class")
     labels = pd.Series([name.parts[0] if len(name.parts) > 1 else None for name in names])
-    return Images([_picture(root, name) for name in names], cells.labels(labels), [name.as_posix() for name in names])
+    pictures, size = [], 0
+    for name in names:
+        pictures.append(_picture(root, name))
+        size += pictures[-1].size
+        if len(pictures) >= _FORETELLING:
+            _check_size(size * len(names) // len(pictures))
+    return Images(pictures, cells.labels(labels), [name.as_posix() for name in names])
 
 
 def _picture(root: Path, name: Path) -> Array:

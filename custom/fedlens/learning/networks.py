@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Annotated, Literal, TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from fedlens import hardware
 from fedlens.arrays import Arrays, seeded
 from fedlens.config import Section, Several
 from fedlens.errors import FedlensError, Refusal
+from fedlens.federation.summing import MAX_MESSAGE
 from fedlens.learning.local_training import seeded_torch
 from fedlens.learning.table_networks import MLP, Autoencoder, Convolutional, Recurrent, Stacked
 
@@ -20,6 +22,8 @@ OwnNetwork = nn.Module | Callable[[int, int], nn.Module]
 """A module, or a callable that makes one from the numbers of inputs (for images, channels) and outputs."""
 
 N = TypeVar("N", bound=nn.Module)
+
+MAX_WEIGHTS = MAX_MESSAGE // 16  # as many as a round can send
 
 
 class NetworkSettings(Section):
@@ -50,6 +54,11 @@ def drawn(make: Callable[[], N], seed: int) -> N:
 
 def build_network(architecture: Architecture, own: OwnNetwork | None = None, seed: int = 0) -> nn.Module:
     inputs, outputs, hidden = architecture.inputs, architecture.outputs, architecture.hidden
+    sizes = [inputs, *hidden, outputs] if architecture.kind in ("mlp", "stacked") else []
+    if (weights := sum((a + 1) * b for a, b in pairwise(sizes))) > MAX_WEIGHTS:
+        raise FedlensError(
+            f"The network would have {weights:,} weights, and the limit is {MAX_WEIGHTS:,}. Lower network.hidden."
+        )
     makers: dict[str, Callable[[], nn.Module]] = {
         "mlp": lambda: MLP(inputs, hidden, outputs, architecture.dropout),
         "cnn": lambda: Convolutional(inputs),

@@ -119,15 +119,15 @@ def command(*arguments, cwd=None, **options):
     return subprocess.run(words, cwd=cwd, capture_output=True, text=True, timeout=600, check=False, **options)
 
 
-def cli(*arguments):
-    """A command's output, from this process. A failure raises its FedlensError."""
+def cli(*arguments, stream="output"):
+    """A command's output, or only its `stream="stdout"`, from this process. A failure raises its FedlensError."""
     from typer.testing import CliRunner
 
     from fedlens.cli.main import app
 
     done = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False, env={"COLUMNS": "200"})
     assert done.exit_code == 0, done.output
-    return done.output
+    return getattr(done, stream)
 
 
 def as_flags(settings):

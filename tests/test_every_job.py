@@ -148,7 +148,7 @@ def test_explain_evaluate_and_check_work_on_a_sites_data(case, tmp_path):
     helpers.cli("explain", folder, rows, "--out", tmp_path / "why.parquet", "--report")
     assert pd.read_parquet(tmp_path / "why.parquet")["prediction"].notna().all()
     assert "<svg" in (tmp_path / "why.html").read_text()
-    assert 0 <= json.loads(helpers.cli("evaluate", folder, rows))["accuracy"] <= 1
+    assert 0 <= json.loads(helpers.cli("evaluate", folder, rows, stream="stdout"))["accuracy"] <= 1
     assert "would release" in helpers.cli("check", case.files[1], "--job", case.job, *helpers.as_flags(case.settings))
 
 

@@ -77,6 +77,15 @@ def test_a_ledger_a_site_config_and_a_checkpoint_of_format_1_open(tmp_path):
     journal.close()
 
 
+def test_a_run_that_was_interrupted_at_format_1_goes_on_to_the_same_model(tmp_path):
+    command = ["run", "fedshap_fcm", "--in-process", *helpers.as_flags([*helpers.NO_AUDIT, "network.hidden=4"])]
+    shutil.copytree(STORED / "interrupted", tmp_path / "resumed.run" / "journal")
+    shown = helpers.cli(*command, "--out", tmp_path / "resumed", "--resume")
+    assert ("round 2/4" in shown, "round 3/4" in shown) == (False, True)
+    helpers.cli(*command, "--out", tmp_path / "whole")
+    helpers.same_model(tmp_path / "resumed", tmp_path / "whole", 1e-5)
+
+
 def blocks(page, language):
     return [
         re.sub(r"(?m)^" + indent, "", code)

@@ -1,16 +1,12 @@
-"""Files as people save them, and sites that differ."""
-
-import csv
-import gzip
-import io
+"""Agreeing on the columns of sites that differ."""
 
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.preprocessing import OneHotEncoder
 
 import helpers
 from fedlens.data.agreement import agree
-from fedlens.data.grid import MAX_COLUMNS
 from fedlens.data.reading import read_table
 from fedlens.data.schema import Categorical, Numeric
 from fedlens.data.settings import DataSettings, Reading
@@ -18,80 +14,6 @@ from fedlens.data.splitting import split_table
 from fedlens.data.table import Table
 from fedlens.data.warnings import find_warnings
 from fedlens.errors import FedlensError, SiteFailure
-
-
-def saved(rows, path, rng):
-    """`rows` in a form drawn at random. Returns the file, and whether it has a header."""
-    separator, header = rng.choice([",", ";", "\t", "|"]), rng.random() < 0.8
-    comma, pad = separator != "," and rng.random() < 0.5, " " * (rng.random() < 0.3)
-    cells = rows.astype(object).map(
-        lambda cell: rng.choice(["", "?", "N/A"]) if pd.isna(cell) else str(cell).replace(".", "," if comma else ".")
-    )
-    lines = [list(rows.columns)] * header + cells.to_numpy().tolist()
-    quoting = rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
-    lines = [[pad + cell + pad for cell in line] for line in lines]
-    if rng.random() < 0.3:
-        lines = [[*line, ""] for line in lines]
-    if rng.random() < 0.4:
-        lines.insert(rng.integers(2, len(lines)), rng.choice([0, len(lines[0])]) * [""])
-    if header and rng.random() < 0.4:
-        lines = [["Export of the ward's patients"], [], *lines]
-    kind = rng.choice(["csv", "csv", "csv.gz", "xlsx"] if not comma else ["csv", "csv.gz"])
-    if kind == "xlsx":
-        pd.DataFrame([line + [""] * (len(lines[-1]) - len(line)) for line in lines]).to_excel(
-            path.with_suffix(".xlsx"), header=False, index=False
-        )
-    else:
-        text = io.StringIO()
-        csv.writer(
-            text, delimiter=separator, quoting=int(quoting), lineterminator=rng.choice(["\n", "\r\n"])
-        ).writerows(lines)
-        content = text.getvalue().encode(rng.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"]))
-        path.with_suffix(f".{kind}").write_bytes(gzip.compress(content) if kind == "csv.gz" else content)
-    return path.with_suffix(f".{kind}"), header
-
-
-@pytest.mark.parametrize("seed", range(60))
-def test_a_table_reads_back_the_same_in_any_form(tmp_path, seed):
-    rows = helpers.patients(40, seed).replace({"north": "Nördlich, alt", "south": 'süd; "neu"'})
-    path, header = saved(rows, tmp_path / "rows", np.random.default_rng(seed))
-    table = read_table(path, Reading(names=() if header else tuple(rows.columns)), ["outcome"])
-    for name in ("age", "dose", "pulse"):
-        np.testing.assert_array_equal(table.numbers(name), rows[name])
-    for name in ("patient_id", "ward", "outcome"):
-        assert list(np.array(table.labels(name).names)[table.labels(name).codes]) == list(rows[name])
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        ("", "no rows"),
-        ("a,outcome\n", "no rows"),
-        ("a;outcome\n1,234;x\n2,500;y\n", "data.decimal"),
-        ("a,b,outcome\n1,2,x\n3,4,y\n5,y\n6,7,x\n", "line 4 has 2 cells"),
-        ("a,b,outcome\np,2,x\nq,4,y\nTotal,6,\n", "last row is marked 'Total'"),
-        ('outcome\ta\tb\nx\t1\tp\ny\t2\tp\nx\t2\t"see chart\nx\t3\tp\ny\t4\tp\n', "lone quotation mark in row 3"),
-        ("a,outcome\n" + "1.250,x\n" * 30 + '"1,5",y\n', "reads two ways"),
-        ("a,A,outcome\n1,2,x\n3,4,y\n", "Two columns"),
-        ("a,b,outcom\nx,u,p\ny,v,q\n", "Did you mean 'outcom'"),
-        ("\0\1\2" * 50, "not text"),
-        (
-            ",".join(["1"] * MAX_COLUMNS + ["outcome"]) + "\n" + ",".join(["2"] * (MAX_COLUMNS + 1)),
-            "the limit is 2,000",
-        ),
-    ],
-    ids=range(11),
-)
-def test_a_file_that_cannot_be_read_names_the_cause(tmp_path, text, cause):
-    (tmp_path / "rows.csv").write_text(text)
-    with pytest.raises(FedlensError, match=cause):
-        read_table(tmp_path / "rows.csv", Reading(), ["outcome"])
-
-
-def test_what_comes_late_in_a_long_file_is_read_as_at_its_start(tmp_path):
-    (tmp_path / "rows.csv").write_text("a,b,outcome\n" + "1,0.5,x\n" * 200 + "2.5, 7 ,y\n$3,#N/A,y\n")
-    table = read_table(tmp_path / "rows.csv", Reading(), ["outcome"])
-    np.testing.assert_array_equal([table.numbers("a")[-2:], table.numbers("b")[-2:]], [[2.5, 3], [7, np.nan]])
 
 
 def test_sites_that_spell_differently_agree_as_if_they_did_not(tmp_path):
@@ -208,19 +130,6 @@ def test_the_heart_datas_cholesterol_is_named(real_data, tmp_path):
         assert any(words in warning for warning in find_warnings(federation, agreement.plan))
 
 
-@pytest.mark.parametrize(
-    ("text", "names", "expected"),
-    [
-        ("A,1.5,legit\nB,2.5,fraud\nC,3.5,legit\n", "holder,amount,fraud", ["fraud"]),
-        ("A,unknown,flu,yes\nB,31,cold,no\nC,45,gout,yes\nD,52,cold,no\n", "", ["4"]),
-        ("A,tall,flu,yes\nB,31,cold,no\nC,45,gout,yes\nD,52,cold,no\n", "", ["4"]),
-    ],
-)
-def test_a_row_of_data_never_passes_for_the_header(tmp_path, text, names, expected):
-    (tmp_path / "rows.csv").write_text(text)
-    assert len(read_table(tmp_path / "rows.csv", Reading(names=names), expected)) == text.count("\n")
-
-
 @pytest.mark.parametrize(("column", "form"), [("contact", "p{}@example.org"), ("Last Name", "N{}"), ("who", "W{}")])
 def test_people_with_several_rows_are_not_named_as_categories(tmp_path, column, form):
     rows = (
@@ -246,40 +155,85 @@ def test_a_column_that_few_fill_is_set_aside_and_copies_of_a_row_are_one_person(
     assert "annexe" not in agreement.plan.model_dump_json()
 
 
-def test_a_file_far_past_the_limit_is_refused_within_a_cap_on_memory_and_time(tmp_path):
-    import resource
+@pytest.mark.parametrize("positive", [(), ("yes",), ("1",)])
+@pytest.mark.parametrize("words", [(1, 0), (True, False), ("Y", "N")])
+def test_any_way_to_say_yes_and_no_is_the_same_at_every_site(tmp_path, words, positive):
+    first, second = (helpers.patients(200, seed).replace({"ill": "yes", "well": "no"}) for seed in range(2))
+    said = dict(zip(("yes", "no"), words, strict=True))
+    other = second.assign(smoker=second["smoker"].map(said), outcome=second["outcome"].map(said))
+    other.to_parquet(path := tmp_path / "other.parquet")
+    schema = helpers.agreed(tmp_path, [first, path], positive=positive)[1].plan.columns
+    table = read_table(path, Reading())
+    np.testing.assert_array_equal(schema.target.values(table), second["outcome"] == "yes")
+    np.testing.assert_array_equal(schema.encode(table), schema.encode(Table(second, {})))
+    assert (schema.features[-1].name, schema.features[-1].width) == ("smoker", 2)
 
-    def cap():
-        resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
-        resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
 
-    header = ",".join(f"c{number}" for number in range(50_000)) + ",outcome\n"
-    row = gzip.compress(b"1," * 50_000 + b"x\n")
-    (tmp_path / "wide.csv.gz").write_bytes(gzip.compress(header.encode()) + row * 50_000)  # 5 GB of text
-    refused = helpers.command("check", tmp_path / "wide.csv.gz", "--target", "outcome", preexec_fn=cap)
-    assert "it has 50,001 columns, and the limit is 2,000" in refused.stderr
+def test_sites_that_share_no_class_are_refused_and_no_category_is_a_warning(tmp_path):
+    first, second = helpers.patients(200), helpers.patients(200, 1)
+    tables = [first, second.replace({"ill": "sick", "well": "healthy"})]
+    for positive in ((), ("ill",)):
+        with pytest.raises(FedlensError, match="some have 'healthy', 'sick', and others 'ill', 'well'"):
+            helpers.agreed(tmp_path, tables, positive=positive)
+    assert helpers.agreed(tmp_path, tables, positive=("ill", "sick"))[1].plan.columns.target.task == "binary"
+    assert (
+        len(agree(helpers.federation_of(tmp_path, tables), DataSettings(target="outcome"), "multiclass", 0).classes)
+        == 4
+    )
+    assert helpers.agreed(tmp_path, [first, second])[1].warnings == ()
+    (warning,) = helpers.agreed(tmp_path, [first, second.assign(ward=second["ward"].str[0])])[1].warnings
+    assert "Sites share no value of 'ward'" in warning
+
+
+@pytest.mark.parametrize("factor", [1, 1.2, 0.01, 18])
+def test_a_site_with_another_unit_is_a_warning(tmp_path, factor):
+    tables = [helpers.patients(300, seed) for seed in range(3)]
+    tables[2]["pulse"] *= factor
+    federation, agreement = helpers.agreed(tmp_path, tables)
+    found = [warning for warning in find_warnings(federation, agreement.plan) if "one unit" in warning]
+    assert ["'pulse'" in warning for warning in found] == [True] * (factor in (0.01, 18))
 
 
 @pytest.mark.parametrize(
-    "text",
-    [
-        'a, who, outcome\n1.5, "x, y", "outcome"\n20.25, "z", "none"\n',
-        '  a  who  outcome\n  1.5  "x, y"  outcome\n20.25     z  none\n',
-    ],
+    "written",
+    [lambda pulse: "<75" if pulse < 75 else pulse, lambda pulse: f"{pulse:.0f} bpm"],
+    ids=["mostly below a limit", "with a unit"],
 )
-def test_padding_and_a_label_that_is_also_a_name_change_nothing(tmp_path, text):
-    (tmp_path / "rows.txt").write_text(text)
-    table = read_table(tmp_path / "rows.txt", Reading(), ["outcome"])
-    assert (table.numbers("a").tolist(), table.labels("who").names) == ([1.5, 20.25], ["x, y", "z"])
+def test_measurements_that_are_mostly_text_never_become_categories(tmp_path, written):
+    rows = helpers.patients(600)
+    with pytest.raises(SiteFailure, match="text in the numeric column 'pulse'"):
+        helpers.agreed(tmp_path, [rows.assign(pulse=rows["pulse"].map(written))])
 
 
-def test_parquet_may_have_decimal_commas_as_text_and_lists(tmp_path):
-    pd.DataFrame({"a": ["1,5", "2,25"], "b": [1.234, 5.0], "tags": [["x", "y"], []], "outcome": "z"}).to_parquet(
-        tmp_path / "rows.parquet"
-    )
-    table = read_table(tmp_path / "rows.parquet", Reading())
-    assert [table.numbers("a").tolist(), table.numbers("b").tolist(), table.labels("tags").names] == [
-        [1.5, 2.25],
-        [1.234, 5],
-        ["x|y"],
-    ]
+def test_a_few_numbers_among_text_a_dot_for_a_class_and_row_numbers_are_each_named(tmp_path):
+    rows = helpers.patients(600)
+    rows["births"] = (rows["age"] % 6).astype(object).mask(rows.index % 5 < 3, "not applicable")
+    rows.loc[:29, "outcome"] = "."
+    rows.set_axis(rows.index % 300).to_csv(tmp_path / "rows.csv")
+    agreement = helpers.agreed(tmp_path, [tmp_path / "rows.csv"])[1]
+    assert (agreement.plan.columns.target.classes, agreement.rows["without_target"]) == (("well", "ill"), 30)
+    assert "row numbers" in agreement.set_aside["column 1"]
+    assert ["'births' has numbers and text" in warning for warning in agreement.warnings] == [True]
+
+
+def test_compact_rows_are_one_hot_rows_in_the_room_of_their_columns(tmp_path):
+    rows = helpers.patients(3000).assign(code=lambda rows: "c" + (rows.index % 40).astype(str))
+    schema = helpers.agreed(tmp_path, [rows])[1].plan.columns
+    rows.loc[5, "code"] = "unseen"
+    x, (code, block) = schema.encode_compactly(Table(rows, {})), schema.blocks[-1]
+    expected = OneHotEncoder(categories=[list(code.categories)], handle_unknown="ignore").fit_transform(rows[["code"]])
+    chosen = np.array([2999, 5, 0, 5])
+    np.testing.assert_array_equal(x[:][:, block], expected.toarray())
+    np.testing.assert_array_equal(x.among(chosen)[1:], x[:][chosen[1:]])
+    assert x.compact.nbytes <= 8 * len(rows) * len(schema.features)
+
+
+def test_new_rows_that_are_unlike_the_training_rows_are_named(patients, tmp_path):
+    result, rows = patients
+    assert result.warnings(rows) == []
+    odd = rows.assign(ward=rows["ward"].replace("east", "orient"), pulse=rows["pulse"] / 100)
+    odd.assign(outcome=rows["outcome"].replace("ill", "sick")).to_csv(tmp_path / "odd.csv", index=False)
+    explained = helpers.cli("explain", result.folder, tmp_path / "odd.csv", "--out", tmp_path / "why.csv")
+    assert f"In {rows['ward'].eq('east').sum()} of 300 rows, 'ward' has a category" in explained
+    assert "In 300 of 300 rows, 'pulse' has a value well outside" in explained
+    assert "does not know, such as 'sick'" in helpers.cli("evaluate", result.folder, tmp_path / "odd.csv")

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
     from fedlens.learning.networks import OwnNetwork
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["FedlensError", "__version__", "load"]
 
 

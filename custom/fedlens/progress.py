@@ -4,6 +4,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 Event = dict[str, Any]
+Advance = Callable[[int, int], None]
+"""Is told how many rows of how many are done."""
+
+
+def unwatched(_done: int, _rows: int) -> None:
+    pass
 
 
 class Progress:

@@ -33,7 +33,7 @@ def importance_sums(
     sample = rows[rows.sample(round(fraction * len(rows)), site.policy.min_group, site.rng)]
     function = site_model(site, plan.columns, architecture, weights).function(output)
     seed = int(site.rng.integers(2**32))
-    values = shapley_values(function, sample.x[:], Background(points, shares), plan.columns.owners, ROUGH, seed).values
+    values = shapley_values(function, sample.x, Background(points, shares), plan.columns.owners, ROUGH, seed).values
     return Sum(
         {"total": np.abs(values).mean(axis=(0, 2)) * len(rows) / plan.columns.target.unit, "rows": len(rows)},
         sample.people,

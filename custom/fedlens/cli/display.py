@@ -1,10 +1,13 @@
 """Progress in a terminal. Text from users' files is never taken for markup."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from rich.console import Console
 from rich.progress import BarColumn, TextColumn
 from rich.progress import Progress as Bars
 
-from fedlens.progress import Event
+from fedlens.progress import Advance, Event
 
 
 class Display:
@@ -35,3 +38,12 @@ class Display:
         if self._bar:
             self._bar.stop()
             self._bar = None
+
+
+@contextmanager
+def row_bar(title: str) -> Iterator[Advance]:
+    """A bar with the time that remains, in a terminal only."""
+    console = Console(stderr=True)
+    with Bars(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(title, total=None)
+        yield lambda done, rows: bar.update(task, completed=done, total=rows)

@@ -1,8 +1,12 @@
 """`fedlens explain` and `fedlens evaluate`."""
 
 import json
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from fedlens.cli.display import row_bar
 from fedlens.errors import FedlensError
 from fedlens.files import write_file, write_folder
 from fedlens.learning.networks import OwnNetwork
@@ -23,9 +27,11 @@ def explain_file(
     for written in [out, beside, *[page] * report]:
         if written.resolve() in {path.resolve() for path in read}:
             raise FedlensError(f"That would overwrite {written}, which is part of the input. Choose another --out.")
-    answer = result.explain_file(rows, options)
+    with row_bar("Explaining") as advance:
+        answer = result.explain_file(rows, replace(options, advance=advance))
     write_table(answer.table, out)
     print(*result.summary["notes"][: result.summary["demo"]], f"{answer.done}: {out}", sep="\n")
+    _warn(answer.warnings)
     if answer.beside:
         write_folder(beside, answer.beside)
         print(f"Heat maps: {beside}")
@@ -36,4 +42,11 @@ def explain_file(
 
 def evaluate_file(folder: Path, rows: Path, options: Options, network: OwnNetwork | None) -> None:
     result: Result = load_result(folder, network)
-    print(json.dumps(result.evaluate_file(rows, options), indent=2))
+    scores = result.evaluate_file(rows, options)
+    print(json.dumps(scores.figures, indent=2))
+    _warn(scores.warnings)
+
+
+def _warn(warnings: Sequence[str]) -> None:
+    for warning in warnings:
+        print(f"Warning: {warning}", file=sys.stderr)

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from fedlens.data.categories import MAX_CATEGORIES, class_target, common_labels, positive_last, united
+from fedlens.data.cells import truth
 from fedlens.data.header import Columns, agree_on_columns
 from fedlens.data.holdout import TRAIN, Holdout, count_people
 from fedlens.data.profile import FEW_VALUES, Profile, named_as_identifier, profile
@@ -17,6 +18,7 @@ from fedlens.data.settings import RULE, DataSettings, Task
 from fedlens.data.site_rows import Plan, Source, site_parts, site_persons, site_table
 from fedlens.data.table import Table, find
 from fedlens.data.time_split import split_in_time
+from fedlens.data.vocabularies import check_classes, label_warnings, number_warnings
 from fedlens.errors import FedlensError, Refusal
 from fedlens.federation.answers import Sum
 from fedlens.federation.federation import Federation
@@ -35,6 +37,7 @@ class Agreement:
     rows: dict[str, int]  # train, validation, test, and those without a usable target
     people: int  # behind the training rows
     classes: tuple[float, ...] = ()  # training rows by class, where they were counted exactly
+    warnings: tuple[str, ...] = ()
 
 
 @step("for each column, counts of filled cells and distinct values, and votes on its type", {"profile": "columns 8"})
@@ -83,6 +86,7 @@ def agree(
     for name in columns.candidates:
         kind = columns.types.get(name) or _kind(name, profiles[name], grouped=bool(source.group))
         (kinds if kind in ("numeric", "categorical") else set_aside)[name] = kind
+    kinds |= dict.fromkeys(_flags(federation, columns, kinds, profiles), "categorical")
 
     categorical = [name for name, kind in kinds.items() if kind == "categorical"]
     may_be_classes = _may_be_classes(columns, profiles[source.target], data, task)
@@ -90,6 +94,8 @@ def agree(
     named = federation.each(common_labels(source=source, columns=asked)) if asked else {}
     labels = united(named, source.target) if may_be_classes else ()
     target = _target(columns, profiles[source.target], labels, data, task)
+    if target.classes and may_be_classes:
+        check_classes(named, target.name, data.positive, task)
     features: dict[str, Numeric | Categorical] = {}
     for name, kind in kinds.items():
         if kind == "numeric":
@@ -128,7 +134,10 @@ def agree(
     schema = schema_of(features, positive_last(target, counts["classes"], labels), source, set_aside)
     by_class = dict(zip(target.classes, counts["classes"], strict=True))
     classes = tuple(by_class[name] for name in schema.target.classes)
-    return Agreement(Plan(source=source, columns=schema, holdout=holdout), set_aside, rows, people, classes)
+    used = [*schema.names, *[target.name] * (target.task == "multiclass" and task is None)]
+    inferred = [name for name in categorical if name in used and name not in columns.types]
+    warnings = (*label_warnings(named, [name for name in asked if name in used]), *number_warnings(named, inferred))
+    return Agreement(Plan(source=source, columns=schema, holdout=holdout), set_aside, rows, people, classes, warnings)
 
 
 def _scaled(
@@ -205,6 +214,18 @@ def _kind(name: str, facts: Profile, grouped: bool) -> str:
         return _too_varied(facts, grouped)  # five rows of such a value may well be one person's
     coded = named_as_identifier(name) and facts.distinct <= 30 * facts.sites
     return "numeric" if facts.numeric and not coded else "categorical"
+
+
+def _flags(federation: Federation, columns: Columns, kinds: dict[str, str], profiles: dict[str, Profile]) -> list[str]:
+    """The numeric columns that are 1 and 0 at some sites, and words such as yes and no at the others."""
+    mixed = [
+        name
+        for name, facts in profiles.items()
+        if kinds.get(name) == "numeric" and name not in columns.types
+        if facts.numeric < facts.sites and facts.distinct <= 2 * facts.sites
+    ]
+    named = federation.each(common_labels(source=columns.source, columns=mixed)) if mixed else {}
+    return [name for name in mixed if all(truth(label) is not None for label in united(named, name))]
 
 
 def _values(facts: Profile) -> float:

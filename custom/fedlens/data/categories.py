@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import pandas as pd
 
 from fedlens.arrays import Array
-from fedlens.data.cells import label_key, spelling
+from fedlens.data.cells import label_key, meanings, positions, spelling, truth
 from fedlens.data.holdout import count_people
 from fedlens.data.schema import UNLABELLED, Target
 from fedlens.data.settings import RULE, Task
@@ -17,7 +17,9 @@ from fedlens.federation.steps import step
 
 MAX_CATEGORIES = 1000
 MAX_CLASSES = 100
-_POSITIVE = ("1", "true", "yes")
+
+Named = Mapping[str, Mapping[str, Sequence[str]]]
+"""By site and column: the labels that the site named."""
 
 
 @step("the categories and classes that at least the smallest group of this site's people share")
@@ -35,12 +37,17 @@ def common_labels(site: Site, *, source: Source, columns: list[str]) -> Labels:
     return Labels(counts, people=count_people(persons))
 
 
-def united(named: Mapping[str, Mapping[str, Sequence[str]]], column: str) -> tuple[str, ...]:
+def united(named: Named, column: str) -> tuple[str, ...]:
     """The labels that any site named, once each, with numbers in numeric order."""
+    labels = sorted(label for answer in named.values() for label in answer[column])
+    # Yes and 1 are one label, unless a site has both.
+    apart = any(
+        len(set(meanings(labels, own[column]))) < len(set(map(label_key, own[column]))) for own in named.values()
+    )
     spellings: dict[str, str] = {}
-    for label in sorted(label for answer in named.values() for label in answer[column]):
-        spellings.setdefault(label_key(label), label)
-    ordered = [spellings[label] for label in sorted(spellings)]
+    for label, key in zip(labels, map(label_key, labels) if apart else meanings(labels, labels), strict=True):
+        spellings.setdefault(key, label)
+    ordered = sorted(spellings.values(), key=label_key)
     try:
         return tuple(sorted(ordered, key=float))
     except ValueError:
@@ -58,9 +65,11 @@ def class_target(name: str, labels: Sequence[str], positive: Sequence[str], task
             )
         known = {label_key(label): label for label in labels}
         shown = " or ".join(known.get(label_key(label), spelling(label)) for label in positive)
-        rest = [label for label in labels if label_key(label) not in (*map(label_key, positive), *UNLABELLED)]
+        negative = (label for label, at in zip(labels, positions(positive, labels), strict=True) if at < 0)
+        rest = [label for label in negative if label_key(label) not in UNLABELLED]
         classes = (rest[0] if len(rest) == 1 else f"not {shown}", shown)
         return Target(name=name, task="binary", classes=classes, positive=tuple(positive))
+    labels = [label for label in labels if label != "."]  # as SAS and Stata write a missing value
     if len(labels) < 2:
         raise FedlensError(
             f"The target '{name}' has {len(labels)} class that enough rows of one site share, and two are needed. "
@@ -74,13 +83,13 @@ def class_target(name: str, labels: Sequence[str], positive: Sequence[str], task
 
 
 def positive_last(target: Target, counts: Array, labels: Sequence[str]) -> Target:
-    """The positive class is the one that the user named, else 1, true or yes, else the rarer."""
+    """The positive class is the one that the user named, else one that says yes, else the rarer."""
     if target.positive and counts.min() == 0:
         hint = suggestion(target.positive[0], labels)
         share = "no row" if counts[1] == 0 else "every row"
         raise FedlensError(f"data.positive is {quoted(target.positive)}, which {share} of '{target.name}' is.{hint}")
     if target.task != "binary" or target.positive:
         return target
-    first, second = (label_key(label) in _POSITIVE for label in target.classes)
+    first, second = (bool(truth(label)) for label in target.classes)
     swap = first if first != second else counts[0] < counts[1]
     return target.model_copy(update={"classes": target.classes[::-1]}) if swap else target

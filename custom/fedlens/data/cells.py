@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,8 @@ NO_NUMBER = ["none", "-", "--", "–", "—", ".", "n.a.", "#div/0!", "#value!",
 _NUMBER = r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?"
 _EXACT_NUMBER = r"-?[0-9]{1,15}(\.[0-9]+)?"  # a longer one may be an identifier, which a float would round
 _WHOLE = re.compile(r"[-+]?[0-9]+")
+_TRUTH = dict.fromkeys(["1", "true", "yes", "y", "positive", "pos", "wahr", "ja", "vrai", "oui"], True)
+_TRUTH |= dict.fromkeys(["0", "false", "no", "n", "negative", "neg", "falsch", "nein", "faux", "non"], False)
 DATE = r"(\d{4}[-/.]\d{1,2}[-/.]\d{1,2}|\d{1,2}[-/. ](\d{1,2}|[A-Za-z]{3,9})[-/. ]\d{2,4}|[A-Za-z]{3,9} \d+, \d{4}).*"
 
 
@@ -40,8 +42,30 @@ def label_key(cell: object) -> str:
     return key(spelling(cell))
 
 
-def joined(cell: object) -> object:
-    """A cell that holds a list, as text with | between its entries."""
+def truth(label: object) -> bool | None:
+    """What a label such as 1, True or no says; None for any other."""
+    return _TRUTH.get(label_key(label))
+
+
+def meanings(among: Collection[str], labels: Sequence[str]) -> list[str]:
+    """Keys by which to compare `labels`. Where all that they are compared `among` say yes or no, only that counts."""
+    flags = all(truth(label) is not None for label in among)
+    return [str(said) if flags and (said := truth(label)) is not None else label_key(label) for label in labels]
+
+
+def positions(known: Sequence[str], labels: Sequence[str]) -> Array:
+    """Each label's position among the `known` ones, by its spelling or else its meaning; -1 if it has none."""
+    spelled, meant = (
+        {key: index for index, key in enumerate(keys)} for keys in (map(label_key, known), meanings(known, known))
+    )
+    pairs = zip(map(label_key, labels), meanings(known, labels), strict=True)
+    return np.array([spelled.get(key, meant.get(meaning, -1)) for key, meaning in pairs], int)
+
+
+def flattened(cell: object) -> object:
+    """A list as text with | between its entries, and bytes as their text with escapes."""
+    if isinstance(cell, bytes):
+        return cell.decode(errors="backslashreplace")
     return "|".join(map(str, cell)) if isinstance(cell, list | tuple | dict | np.ndarray) else cell
 
 
@@ -60,7 +84,7 @@ class Numbers:
 def numbers(column: pd.Series, missing: Collection[str] = ()) -> Numbers:
     codes = [label_key(code) for code in missing]
     text = np.zeros(len(column), bool)
-    if pd.api.types.is_numeric_dtype(column):
+    if pd.api.types.is_numeric_dtype(column) and not pd.api.types.is_bool_dtype(column):
         values = column.to_numpy(np.float64, na_value=np.nan, copy=True)
     else:
         cells = column.astype("str").fillna("").str.strip()

@@ -23,9 +23,8 @@ def rewrite_marks(frame: pd.DataFrame, names: Collection[str], decimal: str | No
     """
     fits = {name: found for name in names if (found := _fits(frame[name], separator))}
     evidence = _evidence(frame, fits, names if separator else ())
-    mark = decimal or max(_OTHER, key=evidence.__getitem__)
     for name, fit in fits.items():
-        _refuse_if_unclear(frame[name], fit, mark, None if decimal else evidence, separator)
+        mark = _mark_of(frame[name], fit, evidence, decimal, separator)
         frame[name] = _rewritten(frame[name], fit[mark], mark)
 
 
@@ -55,17 +54,28 @@ def _evidence(frame: pd.DataFrame, fits: Mapping[str, _Fits], parsed: Collection
     return evidence
 
 
-def _refuse_if_unclear(cells: pd.Series, fit: _Fits, mark: str, evidence: Counter[str] | None, separator: str) -> None:
-    """There is no `evidence` to doubt where the user has set the mark."""
-    # 1.234 has a decimal point, unless the file has decimal commas or is separated as such files are.
-    doubted, other = "[.,]" if mark == "comma" or separator == ";" else ",", _OTHER[mark]
-    unclear = cells[fit["point"] & fit["comma"] & cells.str.contains(doubted, na=False)]
+def _mark_of(cells: pd.Series, fit: _Fits, evidence: Counter[str], decimal: str | None, separator: str) -> str:
+    """The column's own cells decide, then the file's, and last `decimal`, which is one setting for all sites' files."""
+    own = {mark: int((fit[mark] & ~fit[other]).sum()) for mark, other in _OTHER.items()}
+    unclear = cells[fit["point"] & fit["comma"] & cells.str.contains("[.,]", na=False)]
+    if unclear.empty:
+        return max(own, key=own.__getitem__)
+    written = {mark for mark, sign in (("point", "."), ("comma", ",")) if unclear.str.contains(sign, regex=False).any()}
+    best = max(_OTHER, key=evidence.__getitem__)
+    if written == {"point"} and best == "point" and (separator == "," or (separator != ";" and decimal != "comma")):
+        return "point"
     # Real numbers with three decimals are common, so one stray comma must not make thousands of them.
-    needed = len(unclear) / 5 if mark == "comma" else 0
-    weak = evidence is not None and (evidence[mark] <= needed or 5 * evidence[other] > evidence[mark])
-    if len(unclear) and (weak or (fit[other] & ~fit[mark]).sum() > len(unclear) / 5):
-        detail = f"Column '{cells.name}' has {unclear.iloc[0]}, which reads two ways. "
-        raise Refusal("ambiguous_numbers", detail=detail + "Set data.decimal to this file's mark: point or comma.")
+    shown = (
+        evidence[best] > (len(unclear) / 5 if best == "comma" else 0) and 5 * evidence[_OTHER[best]] <= evidence[best]
+    )
+    mark = best if shown and not (separator == "," and best == "comma" and "point" in written) else decimal
+    doubt = f"Column '{cells.name}' has {unclear.iloc[0]}, which reads two ways"
+    if mark is None:
+        raise Refusal("ambiguous_numbers", detail=f"{doubt}. Set data.decimal to this file's mark: point or comma.")
+    if (decimal != mark and decimal in written) or own[_OTHER[mark]] > len(unclear) / 5:
+        detail = f"{doubt}, and the file's other numbers contradict {'data.decimal' if decimal else 'each other'}."
+        raise Refusal("unreadable", detail=f"{detail} Save it with one decimal mark and no thousands mark.")
+    return mark
 
 
 def _rewritten(cells: pd.Series, numbers: pd.Series, mark: str) -> pd.Series:

@@ -57,6 +57,12 @@ def is_padded(text: str, lines: int, separator: str) -> bool:
     return separator == " " or (separator != "\t" and before_quote)
 
 
+def has_row_names(text: str, header: Sequence[str], skipped: int, body: Sequence[Sequence[str]]) -> bool:
+    """R's write.table starts each row with its name in quotation marks, and has no cell for that in the header."""
+    quoted = all(line.startswith('"') for line in islice(_lines(text), skipped - 1, skipped + 1))
+    return quoted and len({row[0] for row in body}) == len(body) and any(any(row[len(header) :]) for row in body)
+
+
 @dataclass(frozen=True)
 class Body:
     """The rows of a file, after the `skipped` lines that end with its header."""
@@ -131,15 +137,13 @@ class Body:
         return frame
 
 
-def plain_columns(rows: Sequence[Sequence[str]], decimal: str | None) -> dict[int, Any]:
+def plain_columns(rows: Sequence[Sequence[str]]) -> dict[int, Any]:
     """Types for the columns whose first `rows` are numbers that read one way only. Text takes thrice the room."""
     types = {}
     for position, column in enumerate(zip(*rows, strict=True)):
         cells = [cell for cell in column if cell not in _NO_NUMBER]
         if cells and all(re.fullmatch(r"-?(0|[1-9][0-9]{0,14})", cell) for cell in cells):
             types[position] = pyarrow.int64()
-        elif decimal != "comma" and all(
-            re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+)?([eE][-+]?[0-9]+)?", cell) for cell in cells
-        ):
+        elif all(re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+)?([eE][-+]?[0-9]+)?", cell) for cell in cells):
             types |= {position: pyarrow.float64()} if any(map(_POINT_ONLY.search, cells)) else {}
     return types

@@ -6,7 +6,7 @@ from fedlens.data.cells import name_key
 from fedlens.data.holdout import count_people, persons
 from fedlens.data.settings import DataSettings
 from fedlens.data.site_rows import Source, site_table
-from fedlens.data.table import find, is_unnamed
+from fedlens.data.table import find, is_unnamed, unnamed
 from fedlens.errors import FedlensError, Refusal, SiteFailure, suggestion
 from fedlens.federation.answers import Header
 from fedlens.federation.federation import Federation
@@ -72,8 +72,10 @@ def agree_on_columns(federation: Federation, data: DataSettings) -> Columns:
                 if not is_unnamed(name) or all(map(is_unnamed, header)):
                     raise SiteFailure(site, "no_column", name)
                 set_aside[name] = "has no name, and is not at every site"
-    candidates = [name for name in names if name != target and name not in set_aside]
     types = {meant(name, "data.types"): str(kind) for name, kind in data.types.items()}
+    if name_key(names[0]) in (unnamed(0), "unnamed: 0") and not is_unnamed(target) and names[0] not in types:
+        set_aside.setdefault(names[0], "is a first column without a name, as row numbers are")
+    candidates = [name for name in names if name != target and name not in set_aside]
     ranges = {meant(name, "data.ranges"): ends for name, ends in data.ranges.items()}
     reading = data.reading
     if all(map(is_unnamed, names)) and len(set(map(len, headers.values()))) == 1:

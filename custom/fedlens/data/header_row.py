@@ -30,8 +30,8 @@ def header_row(rows: Sequence[Sequence[str]], reading: Reading, expected: Collec
     if wanted and not reading.names and not all(map(is_unnamed, wanted)):
         name = next(iter(expected))
         hint = suggestion(name, rows[full[0]]) if full else ""
-        detail = f"There is no header with '{name}'.{hint} For a file without a header, give the target's position."
-        raise Refusal("no_target", name, detail)
+        detail = f"There is no header with '{name}'.{hint} For a file without a header, list its columns in data.names"
+        raise Refusal("no_target", name, f"{detail}, or train with the target's position.")
     return None
 
 

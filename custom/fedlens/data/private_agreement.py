@@ -1,7 +1,7 @@
 """Agreeing on columns under differential privacy: from public rows and declarations, else from noised counts."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from fedlens.data.schema import Categorical, Numeric, Target
 from fedlens.data.settings import RULE, DataSettings, Task
 from fedlens.data.site_rows import Plan, Source, person_shares, site_parts, site_persons, site_table
 from fedlens.data.table import Table
+from fedlens.data.vocabularies import check_classes, label_warnings
 from fedlens.errors import FedlensError
 from fedlens.federation.answers import Sum
 from fedlens.federation.federation import Federation
@@ -85,12 +86,16 @@ def agree_privately(
     ruled = bool(data.positive and RULE.fullmatch(data.positive[0]))
 
     categorical = [column for column in columns.candidates if known.kinds[column] == "categorical"]
+    warnings: list[str] = []
     if asked := [
         c for c in categorical + [name] * (classify and not data.positive) if len(known.labels.get(c, ())) < 2
     ]:
         noise = _for_records(spending).take("categories", min(0.05 * len(asked), 0.15))
         named = federation.each(common_labels(source=source, columns=asked), noise=noise, risk=spending.risk)
         known.labels |= {column: united(named, column) for column in asked}
+        if name in asked:
+            check_classes(named, name, (), task)
+        warnings = label_warnings(named, [column for column in asked if column != name])
     numeric = [column for column in columns.candidates if known.kinds[column] == "numeric"]
     if unscaled := [column for column in numeric + [name] * (not classify) if column not in known.scaled]:
         known.scaled |= scale_privately(federation, source, unscaled, max(known.people, 1), _for_records(spending))
@@ -114,7 +119,7 @@ def agree_privately(
     plan = Plan(
         source=source, columns=schema, holdout=holdout.model_copy(update={"coarse": _is_coarse(features, target)})
     )
-    return counted_privately(federation, plan, set_aside, spending, public)
+    return replace(counted_privately(federation, plan, set_aside, spending, public), warnings=tuple(warnings))
 
 
 def counted_privately(

@@ -21,6 +21,7 @@ _CONTACT = re.compile(
     r"|(e ?mail|home|street|ip|postal|billing) ?address|address|street|e ?mail|(tele|cell ?|mobile ?)?phone( "
     r"?(no|number))?)"
 )
+_WITH_UNIT = r"^-?[0-9]+(?:[.,][0-9]+)? ?([°µ]?[A-Za-z][A-Za-z/²]{0,9}|)$"
 _EMAIL = r"[^@\s]+@[^@\s]+\.\w+"
 
 
@@ -30,7 +31,7 @@ class Profile:
 
     present: int  # cells that are not missing
     sites: int  # 1
-    numeric: int  # 1 if most cells are numbers
+    numeric: int  # 1 if most cells are numbers, or most of many distinct values
     dates: int  # 1 if most cells are dates
     identifier: int  # 1 if the column looks like one
     repeats: int  # 1 if one value stands in rows that otherwise differ
@@ -69,14 +70,21 @@ def profile(table: Table, name: str, distinct_rows: Array) -> tuple[Profile, Arr
         dates, addresses = (bool(texts.str.fullmatch(form).mean() > 0.5) for form in (DATE, _EMAIL))
     seen = values[present & distinct_rows]
     unique = np.unique(seen)
+    measured = not dates and (numeric or _measurements(texts))
     whole = bool(np.all(unique == np.round(unique)))
     person = names_person(name) or addresses or (names_contact(name) and len(unique) > FEW_VALUES)
     # A short list of codes, such as admission_type_id, is a category in spite of its name.
     named = person or (named_as_identifier(name) and len(unique) > min(30, len(seen) / 4))
     identifier = whole and (named or (bool(numeric) and _serial(unique, len(seen))))
     many = len(unique) > FEW_VALUES or (len(unique) > 2 and not whole)
-    facts = (present.sum(), 1, numeric, dates, identifier, len(unique) < len(seen), many, len(unique))
+    facts = (present.sum(), 1, measured, dates, identifier, len(unique) < len(seen), many, len(unique))
     return Profile(*map(int, facts)), present
+
+
+def _measurements(texts: pd.Series) -> bool:
+    """Many numbers, bare or with one unit, and few other values, be those as common as <5 is in a laboratory's."""
+    units = texts.str.extract(_WITH_UNIT)[0].value_counts()
+    return len(units) > 0 and units.iloc[0] > max(FEW_VALUES, 0.75 * len(texts))
 
 
 def _serial(unique: Array, cells: int) -> bool:

@@ -99,7 +99,9 @@ def _read(
         if not body:
             raise FedlensError("it has no rows")
         width = Counter(map(len, body)).most_common(1)[0][0]
-        types = {} if verbatim else delimited.plain_columns([row for row in body if len(row) == width], reading.decimal)
+        if header is not None and width == len(rows[header]) + 1:
+            rows[header] = [""] * delimited.has_row_names(text, rows[header], skipped, body) + rows[header]
+        types = {} if verbatim else delimited.plain_columns([row for row in body if len(row) == width])
         padded = delimited.is_padded(text, sampled[-1][1], separator)
         frame = delimited.Body(opened, encoding, separator, width, skipped, padded).read(types)
     names = _given_names(frame, reading, optional) if header is None else rows[header]
@@ -113,7 +115,7 @@ def _first_text(content: bytes, reading: Reading) -> tuple[str, str]:
     encodings = [reading.encoding] if reading.encoding else _ENCODINGS
     decoded = charset_normalizer.from_bytes(content, cp_isolation=encodings, threshold=1.0).best()
     if decoded is None or "\0" in (text := str(decoded)):
-        raise FedlensError("it is not text in a known encoding. Save it as UTF-8, or set data.encoding")
+        raise FedlensError("it is not text in a known encoding. Save it as CSV in UTF-8, or set data.encoding")
     return text, decoded.encoding
 
 
@@ -122,8 +124,8 @@ def _parquet(path: Path) -> pd.DataFrame:
         file = pyarrow.parquet.ParquetFile(content)
         check_width(len(file.schema_arrow))
         frame: pd.DataFrame = file.read(use_threads=False).to_pandas(split_blocks=True, self_destruct=True)
-    for name in (field.name for field in file.schema_arrow if pyarrow.types.is_nested(field.type)):
-        frame[name] = frame[name].map(cells.joined)
+    for name in [name for name, kind in frame.dtypes.items() if pd.api.types.is_object_dtype(kind)]:
+        frame[name] = frame[name].map(cells.flattened)
     return frame
 
 

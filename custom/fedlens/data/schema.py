@@ -10,13 +10,13 @@ from pydantic import Field
 
 from fedlens.arrays import Array
 from fedlens.config import Section
-from fedlens.data.cells import label_key
+from fedlens.data.cells import label_key, positions
 from fedlens.data.encoded import Encoded
 from fedlens.data.settings import RULE, Reading, Task
 from fedlens.data.table import Table
 
 OTHER = "(other)"
-UNLABELLED = ("unknown", "unlabelled", "unlabeled", "pending", "missing")
+UNLABELLED = ("unknown", "unlabelled", "unlabeled", "pending", "missing", ".")
 _COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
 
 
@@ -77,10 +77,9 @@ class Categorical(Section):
 
     def codes(self, table: Table) -> Array:
         """Each row's position among the categories; one past them for another label, two past for a missing cell."""
-        known = {label_key(category): index for index, category in enumerate(self.categories)}
-        labels = table.labels(self.name)
-        positions = np.array([known.get(label_key(name), len(known)) for name in labels.names], int)
-        return labels.mapped(positions, len(known) + 1)
+        labels, count = table.labels(self.name), len(self.categories)
+        found = positions(self.categories, labels.names)
+        return labels.mapped(np.where(found < 0, count, found), count + 1)
 
     def places(self, table: Table, first: int) -> Array:
         """The input that is 1 in each row, where the feature's inputs start at `first`; -1 if none is."""
@@ -121,12 +120,11 @@ class Target(Section):
             numbers = table.numbers(self.name, lenient=lenient)
             return np.where(np.isnan(numbers), np.nan, _COMPARISONS[rule[1]](numbers, float(rule[2])))
         labels = table.labels(self.name)
-        if self.positive:
-            known = dict.fromkeys(UNLABELLED, np.nan) | dict.fromkeys(map(label_key, self.positive), 1)
-            otherwise = 0.0
-        else:
-            known, otherwise = {label_key(name): index for index, name in enumerate(self.classes)}, np.nan
-        return labels.mapped(np.array([known.get(label_key(name), otherwise) for name in labels.names], float), np.nan)
+        found = positions(self.positive or self.classes, labels.names)
+        if not self.positive:
+            return labels.mapped(np.where(found < 0, np.nan, found), np.nan)
+        otherwise = [np.nan if label_key(name) in UNLABELLED else 0.0 for name in labels.names]
+        return labels.mapped(np.where(found < 0, otherwise, 1.0), np.nan)
 
 
 class Schema(Section):

@@ -1,6 +1,7 @@
 """A table whose columns are found by name, whatever their order, letter case or spacing."""
 
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -68,13 +69,14 @@ class Table:
         return cells.numbers(column, self._missing.get(str(column.name), self._missing_anywhere))
 
     def numbers(self, name: str, *, lenient: bool = False) -> Array:
-        """A numeric column, NaN where missing. Text in it is an error, or if `lenient` counts as missing."""
+        """A numeric column, NaN where missing. Text but true and false is an error, or if `lenient` is missing."""
         parsed = self.parse(name)
-        if parsed.text.any() and not lenient:
-            row = int(np.argmax(parsed.text))
-            cell = self.column(name).iloc[row]
-            detail = f"The numeric column '{name}' has '{cell}' in row {row + 1} of the data. Correct it, or set "
-            raise Refusal("not_numeric", name, detail + f"data.missing.{name}={cell} if it means a missing value.")
+        if parsed.text.any():
+            texts = self.column(name)[parsed.text].astype("str")
+            parsed.values[parsed.text] = texts.str.lower().map({"true": 1.0, "false": 0.0}).to_numpy(float)
+            if not lenient and (stray := parsed.text & np.isnan(parsed.values)).any():
+                row = int(stray.argmax())
+                raise Refusal("not_numeric", name, _stray_text(name, str(self.column(name).iloc[row]), row))
         return parsed.values
 
     def times(self, name: str) -> Array:
@@ -87,3 +89,13 @@ class Table:
             cell = self.column(name).iloc[int(unread.argmax())]
             raise Refusal("not_time", name, f"The time column '{name}' has '{cell}'. Write dates as 2024-12-31.")
         return (moments - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy()
+
+
+def _stray_text(name: str, cell: str, row: int) -> str:
+    if cells.name_key(cell) == cells.name_key(name):
+        return f"The header comes again in row {row + 1} of the data, as where files were joined. Remove that row."
+    missing, categorical = map(shlex.quote, (f"data.missing.{name}={cell}", f"data.types.{name}=categorical"))
+    return (
+        f"The numeric column '{name}' has '{cell}' in row {row + 1} of the data. Correct it, or set {missing} if it "
+        f"means a missing value, or {categorical} if the numbers are codes."
+    )

@@ -1,4 +1,4 @@
-"""Columns that deserve a second look: one that nearly gives away the target, or has a code for a missing value."""
+"""Columns that deserve a second look: they give the target away, code missing values, or differ in their unit."""
 
 from statistics import NormalDist
 
@@ -6,6 +6,7 @@ import numpy as np
 
 from fedlens.arrays import Array
 from fedlens.data.holdout import TRAIN, count_people
+from fedlens.data.profile import FEW_VALUES
 from fedlens.data.schema import Categorical, Numeric, Schema
 from fedlens.data.site_rows import Plan, site_part, site_parts, site_table
 from fedlens.federation.answers import Sum
@@ -37,11 +38,23 @@ def _bins(feature: Numeric | Categorical) -> int:
     return feature.width + 1 if isinstance(feature, Categorical) else len(_EDGES) + 2
 
 
+def _measured(schema: Schema) -> list[Numeric]:
+    return [column for column in (*schema.features, schema.target.numeric) if isinstance(column, Numeric)]
+
+
+def _is_far(column: Numeric, values: Array, persons: Array, min_group: int) -> bool:
+    """Whether the mean of all sites lies far outside this site's values, of which there are more than a few."""
+    standard = _in_range(column, values[present := ~np.isnan(values)])
+    varied = len(np.unique(standard[:1000])) > FEW_VALUES and count_people(persons[present]) >= min_group
+    return bool(varied and abs(standard.mean()) > _FAR * standard.std())
+
+
 @step(
-    "the target's sums in coarse bins of each column, and counts of values such as 0, -1 and 999",
-    {"bins": "bins terms", "codes": "columns codes 2", "moments": "columns 3"},
+    "the target's sums in coarse bins of each column, counts of values such as 0, -1 and 999, and votes on whether "
+    "this site's values lie far from everyone's mean",
+    {"bins": "bins terms", "codes": "columns codes 2", "moments": "columns 3", "far": "compared"},
 )
-def warning_sums(site: Site, *, plan: Plan) -> Sum:
+def warning_sums(site: Site, *, plan: Plan, compared: list[str]) -> Sum:
     """A column's last bin holds its missing cells. The terms are 1, then each class's indicator, or y and y²."""
     schema, rows, target = plan.columns, site_part(site, plan, TRAIN), plan.columns.target
     table, training = site_table(site, plan.source), site_parts(site, plan) == TRAIN
@@ -65,12 +78,19 @@ def warning_sums(site: Site, *, plan: Plan) -> Sum:
         "bins": np.concatenate(bins),
         "codes": np.reshape(codes, (-1, len(CODES), 2)),
         "moments": np.reshape(moments, (-1, 3)),
+        "far": [
+            _is_far(column, table.numbers(column.name)[training], rows.persons, site.policy.min_group)
+            for column in _measured(schema)
+            if column.name in compared
+        ],
     }
     return Sum(sums, rows.people)
 
 
 def find_warnings(federation: Federation, plan: Plan) -> list[str]:
-    schema, sums = plan.columns, federation.sum(warning_sums(plan=plan))
+    schema = plan.columns
+    compared = [column.name for column in _measured(schema)] if len(federation.sites) > 1 else []
+    sums = federation.sum(warning_sums(plan=plan, compared=compared))
     fewest = max(_FEWEST, federation.min_group)
     by_feature = np.split(sums["bins"], np.cumsum([_bins(feature) for feature in schema.features])[:-1])
     found = [
@@ -79,6 +99,12 @@ def find_warnings(federation: Federation, plan: Plan) -> list[str]:
     numeric = [feature for feature in schema.features if isinstance(feature, Numeric)]
     for feature, counts, moments in zip(numeric, sums["codes"], sums["moments"], strict=True):
         found.append(_code(feature, counts, moments, federation.min_group))
+    found += [
+        f"At some site, the values of '{name}' lie far from those of the others. Check that the sites use one unit "
+        "and one decimal mark; 12% is read as 0.12."
+        for name, votes in zip(compared, sums["far"], strict=True)
+        if votes
+    ]
     return [warning for warning in found if warning]
 
 

@@ -1,7 +1,7 @@
 """The sheet of an Excel or OpenDocument workbook that holds the table, as text."""
 
 from collections.abc import Collection, Iterator
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 
 import pandas as pd
@@ -9,7 +9,7 @@ from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, Shee
 
 from fedlens.data.cells import name_key
 from fedlens.data.grid import SAMPLE_ROWS, as_frame, check_width, filled
-from fedlens.errors import FedlensError
+from fedlens.errors import FedlensError, quoted
 
 SUFFIXES = {".xlsx", ".xlsm", ".xls", ".ods"}
 
@@ -25,16 +25,20 @@ def read_sheet(path: Path, expected: Collection[str]) -> pd.DataFrame:
     wanted, sheets = set(map(name_key, expected)), [sheet for sheet in sheets if any(_rows(sheet))]
     if not sheets:
         raise FedlensError("it has no rows")
-    matching = [
-        sheet
-        for sheet in sheets
-        if _width(sheet) > 1 and wanted.intersection(map(name_key, chain(*islice(_rows(sheet), SAMPLE_ROWS))))
-    ]
-    sheet, *others = matching or sheets
+    best = max(ranks := [_rank(sheet, wanted) for sheet in sheets])
+    sheet, *others = (sheet for sheet, rank in zip(sheets, ranks, strict=True) if rank == best)
     if others:
-        raise FedlensError(f"{1 + len(others)} of its sheets could be the table. Save that sheet by itself")
+        listed = quoted(one.name for one in (sheet, *others))
+        raise FedlensError(f"each of the sheets {listed} could be the table. Save the right one by itself")
     check_width(_width(sheet))
     return as_frame(_rows(sheet), _width(sheet))
+
+
+def _rank(sheet: CalamineSheet, wanted: set[str]) -> int:
+    """2 if a `wanted` name is in the first full row, 1 if it comes further down, as in a list of variables, else 0."""
+    rows = [set(map(name_key, row)) - {""} for row in islice(_rows(sheet), SAMPLE_ROWS)]
+    first = next(row for row in rows if 2 * len(row) > max(map(len, rows)))
+    return bool(wanted & first) + any(wanted & row for row in rows) if _width(sheet) > 1 else 0
 
 
 def _width(sheet: CalamineSheet) -> int:

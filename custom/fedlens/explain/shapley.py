@@ -11,10 +11,12 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedlens.arrays import Array
+from fedlens.arrays import Array, slices
 from fedlens.config import Section
+from fedlens.data.encoded import Encoded
 from fedlens.explain.game import Background, Function, Game
 from fedlens.explain.sampling import sampled
+from fedlens.progress import Advance, unwatched
 
 _ROWS = 256
 
@@ -33,7 +35,13 @@ class Attribution:
 
 @torch.inference_mode()
 def shapley_values(
-    function: Function, rows: Array, background: Background, owners: Array, settings: ShapleySettings, seed: int
+    function: Function,
+    rows: Encoded | Array,
+    background: Background,
+    owners: Array,
+    settings: ShapleySettings,
+    seed: int,
+    advance: Advance = unwatched,
 ) -> Attribution:
     """`owners` gives the feature of each input: a feature's inputs join or leave a coalition together."""
     game = Game(function, background, owners)
@@ -41,8 +49,8 @@ def shapley_values(
     exact = game.features <= max(settings.exact_up_to, 5)
     shape = (len(rows), game.features, len(game.base))
     values, errors = np.zeros(shape), np.zeros(shape)
-    for start in range(0, len(rows), _ROWS):
-        batch = slice(start, start + _ROWS)
+    for batch in slices(len(rows), _ROWS):
+        advance(batch.start, len(rows))
         x = torch.tensor(rows[batch], device=game.device)
         if exact:
             values[batch] = _exact(game, x).cpu().numpy()

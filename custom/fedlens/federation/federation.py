@@ -20,6 +20,9 @@ from fedlens.privacy.policy import Promise
 from fedlens.privacy.ring import MAX_SITES
 from fedlens.progress import Progress
 
+# Fixed, so that a checkpoint outlasts an upgrade. A step whose answer changes its meaning needs a new name or argument.
+_JOURNAL_SALT = "0.1.0"
+
 
 class FederationSettings(Section):
     min_sites: int | None = Field(None, ge=1, description="Training goes on while this many sites remain.")
@@ -82,7 +85,7 @@ class Federation:
         self.demo = bool(without_data)
         self._policies = {site: reply["policy"] for site, reply in replies.items()}
         identities = {site: reply["identity"] for site, reply in replies.items()}
-        self._journal.open(fingerprint(__version__, job, given, identities))
+        self._journal.open(fingerprint(_JOURNAL_SALT, job, given, identities))
         self.run = self._journal.read("run")
         if self.run:
             self.progress.say("Resuming from the last checkpoint.")

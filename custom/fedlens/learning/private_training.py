@@ -27,7 +27,7 @@ from fedlens.learning.table_training import fit
 from fedlens.privacy.ring import WEIGHTS
 from fedlens.privacy.spending import PrivacySettings, Spending, published_noise
 
-_DRIFT = 0.15  # how far all rounds' noise together may move a weight; a third of that from a linear start
+_DRIFT = 0.15  # how far all rounds' noise together may move a weight; a third of that if the start is not random
 _FASTEST = 0.15
 _OUTPUT_GAIN = 6.0  # so that the first layer, which learns first, needs to move little
 

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import pandas as pd
 
 from fedlens.errors import FedlensError
+from fedlens.progress import Advance, unwatched
 from fedlens.report.page import Page
 
 
@@ -18,10 +19,11 @@ class Options:
     threshold: float | None = None
     top: int | None = None
     set: Sequence[str] | None = None  # KEY=VALUE, for how the file is read
+    advance: Advance = unwatched
 
     def allow(self, job: str, *names: str) -> None:
         for option in fields(self):
-            if getattr(self, option.name) is not None and option.name not in names:
+            if getattr(self, option.name) is not None and option.name not in (*names, "advance"):
                 raise FedlensError(f"--{option.name} does not apply to a result of {job}.")
 
 
@@ -31,6 +33,13 @@ class Answer:
     done: str  # in words
     page: Callable[[], Page]
     beside: Mapping[str, bytes] = field(default_factory=dict)  # files for a folder beside the table
+    warnings: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Scores:
+    figures: dict[str, Any]
+    warnings: Sequence[str] = ()
 
 
 class Result(Protocol):
@@ -38,4 +47,4 @@ class Result(Protocol):
 
     def explain_file(self, path: Path, options: Options) -> Answer: ...
 
-    def evaluate_file(self, path: Path, options: Options) -> dict[str, Any]: ...
+    def evaluate_file(self, path: Path, options: Options) -> Scores: ...

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from fedlens.data.cells import MISSING, joined, label_key
+from fedlens.data.cells import MISSING, flattened, label_key
 from fedlens.data.recsys.folder import read_part, table_file
 from fedlens.data.table import Table
 from fedlens.errors import FedlensError
@@ -56,7 +56,7 @@ def as_catalogue(table: Table) -> pd.DataFrame:
 def _text(table: Table, name: str) -> pd.Series:
     if name not in table:
         return pd.Series([""] * len(table))
-    column = table.column(name).reset_index(drop=True).map(joined)
+    column = table.column(name).reset_index(drop=True).map(flattened)
     cells = column.astype("str").fillna("").str.strip()
     return cells.mask(cells.str.lower().isin(MISSING), "")
 

@@ -27,7 +27,7 @@ from fedlens.methods.base import MODEL, WEIGHTS, Files
 from fedlens.methods.ears_xtsk.engine import histories_of, logs
 from fedlens.methods.ears_xtsk.pairs import Pairs, best_pairs
 from fedlens.methods.ears_xtsk.training import pair_metrics
-from fedlens.methods.explaining import Answer, Options
+from fedlens.methods.explaining import Answer, Options, Scores
 from fedlens.storage.result_folder import to_json
 
 ITEMS, RULES, LOGS = "items.safetensors", "rules.json", "explanations.jsonl"
@@ -123,13 +123,13 @@ class RecommenderResult:
 
         return Answer(table, f"Recommended {len(table):,} items to {len(users):,} users", page)
 
-    def evaluate_file(self, path: Path, options: Options) -> dict[str, Any]:
+    def evaluate_file(self, path: Path, options: Options) -> Scores:
         """A tenth of each user's items is held out as in training, and the rest is their history."""
         options.allow(self.summary["job"])
         audience = Audience.of(read_records(path), self.model.items, self.plan.users)
         sums = held_out_sums(self.model, audience, TEST, seeded("negatives"))
         group = ranking_group(sums["ranking"])
-        return {"users": group["rows"], **group["metrics"], **pair_metrics(sums)}
+        return Scores({"users": group["rows"], **group["metrics"], **pair_metrics(sums)})
 
     def _users(self, path: Path) -> tuple[Table, Any]:
         items = self.model.items

@@ -56,8 +56,12 @@ def run(federation: Federation, settings: Settings, parts: Parts, inputs: Inputs
     rows, network = count_images(federation, classifier.plan), classifier.build(parts.network, settings.seed)
     progress.stage("Training the classifier")
     start = weights_of(load_weights(network, given) if given else network)
-    if has_batch_norm(start):
-        settings = settings.for_batch_norm()
+    if has_batch_norm(start) and (adapted := settings.for_batch_norm()) is not settings:
+        settings = adapted
+        progress.note(
+            f"The network has batch normalisation, so it is trained by Adam at {settings.training.learning_rate:g} "
+            "and plain averaging, in place of the default optimisers."
+        )
     training = train_classifier(
         federation, classifier, start, settings.training, parts.aggregator, settings.network.balance
     )

@@ -23,7 +23,7 @@ from fedlens.learning.image_training import Classifier, image_logits
 from fedlens.learning.metrics import class_sums, metrics_from
 from fedlens.learning.networks import OwnNetwork, load_weights
 from fedlens.methods.base import MODEL, WEIGHTS, Files
-from fedlens.methods.explaining import Answer, Options
+from fedlens.methods.explaining import Answer, Options, Scores
 from fedlens.storage.result_folder import to_json
 
 if TYPE_CHECKING:
@@ -122,12 +122,13 @@ class ImageResult:
         done = f"Explained {len(images):,} images"
         return Answer(pd.DataFrame(columns), done, lambda: maps_page(self.summary, pixels, maps), beside)
 
-    def evaluate_file(self, path: Path, options: Options) -> dict[str, Any]:
+    def evaluate_file(self, path: Path, options: Options) -> Scores:
         options.allow(self.summary["job"])
         images = read_images(path)
         sums = scored(self.card.classifier, self.network, images)
         rows = int(sums["confusion"].sum())
-        return {"rows": rows, "without_target": len(images) - rows, **metrics_from(self.card.classifier.target, sums)}
+        metrics = metrics_from(self.card.classifier.target, sums)
+        return Scores({"rows": rows, "without_target": len(images) - rows, **metrics})
 
     def _pixels(self, images: Array | Images) -> Array:
         return (images if isinstance(images, Images) else as_images(images)).shaped(self.plan.shape)

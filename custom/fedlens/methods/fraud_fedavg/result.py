@@ -16,7 +16,7 @@ from fedlens.explain.shapley import Attribution
 from fedlens.learning.model import Output
 from fedlens.learning.networks import OwnNetwork
 from fedlens.methods.base import Files
-from fedlens.methods.explaining import Answer, Options
+from fedlens.methods.explaining import Answer, Options, Scores
 from fedlens.methods.fraud_fedavg.lime_columns import lime_by_feature
 from fedlens.methods.tables.reasons import in_words, subject, with_other_columns
 from fedlens.methods.tables.result import Rows, TableResult
@@ -80,11 +80,12 @@ class FraudResult(TableResult):
             return self._page(some, self.attribute(some, output=output), output, f"flagged rows of {path.name}")
 
         done = f"Scored {len(table):,} rows and flagged {flagged.sum():,}, from a probability of {self.threshold:.3g}"
-        return Answer(with_other_columns(table, self.features, answers), done, page)
+        return Answer(with_other_columns(table, self.features, answers), done, page, warnings=self.warnings(table))
 
-    def evaluate_file(self, path: Path, options: Options) -> dict[str, Any]:
+    def evaluate_file(self, path: Path, options: Options) -> Scores:
         self.threshold = self.threshold if options.threshold is None else options.threshold
-        return super().evaluate_file(path, Options(set=options.set)) | {"threshold": self.threshold}
+        scores = super().evaluate_file(path, Options(set=options.set))
+        return replace(scores, figures=scores.figures | {"threshold": self.threshold})
 
     def _reasons(self, rows: pd.DataFrame, method: str, output: Output) -> pd.DataFrame:
         found: LocalFit | Attribution = (

@@ -41,9 +41,7 @@ class Findings:
 
 
 def inspect(federation: Federation, settings: TableSettings, start: Start) -> Findings:
-    if start.spending:
-        return Findings([], None)
-    warnings = find_warnings(federation, start.plan)
+    warnings = [*start.agreement.warnings, *(() if start.spending else find_warnings(federation, start.plan))]
     for warning in warnings:
         federation.progress.say(f"Warning: {warning}")
     column = settings.report.subgroup

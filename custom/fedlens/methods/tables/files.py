@@ -3,6 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from fedlens.data import demo
 from fedlens.data.agreement import agree
 from fedlens.data.public import carve_shard
@@ -51,7 +53,7 @@ def check_table(federation: Federation, settings: TableSettings, path: Path) -> 
         "test."
     )
     announce(federation, replace(agreement, set_aside={}))
-    for warning in find_warnings(federation, agreement.plan):
+    for warning in [*agreement.warnings, *find_warnings(federation, agreement.plan)]:
         federation.progress.say(f"Warning: {warning}")
     readings = {name: f"set aside: it {why}" for name, why in agreement.set_aside.items()}
     readings[agreement.plan.columns.target.name] = "the target"
@@ -61,10 +63,12 @@ def check_table(federation: Federation, settings: TableSettings, path: Path) -> 
         else:
             more = len(feature.categories) - 12
             readings[feature.name] = f"categories {quoted(feature.categories[:12])}" + f" and {more} more" * (more > 0)
-    return [
-        {"Column": name, "Read as": readings[name], "Missing": f"{(table.labels(name).codes < 0).sum():,}"}
+    numeric = agreement.plan.holdout.numeric
+    missing = {
+        name: np.isnan(table.numbers(name, lenient=True)) if name in numeric else table.labels(name).codes < 0
         for name in table.names
-    ]
+    }
+    return [{"Column": name, "Read as": readings[name], "Missing": f"{missing[name].sum():,}"} for name in table.names]
 
 
 def write_demo_share(path: Path, share: DemoShare) -> Path:

@@ -16,6 +16,7 @@ import safetensors.numpy
 from fedlens.arrays import Array, Arrays
 from fedlens.config import Section, assignment, merged, validated
 from fedlens.data.cells import as_users_wrote
+from fedlens.data.novelty import novelties, unknown_classes
 from fedlens.data.reading import read_table
 from fedlens.data.schema import Numeric, Schema
 from fedlens.data.settings import Reading
@@ -29,8 +30,9 @@ from fedlens.learning.metrics import Metrics, metrics_from, table_sums
 from fedlens.learning.model import Model, Output
 from fedlens.learning.networks import Architecture, OwnNetwork, build_network, load_weights
 from fedlens.methods.base import MODEL, WEIGHTS, Files
-from fedlens.methods.explaining import Answer, Options
+from fedlens.methods.explaining import Answer, Options, Scores
 from fedlens.methods.tables.reasons import reasons_table, with_other_columns
+from fedlens.progress import Advance, unwatched
 from fedlens.report.page import Page
 from fedlens.storage.result_folder import to_json
 
@@ -119,8 +121,17 @@ class TableResult:
     def evaluate(self, rows: Rows) -> Evaluation:
         return evaluate(self.model, self._table(rows))
 
+    def warnings(self, rows: Rows) -> list[str]:
+        """Where `rows` have categories that the model does not know, or numbers far from those that trained it."""
+        return novelties(self.schema, self._table(rows))
+
     def attribute(
-        self, rows: Rows, background: Rows | None = None, weights: Array | None = None, output: Output | None = None
+        self,
+        rows: Rows,
+        background: Rows | None = None,
+        weights: Array | None = None,
+        output: Output | None = None,
+        advance: Advance = unwatched,
     ) -> Attribution:
         """Shapley values as plain arrays, which spares importing shap."""
         if background is None or background is self.background:
@@ -128,11 +139,12 @@ class TableResult:
         points = self.schema.encode(self._table(background))
         return shapley_values(
             self.model.function(output or self.card.output),
-            self.schema.encode(self._table(rows)),
+            self.schema.encode_compactly(self._table(rows)),
             Background(points, shares_of(weights, len(points))),
             self.schema.owners,
             self.card.shapley,
             self.card.seed,
+            advance,
         )
 
     def explain(
@@ -174,15 +186,17 @@ class TableResult:
     def explain_file(self, path: Path, options: Options) -> Answer:
         options.allow(self.summary["job"], "output", "set")
         table, output = self._read(path, options), cast(Output, options.output or self.card.output)
-        attribution, rows = self.attribute(table, output=output), self.readable(table)
+        attribution, rows = self.attribute(table, output=output, advance=options.advance), self.readable(table)
         reasons = reasons_table(self.schema.target, self.classes, rows, self.predict(table), attribution, output)
         page = partial(self._page, rows, attribution, output, f"rows of {path.name}")
-        return Answer(with_other_columns(table, self.features, reasons), f"Explained {len(table):,} rows", page)
+        answers, done = with_other_columns(table, self.features, reasons), f"Explained {len(table):,} rows"
+        return Answer(answers, done, page, warnings=self.warnings(table))
 
-    def evaluate_file(self, path: Path, options: Options) -> dict[str, Any]:
+    def evaluate_file(self, path: Path, options: Options) -> Scores:
         options.allow(self.summary["job"], "set")
-        evaluation = self.evaluate(self._read(path, options))
-        return {"rows": evaluation.rows, "without_target": evaluation.without_target, **evaluation.metrics}
+        evaluation = self.evaluate(table := self._read(path, options))
+        counts = {"rows": evaluation.rows, "without_target": evaluation.without_target}
+        return Scores(counts | evaluation.metrics, [*unknown_classes(self.schema.target, table), *self.warnings(table)])
 
     def _page(self, rows: pd.DataFrame, attribution: Attribution, output: Output, kind: str) -> Page:
         from fedlens.methods.tables.report import explained, rows_page

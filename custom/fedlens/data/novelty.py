@@ -1,0 +1,51 @@
+"""What in new rows is unlike the rows that a model was trained on."""
+
+import numpy as np
+
+from fedlens.arrays import Array
+from fedlens.data.cells import label_key
+from fedlens.data.schema import UNLABELLED, Categorical, Numeric, Schema, Target
+from fedlens.data.table import Table
+from fedlens.errors import quoted
+
+_FEWEST = 10  # rows, of which most may lie outside a range by chance
+
+
+def novelties(schema: Schema, table: Table) -> list[str]:
+    found = (
+        _outside(feature, table) if isinstance(feature, Numeric) else _unseen(feature, table)
+        for feature in schema.features
+    )
+    return [warning for warning in found if warning]
+
+
+def unknown_classes(target: Target, table: Table) -> list[str]:
+    if not target.classes:
+        return []
+    y, labels = target.values(table), table.labels(target.name)
+    labelled = labels.mapped(np.array([label_key(name) not in UNLABELLED for name in labels.names], bool), False)
+    if (unknown := labelled & np.isnan(y)).any():
+        return [f"{_share(target.name, 'a class that the model does not know', table, unknown)} They are not scored."]
+    if target.positive and not np.any(y == 1):
+        return [f"No row's '{target.name}' is {quoted(target.positive)}, so all count as negative."]
+    return []
+
+
+def _unseen(feature: Categorical, table: Table) -> str | None:
+    rows = feature.codes(table) == len(feature.categories)
+    what = "a category that the model does not know"
+    return f"{_share(feature.name, what, table, rows)} It counts as a rare one." if rows.any() else None
+
+
+def _outside(feature: Numeric, table: Table) -> str | None:
+    values, (least, most) = table.numbers(feature.name), feature.limits
+    rows = (values < feature.low) | (values > feature.high)
+    if rows.sum() < max(np.isfinite(values).sum() * 0.8, _FEWEST):
+        rows = (values < least) | (values > most)
+    what = f"a value well outside the usual {feature.low:g} to {feature.high:g}"
+    return f"{_share(feature.name, what, table, rows)} Check its unit and decimal mark." if rows.any() else None
+
+
+def _share(name: str, what: str, table: Table, rows: Array) -> str:
+    example = table.column(name).iloc[int(rows.argmax())]
+    return f"In {rows.sum():,} of {len(table):,} rows, '{name}' has {what}, such as {str(example)!r}."

@@ -1,0 +1,61 @@
+"""Labels that deserve a second look, as where one site writes F and M, and another female and male.
+
+Messages name no site, since only the server learns which site named which label.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from fedlens.data.categories import Named, united
+from fedlens.data.cells import label_key, numbers, positions
+from fedlens.data.schema import UNLABELLED
+from fedlens.data.settings import Task
+from fedlens.errors import FedlensError, quoted
+
+
+def _camps(named: Named, column: str) -> list[list[str]]:
+    """The labels of each group of sites that shares none with the others. One label alone tells too little."""
+    labels, camps = united(named, column), list[set[str]]()
+    for answer in named.values():
+        own = {labels[at] for at in positions(labels, answer[column]) if label_key(labels[at]) not in UNLABELLED}
+        camps = [camp for camp in camps if not camp & own] + [own.union(*(camp for camp in camps if camp & own))]
+    several = sorted(sorted(camp) for camp in camps if len(camp) > 1)
+    return several if len(several) > 1 else []
+
+
+def _contrast(column: str, camps: list[list[str]]) -> str:
+    first, second = (quoted(camp[:4]) + ", …" * (len(camp) > 4) for camp in camps[:2])
+    return f"Sites share no value of '{column}': some have {first}, and others {second}."
+
+
+def label_warnings(named: Named, columns: Sequence[str]) -> list[str]:
+    advice = "They count as different. If they mean the same, spell them alike."
+    return [f"{_contrast(column, camps)} {advice}" for column in columns if (camps := _camps(named, column))]
+
+
+def number_warnings(named: Named, columns: Sequence[str]) -> list[str]:
+    """For columns of a few numbers and a word or two, which may as well be counts as codes."""
+    found = []
+    for column in columns:
+        labels = pd.Series(united(named, column), dtype="str")
+        text = labels[~np.isfinite(numbers(labels).values)]
+        if 0 < 2 * len(text) < len(labels) - len(text):
+            found.append(
+                f"'{column}' has numbers and text, such as '{text.iloc[0]}', and is read as categories. If the text "
+                f"means a missing value, list it in data.missing.{column}."
+            )
+    return found
+
+
+def check_classes(named: Named, target: str, positive: Sequence[str], task: Task | None) -> None:
+    """Two codings of a binary target would otherwise be four classes, or leave some sites without positives."""
+    camps = _camps(named, target)
+    if positive and any(positions(positive, camp).max() < 0 for camp in camps):
+        raise FedlensError(f"{_contrast(target, camps)} Spell them alike, or list every positive one in data.positive.")
+    if camps and not positive and task != "multiclass" and all(len(camp) == 2 for camp in camps):
+        raise FedlensError(
+            f"{_contrast(target, camps)} Spell them alike, or list every positive one in data.positive. If they are "
+            "different classes, set task=multiclass."
+        )

@@ -1,0 +1,181 @@
+"""Files as people save them."""
+
+import csv
+import datetime
+import gzip
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import helpers
+from fedlens.data.grid import MAX_COLUMNS
+from fedlens.data.reading import read_table
+from fedlens.data.settings import Reading
+from fedlens.errors import FedlensError
+
+
+def saved(rows, path, rng):
+    """`rows` in a form drawn at random. Returns the file, and whether it has a header."""
+    separator, header = rng.choice([",", ";", "\t", "|"]), rng.random() < 0.8
+    comma, pad = separator != "," and rng.random() < 0.5, " " * (rng.random() < 0.3)
+    cells = rows.astype(object).map(
+        lambda cell: rng.choice(["", "?", "N/A"]) if pd.isna(cell) else str(cell).replace(".", "," if comma else ".")
+    )
+    lines = [list(rows.columns)] * header + cells.to_numpy().tolist()
+    quoting = rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+    lines = [[pad + cell + pad for cell in line] for line in lines]
+    if rng.random() < 0.3:
+        lines = [[*line, ""] for line in lines]
+    if rng.random() < 0.4:
+        lines.insert(rng.integers(2, len(lines)), rng.choice([0, len(lines[0])]) * [""])
+    if header and rng.random() < 0.4:
+        lines = [["Export of the ward's patients"], [], *lines]
+    kind = rng.choice(["csv", "csv", "csv.gz", "xlsx"] if not comma else ["csv", "csv.gz"])
+    if kind == "xlsx":
+        pd.DataFrame([line + [""] * (len(lines[-1]) - len(line)) for line in lines]).to_excel(
+            path.with_suffix(".xlsx"), header=False, index=False
+        )
+    else:
+        text = io.StringIO()
+        csv.writer(
+            text, delimiter=separator, quoting=int(quoting), lineterminator=rng.choice(["\n", "\r\n"])
+        ).writerows(lines)
+        content = text.getvalue().encode(rng.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"]))
+        path.with_suffix(f".{kind}").write_bytes(gzip.compress(content) if kind == "csv.gz" else content)
+    return path.with_suffix(f".{kind}"), header
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_table_reads_back_the_same_in_any_form(tmp_path, seed):
+    rows = helpers.patients(40, seed).replace({"north": "Nördlich, alt", "south": 'süd; "neu"'})
+    path, header = saved(rows, tmp_path / "rows", np.random.default_rng(seed))
+    table = read_table(path, Reading(names=() if header else tuple(rows.columns)), ["outcome"])
+    for name in ("age", "dose", "pulse"):
+        np.testing.assert_array_equal(table.numbers(name), rows[name])
+    for name in ("patient_id", "ward", "outcome"):
+        assert list(np.array(table.labels(name).names)[table.labels(name).codes]) == list(rows[name])
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "no rows"),
+        ("a,outcome\n", "no rows"),
+        ("a;outcome\n1,234;x\n2,500;y\n", "data.decimal"),
+        ("a,b,outcome\n1,2,x\n3,4,y\n5,y\n6,7,x\n", "line 4 has 2 cells"),
+        ("a,b,outcome\np,2,x\nq,4,y\nTotal,6,\n", "last row is marked 'Total'"),
+        ('outcome\ta\tb\nx\t1\tp\ny\t2\tp\nx\t2\t"see chart\nx\t3\tp\ny\t4\tp\n', "lone quotation mark in row 3"),
+        ("a,outcome\n" + "1.250,x\n" * 30 + '"1,5",y\n', "reads two ways"),
+        ("a,A,outcome\n1,2,x\n3,4,y\n", "Two columns"),
+        ("a,b,outcom\nx,u,p\ny,v,q\n", "Did you mean 'outcom'"),
+        ("\0\1\2" * 50, "not text"),
+        (
+            ",".join(["1"] * MAX_COLUMNS + ["outcome"]) + "\n" + ",".join(["2"] * (MAX_COLUMNS + 1)),
+            "the limit is 2,000",
+        ),
+    ],
+    ids=range(11),
+)
+def test_a_file_that_cannot_be_read_names_the_cause(tmp_path, text, cause):
+    (tmp_path / "rows.csv").write_text(text)
+    with pytest.raises(FedlensError, match=cause):
+        read_table(tmp_path / "rows.csv", Reading(), ["outcome"])
+
+
+def test_what_comes_late_in_a_long_file_is_read_as_at_its_start(tmp_path):
+    (tmp_path / "rows.csv").write_text("a,b,outcome\n" + "1,0.5,x\n" * 200 + "2.5, 7 ,y\n$3,#N/A,y\n")
+    table = read_table(tmp_path / "rows.csv", Reading(), ["outcome"])
+    np.testing.assert_array_equal([table.numbers("a")[-2:], table.numbers("b")[-2:]], [[2.5, 3], [7, np.nan]])
+
+
+@pytest.mark.parametrize(
+    ("text", "names", "expected"),
+    [
+        ("A,1.5,legit\nB,2.5,fraud\nC,3.5,legit\n", "holder,amount,fraud", ["fraud"]),
+        ("A,unknown,flu,yes\nB,31,cold,no\nC,45,gout,yes\nD,52,cold,no\n", "", ["4"]),
+        ("A,tall,flu,yes\nB,31,cold,no\nC,45,gout,yes\nD,52,cold,no\n", "", ["4"]),
+    ],
+)
+def test_a_row_of_data_never_passes_for_the_header(tmp_path, text, names, expected):
+    (tmp_path / "rows.csv").write_text(text)
+    assert len(read_table(tmp_path / "rows.csv", Reading(names=names), expected)) == text.count("\n")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'a, who, outcome\n1.5, "x, y", "outcome"\n20.25, "z", "none"\n',
+        '  a  who  outcome\n  1.5  "x, y"  outcome\n20.25     z  none\n',
+    ],
+)
+def test_padding_and_a_label_that_is_also_a_name_change_nothing(tmp_path, text):
+    (tmp_path / "rows.txt").write_text(text)
+    table = read_table(tmp_path / "rows.txt", Reading(), ["outcome"])
+    assert (table.numbers("a").tolist(), table.labels("who").names) == ([1.5, 20.25], ["x, y", "z"])
+
+
+def test_parquet_may_have_decimal_commas_as_text_and_lists(tmp_path):
+    pd.DataFrame({"a": ["1,5", "2,25"], "b": [1.234, 5.0], "tags": [["x", "y"], []], "outcome": "z"}).to_parquet(
+        tmp_path / "rows.parquet"
+    )
+    table = read_table(tmp_path / "rows.parquet", Reading())
+    assert [table.numbers("a").tolist(), table.numbers("b").tolist(), table.labels("tags").names] == [
+        [1.5, 2.25],
+        [1.234, 5],
+        ["x|y"],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "decimal", "expected"),
+    [
+        ("a,outcome\n1.012,x\n1.007,y\n", "comma", [1.012, 1.007]),
+        ("a;outcome\n1,012;x\n1,007;y\n", "comma", [1.012, 1.007]),
+        ("a;outcome\n1,012;x\n1,007;y\n", "point", [1012, 1007]),
+        ("a;b;outcome\n1,012;2,5;x\n1,007;3,5;y\n", "point", [1.012, 1.007]),
+        ("a\toutcome\n1.012\tx\n1.007\ty\n", "comma", [1012, 1007]),
+        ("a;b;outcome\n1.012;2,5;x\n1.007;3,5;y\n", None, [1012, 1007]),
+        ("a;b;outcome\n29,2;0.81;x\n25,8;1.49;y\n", None, [29.2, 25.8]),
+        ('a,b,outcome\n1.012,"2,5",x\n1.007,"3,5",y\n', "point", [1.012, 1.007]),
+        ('a,b,outcome\n1.012,"2,5",x\n1.007,"3,5",y\n', None, "Set data.decimal"),
+        ("a;b;outcome\n1.012;2,5;x\n1.007;3,5;y\n", "point", "contradict data.decimal"),
+    ],
+)
+def test_the_decimal_setting_settles_only_what_the_file_leaves_open(tmp_path, text, decimal, expected):
+    (path := tmp_path / "rows.csv").write_text(text)
+    if isinstance(expected, str):
+        with pytest.raises(FedlensError, match=expected):
+            read_table(path, Reading(decimal=decimal), ["outcome"])
+    else:
+        assert read_table(path, Reading(decimal=decimal), ["outcome"]).numbers("a").tolist() == expected
+
+
+def test_row_names_as_r_writes_them_shift_no_column(tmp_path):
+    (path := tmp_path / "rows.txt").write_text('"a" "outcome"\n"1" 0.5 "x"\n"2" 7.5 "y"\n')
+    assert read_table(path, Reading(), ["outcome"]).numbers("a").tolist() == [0.5, 7.5]
+    path.write_text("a,outcome\n1,0.5,x\n2,7.5,y\n")
+    with pytest.raises(FedlensError, match="header has 2 cells"):
+        read_table(path, Reading(), ["outcome"])
+
+
+def test_a_list_of_variables_is_not_the_table_but_a_second_table_is_named(tmp_path):
+    rows = helpers.patients(30).assign(seen=datetime.date(2024, 3, 1))
+    sheets = {"codebook": pd.DataFrame({"variable": rows.columns, "meaning": "…"}), "2023": rows}
+    for path, more in ((tmp_path / "one.xlsx", {}), (tmp_path / "two.xlsx", {"2024": rows})):
+        with pd.ExcelWriter(path) as book:
+            for name, sheet in (sheets | more).items():
+                sheet.to_excel(book, sheet_name=name, index=False)
+    table = read_table(tmp_path / "one.xlsx", Reading(), ["outcome"])
+    assert (table.numbers("age").tolist(), table.labels("seen").names) == (rows["age"].tolist(), ["2024-03-01"])
+    with pytest.raises(FedlensError, match="'2023', '2024' could be the table"):
+        read_table(tmp_path / "two.xlsx", Reading(), ["outcome"])
+
+
+@pytest.mark.parametrize("form", [{"sep": ";", "decimal": ","}, {"sep": " ", "na_rep": "NA"}])
+def test_numbers_are_kept_as_numbers_but_a_long_identifier_is_not_rounded(tmp_path, form):
+    rows = helpers.patients(200).assign(patient_id=10**17 + np.arange(200))
+    rows.to_csv(tmp_path / "rows.csv", index=False, **form)
+    table = read_table(tmp_path / "rows.csv", Reading(), ["outcome"])
+    assert (table.column("dose").dtype, len(table.labels("patient_id").names)) == (float, 200)

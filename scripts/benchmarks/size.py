@@ -1,10 +1,11 @@
-"""Time and peak memory of the main job and of `fedlens explain`, as rows, columns and sites grow."""
+"""Time and peak memory of the main job and of `fedlens explain`, as tables and runs grow."""
 
 import subprocess
 import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,24 +14,46 @@ import pyarrow.csv
 
 from common import publish, scratch
 
-# rows a site, columns, sites, rounds. The first shows what the interpreters take by themselves.
+
+class Shape(NamedTuple):
+    rows: int  # at each site
+    columns: int = 20
+    sites: int = 2
+    rounds: int = 20
+    form: str = "numbers"
+
+
 SHAPES = [
-    (1000, 20, 2, 20),
-    (100_000, 20, 2, 20),
-    (100_000, 20, 2, 200),
-    (1_000_000, 20, 2, 20),
-    (100_000, 200, 2, 20),
-    (1_000_000, 200, 2, 20),
-    (100_000, 20, 20, 20),
+    Shape(1000),  # what the interpreters take by themselves
+    Shape(100_000),
+    Shape(1_000_000),
+    Shape(100_000, columns=200),
+    Shape(1_000_000, columns=200),
+    Shape(100_000, sites=20),
+    Shape(100_000, form="categories"),
+    Shape(1_000_000, form="categories"),
+    Shape(1_000_000, form="decimal commas"),
+    Shape(100_000, form="workbook"),
+    *(Shape(1000, rounds=rounds) for rounds in (200, 1500, 3000)),
 ]
+CATEGORIES = [3, 3, 5, 5, 10, 20, 50, 100, 300, 500]
 
 
-def write_table(path: Path, rows: int, columns: int) -> Path:
-    rng = np.random.default_rng(0)
-    x = rng.normal(size=(columns, rows)).round(4)
-    y = (x[:5].sum(axis=0) + x[0] * x[1] + rng.logistic(size=rows) > 0).astype(int)
-    pyarrow.csv.write_csv(pyarrow.table({f"x{number}": column for number, column in enumerate(x)} | {"y": y}), path)
-    return path
+def write_table(folder: Path, shape: Shape) -> tuple[Path, float]:
+    """The file, and the MiB that pandas takes for its table."""
+    rng, path = np.random.default_rng(0), folder / "rows.csv"
+    x = rng.normal(size=(shape.columns, shape.rows)).round(4)
+    y = (x[:5].sum(axis=0) + x[0] * x[1] + rng.logistic(size=shape.rows) > 0).astype(int)
+    table = pd.DataFrame(x.T, copy=False).add_prefix("x").assign(y=y)
+    for name, count in zip(table.columns[-2::-1], CATEGORIES * (shape.form == "categories"), strict=False):
+        table[name] = "code " + pd.Series(rng.integers(count, size=shape.rows)).astype("str")
+    if shape.form == "workbook":
+        table.to_excel(path := path.with_suffix(".xlsx"), index=False)
+    elif shape.form == "decimal commas":
+        table.to_csv(path, index=False, sep=";", decimal=",")
+    else:
+        pyarrow.csv.write_csv(pyarrow.table(table), path)
+    return path, table.memory_usage(deep=True).sum() / 2**20
 
 
 def watched(*arguments: object) -> tuple[float, dict[str, float]]:
@@ -57,34 +80,21 @@ def watched(*arguments: object) -> tuple[float, dict[str, float]]:
 
 def main() -> None:
     runs, explained = [], []
-    for rows, columns, sites, rounds in SHAPES:
+    for shape in SHAPES:
         with scratch() as folder:
-            table, out = write_table(folder / "rows.csv", rows, columns), folder / "out"
-            named = [f"--site=site-{number}={table}" for number in range(sites)]
-            settings = [
-                f"--set=training.rounds={rounds}",
-                "--set=training.patience=null",
-                "--set=background.max_size=50",
-            ]
-            seconds, peaks = watched("run", "fedshap_fcm", *named, *settings, "--target=y", "--out", out)
-            size = rows * (columns + 1) * 8 / 2**20
-            runs.append(
-                {
-                    "rows a site": rows,
-                    "columns": columns,
-                    "sites": sites,
-                    "rounds": rounds,
-                    "s": seconds,
-                    "table, MiB": size,
-                }
-            )
-            runs[-1] |= {"site, MiB": peaks["site"], "server, MiB": peaks["server"]}
+            (table, size), out = write_table(folder, shape), folder / "out"
+            named = [f"--site=site-{number}={table}" for number in range(shape.sites)]
+            settings = [f"training.rounds={shape.rounds}", "training.patience=null", "background.max_size=50"]
+            flags = [*named, *(f"--set={setting}" for setting in settings), "--target=y", f"--out={out}"]
+            seconds, peaks = watched("run", "fedshap_fcm", *flags)
+            memory = {"table, MiB": size, "site, MiB": peaks["site"], "server, MiB": peaks["server"]}
+            runs.append(shape._asdict() | {"s": seconds} | memory)
             runs[-1]["site's growth / table"] = (peaks["site"] - runs[0]["site, MiB"]) / size
             print(runs[-1], flush=True)
-            for count in (1000, 10_000) if (rows, columns, sites, rounds) == SHAPES[1] else ():
+            for count in (1000, 10_000) if shape == SHAPES[1] else ():
                 pd.read_csv(table, nrows=count).to_csv(folder / "new.csv", index=False)
                 seconds, peaks = watched("explain", out, folder / "new.csv", "--out", folder / "why.csv")
-                explained.append({"rows": count, "columns": columns, "s": seconds, "MiB": peaks["command"]})
+                explained.append({"rows": count, "columns": shape.columns, "s": seconds, "MiB": peaks["command"]})
     publish("size", runs)
     publish("size_explain", explained)
 

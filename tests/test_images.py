@@ -14,8 +14,8 @@ import helpers
 from fedlens.background import gan
 from fedlens.background.image_moments import gather_moments
 from fedlens.background.image_quality import frechet_distance
-from fedlens.data.images import read_images
-from fedlens.data.site_images import ImageSettings, agree_on_images, demo_images, scaled
+from fedlens.data.images import as_images, read_images
+from fedlens.data.site_images import ImagePlan, ImageSettings, agree_on_images, demo_images, scaled
 from fedlens.errors import FedlensError
 from fedlens.explain.expected_gradients import expected_gradients
 from fedlens.federation.site import DemoShare
@@ -203,3 +203,8 @@ def test_batch_normalisation_gets_plain_averaging_unless_the_user_chose_otherwis
         "average",
     )
     assert chosen.for_batch_norm() == chosen
+
+
+def test_classes_match_between_sites_as_a_tables_do():
+    plan = ImagePlan(shape=(4, 4, 1), classes=("no", "yes"), seed=0, validation=0, test=0)
+    assert plan.codes(as_images(np.zeros((3, 4, 4), np.uint8), ["1", "No", "cat"])).tolist() == [1, 0, -1]

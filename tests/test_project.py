@@ -39,6 +39,7 @@ LAYERS = [
     "privacy",
 ]
 STORED = helpers.ROOT / "tests" / "stored" / "format-1"
+INTERRUPTED = ["run", "fedshap_fcm", "--in-process", *helpers.as_flags([*helpers.NO_AUDIT, "network.hidden=4"])]
 PAGES = [helpers.ROOT / "README.md", *sorted((helpers.ROOT / "docs").glob("*.md"))]
 
 
@@ -78,12 +79,18 @@ def test_a_ledger_a_site_config_and_a_checkpoint_of_format_1_open(tmp_path):
 
 
 def test_a_run_that_was_interrupted_at_format_1_goes_on_to_the_same_model(tmp_path):
-    command = ["run", "fedshap_fcm", "--in-process", *helpers.as_flags([*helpers.NO_AUDIT, "network.hidden=4"])]
     shutil.copytree(STORED / "interrupted", tmp_path / "resumed.run" / "journal")
-    shown = helpers.cli(*command, "--out", tmp_path / "resumed", "--resume")
+    shown = helpers.cli(*INTERRUPTED, "--out", tmp_path / "resumed", "--resume")
     assert ("round 2/4" in shown, "round 3/4" in shown) == (False, True)
-    helpers.cli(*command, "--out", tmp_path / "whole")
+    helpers.cli(*INTERRUPTED, "--out", tmp_path / "whole")
     helpers.same_model(tmp_path / "resumed", tmp_path / "whole", 1e-5)
+
+
+def test_a_checkpoint_is_dropped_if_the_columns_are_now_read_otherwise(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedlens.data.categories._POSITIVE", ("benign",))
+    shutil.copytree(STORED / "interrupted", tmp_path / "resumed.run" / "journal")
+    shown = helpers.cli(*INTERRUPTED, "--out", tmp_path / "resumed", "--resume")
+    assert ("the positive class is 'benign'" in shown, "round 1/4" in shown) == (True, True)
 
 
 def blocks(page, language):

@@ -137,7 +137,7 @@ def test_parquet_may_have_decimal_commas_as_text_and_lists(tmp_path):
         ("a;b;outcome\n1,012;2,5;x\n1,007;3,5;y\n", "point", [1.012, 1.007]),
         ("a\toutcome\n1.012\tx\n1.007\ty\n", "comma", [1012, 1007]),
         ("a;b;outcome\n1.012;2,5;x\n1.007;3,5;y\n", None, [1012, 1007]),
-        ("a;b;outcome\n29,2;0.81;x\n25,8;1.49;y\n", None, [29.2, 25.8]),
+        ("a;b;outcome\n1.012;2.5;x\n1.007;3;y\n", "comma", [1012, 1007]),
         ('a,b,outcome\n1.012,"2,5",x\n1.007,"3,5",y\n', "point", [1.012, 1.007]),
         ('a,b,outcome\n1.012,"2,5",x\n1.007,"3,5",y\n', None, "Set data.decimal"),
         ("a;b;outcome\n1.012;2,5;x\n1.007;3,5;y\n", "point", "contradict data.decimal"),
@@ -150,6 +150,17 @@ def test_the_decimal_setting_settles_only_what_the_file_leaves_open(tmp_path, te
             read_table(path, Reading(decimal=decimal), ["outcome"])
     else:
         assert read_table(path, Reading(decimal=decimal), ["outcome"]).numbers("a").tolist() == expected
+
+
+def test_under_privacy_no_rows_overrule_the_decimal_setting(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("a;b;outcome\n" + "1.012;2.5;x\n" * 9)
+    read = [read_table(path, Reading(decimal="comma"), ["outcome"], private=private) for private in (False, True)]
+    assert [table.numbers("a")[0] for table in read] == [1.012, 1012]
+
+
+def test_pairs_of_codes_beside_decimal_points_stay_labels(tmp_path):
+    (path := tmp_path / "rows.csv").write_text('a,b,outcome\n"1,2",0.5,x\n"2,3",1.5,y\n')
+    assert read_table(path, Reading(), ["outcome"]).labels("a").names == ["1,2", "2,3"]
 
 
 def test_row_names_as_r_writes_them_shift_no_column(tmp_path):

@@ -12,7 +12,8 @@ from fedlens.data.schema import Categorical, Numeric
 from fedlens.data.settings import DataSettings, Reading
 from fedlens.data.splitting import split_table
 from fedlens.data.table import Table
-from fedlens.data.warnings import find_warnings
+from fedlens.data.units import unit_warnings
+from fedlens.data.warnings import examine
 from fedlens.errors import FedlensError, SiteFailure
 
 
@@ -100,7 +101,7 @@ def test_splits_are_as_uneven_as_they_say(split, skewed):
 def test_a_giveaway_and_a_code_for_missing_are_named(tmp_path):
     rows = helpers.patients(600)
     federation, agreement = helpers.agreed(tmp_path / "clean", [rows])
-    assert find_warnings(federation, agreement.plan) == []
+    assert examine(federation, agreement.plan).warnings == []
     ill = rows["outcome"] == "ill"
     rows = rows.assign(
         billed=ill * 40 + rows["pulse"] / 10,
@@ -127,7 +128,7 @@ def test_the_heart_datas_cholesterol_is_named(real_data, tmp_path):
         federation, agreement = helpers.agreed(
             tmp_path, list(hospitals().values()), target="num", positive=">0", names=NAMES, missing=missing
         )
-        assert any(words in warning for warning in find_warnings(federation, agreement.plan))
+        assert any(words in warning for warning in examine(federation, agreement.plan).warnings)
 
 
 @pytest.mark.parametrize(("column", "form"), [("contact", "p{}@example.org"), ("Last Name", "N{}"), ("who", "W{}")])
@@ -185,13 +186,30 @@ def test_sites_that_share_no_class_are_refused_and_no_category_is_a_warning(tmp_
     assert "Sites share no value of 'ward'" in warning
 
 
+@pytest.mark.parametrize("ranges", [{}, {"pulse": (0, 400)}])
 @pytest.mark.parametrize("factor", [1, 1.2, 0.01, 18])
-def test_a_site_with_another_unit_is_a_warning(tmp_path, factor):
+def test_a_site_with_another_unit_is_a_warning(tmp_path, factor, ranges):
     tables = [helpers.patients(300, seed) for seed in range(3)]
     tables[2]["pulse"] *= factor
-    federation, agreement = helpers.agreed(tmp_path, tables)
-    found = [warning for warning in find_warnings(federation, agreement.plan) if "one unit" in warning]
+    federation, agreement = helpers.agreed(tmp_path, tables, ranges=ranges)
+    found = unit_warnings(federation, agreement.plan, examine(federation, agreement.plan).means)
     assert ["'pulse'" in warning for warning in found] == [True] * (factor in (0.01, 18))
+
+
+def test_the_result_warns_of_a_target_in_another_unit_and_of_other_words(tmp_path):
+    first, second = helpers.patients(300), helpers.patients(300, 1)
+    second = second.assign(pulse=second["pulse"] * 60, ward=second["ward"].str[0])
+    words, unit = helpers.run(tmp_path, [first, second], "data.target=pulse", *helpers.NO_AUDIT).summary["warnings"][
+        -2:
+    ]
+    assert ("'ward'" in words, "'pulse' lie far" in unit) == (True, True)
+
+
+def test_yes_and_no_are_numbers_in_a_flag_and_nowhere_else():
+    table = Table(pd.DataFrame({"a": ["1", "No", "TRUE", ""]}), {})
+    np.testing.assert_array_equal(Numeric(name="a", high=1, whole=True).values(table), [1, 0, 1, np.nan])
+    with pytest.raises(FedlensError, match="has 'No' in row 2"):
+        Numeric(name="a", high=9, whole=True).values(table)
 
 
 @pytest.mark.parametrize(

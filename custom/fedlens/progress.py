@@ -1,6 +1,6 @@
 """What a run tells its user while it works."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 Event = dict[str, Any]
@@ -32,6 +32,10 @@ class Progress:
 
     def say(self, text: str) -> None:
         self._listener({"kind": "note", "text": text})
+
+    def warn(self, warnings: Iterable[str]) -> None:
+        for warning in warnings:
+            self.say(f"Warning: {warning}")
 
     def note(self, text: str) -> None:
         """Say something that a reader of the result should know too."""

@@ -72,13 +72,19 @@ class Builder:
         if method == "fcm":
             centroids, mass = self._centroids(size, _PUBLISHED_ITERATIONS)
             points = schema.valid(centroids[mass >= min(self._floor, mass.max())])
-            return without_copies(self._federation, self._plan, _evenly(points), lambda kept: _evenly(kept.points), rng)
+            return without_copies(
+                self._federation,
+                self._plan,
+                Background.evenly(points),
+                lambda kept: Background.evenly(kept.points),
+                rng,
+            )
         if method == "refined" and not self._private and self._people >= _PEOPLE_PER_CENTROID * size:
             centroids, mass = self._centroids(size, _STARTING_ITERATIONS, self._people // _STARTING_ROWS)
             # Centroids that have merged would move as one for ever.
             start = Background(centroids + rng.normal(0, 0.05, centroids.shape), mass)
         else:
-            start = _evenly(random_rows(schema, size, rng))
+            start = Background.evenly(random_rows(schema, size, rng))
         fitted = self._matcher.fit(start)
         return (
             fitted
@@ -89,7 +95,9 @@ class Builder:
     def probes(self, count: int) -> Array:
         """Synthetic rows that resemble the data and take no part in any background."""
         size = min(count, self.largest)
-        fitted = self._matcher.fit(_evenly(random_rows(self._plan.columns, size, self._rng)), equal_weights=True)
+        fitted = self._matcher.fit(
+            Background.evenly(random_rows(self._plan.columns, size, self._rng)), equal_weights=True
+        )
         points = np.resize(fitted.points, (count, fitted.points.shape[1]))
         return self._plan.columns.valid(points + self._rng.normal(0, 0.1, points.shape))
 
@@ -121,10 +129,6 @@ class Builder:
     def _expected(self, waves: Array, public: Array | None) -> Array:
         rows = random_rows(self._plan.columns, 4096, self._rng) if public is None else public
         return sketch_of(rows, np.full(len(rows), 1 / len(rows)), waves)
-
-
-def _evenly(points: Array) -> Background:
-    return Background(points, np.full(len(points), 1 / len(points)))
 
 
 def random_rows(schema: Schema, count: int, rng: np.random.Generator) -> Array:

@@ -3,7 +3,6 @@
 import json
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from fedlens.cli.display import row_bar
@@ -28,7 +27,7 @@ def explain_file(
         if written.resolve() in {path.resolve() for path in read}:
             raise FedlensError(f"That would overwrite {written}, which is part of the input. Choose another --out.")
     with row_bar("Explaining") as advance:
-        answer = result.explain_file(rows, replace(options, advance=advance))
+        answer = result.explain_file(rows, options, advance)
     write_table(answer.table, out)
     print(*result.summary["notes"][: result.summary["demo"]], f"{answer.done}: {out}", sep="\n")
     _warn(answer.warnings)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import pandas as pd
 
 from fedlens.arrays import Array
-from fedlens.data.cells import label_key, meanings, positions, spelling, truth
+from fedlens.data.cells import label_key, meanings, positions, spelling
 from fedlens.data.holdout import count_people
 from fedlens.data.schema import UNLABELLED, Target
 from fedlens.data.settings import RULE, Task
@@ -17,6 +17,7 @@ from fedlens.federation.steps import step
 
 MAX_CATEGORIES = 1000
 MAX_CLASSES = 100
+_POSITIVE, _NEGATIVE = ("1", "true", "yes"), ("0", "false", "no")
 
 Named = Mapping[str, Mapping[str, Sequence[str]]]
 """By site and column: the labels that the site named."""
@@ -40,6 +41,7 @@ def common_labels(site: Site, *, source: Source, columns: list[str]) -> Labels:
 def united(named: Named, column: str) -> tuple[str, ...]:
     """The labels that any site named, once each, with numbers in numeric order."""
     labels = sorted(label for answer in named.values() for label in answer[column])
+    labels.sort(key=lambda label: label_key(label) not in _POSITIVE + _NEGATIVE)  # so that yes is shown for Y
     # Yes and 1 are one label, unless a site has both.
     apart = any(
         len(set(meanings(labels, own[column]))) < len(set(map(label_key, own[column]))) for own in named.values()
@@ -83,13 +85,13 @@ def class_target(name: str, labels: Sequence[str], positive: Sequence[str], task
 
 
 def positive_last(target: Target, counts: Array, labels: Sequence[str]) -> Target:
-    """The positive class is the one that the user named, else one that says yes, else the rarer."""
+    """The positive class is the one that the user named, else 1, true or yes, else the rarer."""
     if target.positive and counts.min() == 0:
         hint = suggestion(target.positive[0], labels)
         share = "no row" if counts[1] == 0 else "every row"
         raise FedlensError(f"data.positive is {quoted(target.positive)}, which {share} of '{target.name}' is.{hint}")
     if target.task != "binary" or target.positive:
         return target
-    first, second = (bool(truth(label)) for label in target.classes)
+    first, second = (label_key(label) in _POSITIVE for label in target.classes)
     swap = first if first != second else counts[0] < counts[1]
     return target.model_copy(update={"classes": target.classes[::-1]}) if swap else target

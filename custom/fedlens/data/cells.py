@@ -84,7 +84,7 @@ class Numbers:
 def numbers(column: pd.Series, missing: Collection[str] = ()) -> Numbers:
     codes = [label_key(code) for code in missing]
     text = np.zeros(len(column), bool)
-    if pd.api.types.is_numeric_dtype(column) and not pd.api.types.is_bool_dtype(column):
+    if pd.api.types.is_numeric_dtype(column):
         values = column.to_numpy(np.float64, na_value=np.nan, copy=True)
     else:
         cells = column.astype("str").fillna("").str.strip()

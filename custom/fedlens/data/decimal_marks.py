@@ -10,22 +10,51 @@ from fedlens.errors import Refusal
 _SIGNS = r"[-+−$€£¥( ]*"
 _UNITS = r"([eE][-+]?\d+)?[ %€£)]*"
 _GROUPING = "[ '’\u00a0\u202f]"
+_SIGN = {"point": ".", "comma": ","}
 _OTHER = {"point": "comma", "comma": "point"}
 
 _Fits = Mapping[str, pd.Series]
 """By decimal mark: which cells of a column are numbers when read with it."""
 
 
-def rewrite_marks(frame: pd.DataFrame, names: Collection[str], decimal: str | None, separator: str) -> None:
+def rewrite_marks(
+    frame: pd.DataFrame, names: Collection[str], decimal: str | None, separator: str, *, binding: bool = False
+) -> None:
     """Rewrite the columns `names`, in place, with a decimal point and no thousands mark.
 
+    `decimal` is one setting for the files of all sites, so it yields to what a file shows, unless it is `binding`.
     Without a `separator` the file had real numbers, written with a point here, so only text with a comma is read.
     """
     fits = {name: found for name in names if (found := _fits(frame[name], separator))}
     evidence = _evidence(frame, fits, names if separator else ())
+    if decimal and binding:
+        mark, doubted = decimal, ""
+    else:
+        unclear = {
+            sign: max((len(_unclear(frame[name], fit, sign)) for name, fit in fits.items()), default=0) for sign in ".,"
+        }
+        mark, doubted = _choose(evidence, unclear, decimal, separator)
     for name, fit in fits.items():
-        mark = _mark_of(frame[name], fit, evidence, decimal, separator)
+        _check(frame[name], fit, mark, doubted, decimal)
         frame[name] = _rewritten(frame[name], fit[mark], mark)
+
+
+def _choose(evidence: Counter[str], unclear: Mapping[str, int], decimal: str | None, separator: str) -> tuple[str, str]:
+    """The file's mark, and the signs that are still in doubt where a number such as 1.234 has them.
+
+    `unclear` is, by sign, the most such numbers in one column.
+    """
+    no_commas = not evidence["comma"] and not unclear[","]
+    if separator == "," and (no_commas or (decimal == "point" and unclear["."])):
+        return "point", ""
+    if decimal:
+        shown = _mark_shown(evidence, max(sum(unclear.values()), 5))
+        return (shown, _SIGN[decimal]) if shown and shown != decimal else (decimal, "")
+    if evidence["comma"] > evidence["point"]:
+        sure = _mark_shown(evidence, sum(unclear.values()))
+        return "comma", ("." if separator == "," else "") if sure else ".,"
+    # 1.234 has a decimal point, unless the file is separated as those with decimal commas are.
+    return "point", "" if _mark_shown(evidence, 0) else ".," if separator == ";" else ","
 
 
 def _pattern(grouping: str, decimal: str) -> str:
@@ -47,35 +76,35 @@ def _fits(cells: pd.Series, separator: str) -> _Fits | None:
 
 def _evidence(frame: pd.DataFrame, fits: Mapping[str, _Fits], parsed: Collection[str]) -> Counter[str]:
     """By mark: the cells that read with it alone. Those of the columns `parsed` may have become floats already."""
-    evidence = Counter(point=sum(int((frame[name] % 1 > 0).sum()) for name in parsed if frame[name].dtype == float))
+    fractions = sum(int((frame[name] % 1 > 0).sum()) for name in parsed if frame[name].dtype == float)
+    evidence = Counter(point=fractions, comma=0)
     for name, fit in fits.items():
         evidence["point"] += int((fit["point"] & ~fit["comma"]).sum())
         evidence["comma"] += int((fit["comma"] & ~fit["point"] & frame[name].str.contains(",")).sum())
     return evidence
 
 
-def _mark_of(cells: pd.Series, fit: _Fits, evidence: Counter[str], decimal: str | None, separator: str) -> str:
-    """The column's own cells decide, then the file's, and last `decimal`, which is one setting for all sites' files."""
-    own = {mark: int((fit[mark] & ~fit[other]).sum()) for mark, other in _OTHER.items()}
-    unclear = cells[fit["point"] & fit["comma"] & cells.str.contains("[.,]", na=False)]
-    if unclear.empty:
-        return max(own, key=own.__getitem__)
-    written = {mark for mark, sign in (("point", "."), ("comma", ",")) if unclear.str.contains(sign, regex=False).any()}
-    best = max(_OTHER, key=evidence.__getitem__)
-    if written == {"point"} and best == "point" and (separator == "," or (separator != ";" and decimal != "comma")):
-        return "point"
-    # Real numbers with three decimals are common, so one stray comma must not make thousands of them.
-    shown = (
-        evidence[best] > (len(unclear) / 5 if best == "comma" else 0) and 5 * evidence[_OTHER[best]] <= evidence[best]
-    )
-    mark = best if shown and not (separator == "," and best == "comma" and "point" in written) else decimal
-    doubt = f"Column '{cells.name}' has {unclear.iloc[0]}, which reads two ways"
-    if mark is None:
-        raise Refusal("ambiguous_numbers", detail=f"{doubt}. Set data.decimal to this file's mark: point or comma.")
-    if (decimal != mark and decimal in written) or own[_OTHER[mark]] > len(unclear) / 5:
-        detail = f"{doubt}, and the file's other numbers contradict {'data.decimal' if decimal else 'each other'}."
-        raise Refusal("unreadable", detail=f"{detail} Save it with one decimal mark and no thousands mark.")
-    return mark
+def _unclear(cells: pd.Series, fit: _Fits, signs: str) -> pd.Series:
+    return cells[fit["point"] & fit["comma"] & cells.str.contains(f"[{signs}]", na=False)]
+
+
+def _mark_shown(evidence: Counter[str], unclear: int) -> str | None:
+    """Numbers with three decimals are common, so a stray cell must not make thousands of the `unclear` ones."""
+    (mark, most), (_, fewest) = evidence.most_common()
+    return mark if most > unclear / 5 and most >= 5 * fewest else None
+
+
+def _check(cells: pd.Series, fit: _Fits, mark: str, doubted: str, decimal: str | None) -> None:
+    """Refuse a number that reads two ways, if its sign is among the `doubted` or the column contradicts `mark`."""
+    unclear, contrary = _unclear(cells, fit, ".,"), (fit[_OTHER[mark]] & ~fit[mark]).sum()
+    doubtful = _unclear(cells, fit, doubted) if doubted else unclear[:0]
+    if len(doubtful) and not decimal:
+        detail = f"Column '{cells.name}' has {doubtful.iloc[0]}, which reads two ways. "
+        raise Refusal("ambiguous_numbers", detail=detail + "Set data.decimal to this file's mark: point or comma.")
+    if len(doubtful) or (len(unclear) and contrary > len(unclear) / 5):
+        detail = f"Column '{cells.name}' has {unclear.iloc[0]}, which reads two ways, and other numbers contradict "
+        against = "data.decimal" if decimal else "each other"
+        raise Refusal("unreadable", detail=f"{detail}{against}. Save the file with one mark, and none for thousands.")
 
 
 def _rewritten(cells: pd.Series, numbers: pd.Series, mark: str) -> pd.Series:

@@ -137,13 +137,15 @@ class Body:
         return frame
 
 
-def plain_columns(rows: Sequence[Sequence[str]]) -> dict[int, Any]:
+def plain_columns(rows: Sequence[Sequence[str]], decimal: str | None) -> dict[int, Any]:
     """Types for the columns whose first `rows` are numbers that read one way only. Text takes thrice the room."""
     types = {}
     for position, column in enumerate(zip(*rows, strict=True)):
         cells = [cell for cell in column if cell not in _NO_NUMBER]
         if cells and all(re.fullmatch(r"-?(0|[1-9][0-9]{0,14})", cell) for cell in cells):
             types[position] = pyarrow.int64()
-        elif all(re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+)?([eE][-+]?[0-9]+)?", cell) for cell in cells):
+        elif decimal != "comma" and all(
+            re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+)?([eE][-+]?[0-9]+)?", cell) for cell in cells
+        ):
             types |= {position: pyarrow.float64()} if any(map(_POINT_ONLY.search, cells)) else {}
     return types

@@ -73,7 +73,7 @@ def agree_on_columns(federation: Federation, data: DataSettings) -> Columns:
                     raise SiteFailure(site, "no_column", name)
                 set_aside[name] = "has no name, and is not at every site"
     types = {meant(name, "data.types"): str(kind) for name, kind in data.types.items()}
-    if name_key(names[0]) in (unnamed(0), "unnamed: 0") and not is_unnamed(target) and names[0] not in types:
+    if names[0] in (unnamed(0), "Unnamed: 0") and not is_unnamed(target) and names[0] not in types:
         set_aside.setdefault(names[0], "is a first column without a name, as row numbers are")
     candidates = [name for name in names if name != target and name not in set_aside]
     ranges = {meant(name, "data.ranges"): ends for name, ends in data.ranges.items()}

@@ -38,7 +38,7 @@ def _unseen(feature: Categorical, table: Table) -> str | None:
 
 
 def _outside(feature: Numeric, table: Table) -> str | None:
-    values, (least, most) = table.numbers(feature.name), feature.limits
+    values, (least, most) = feature.values(table), feature.limits
     rows = (values < feature.low) | (values > feature.high)
     if rows.sum() < max(np.isfinite(values).sum() * 0.8, _FEWEST):
         rows = (values < least) | (values > most)

@@ -60,7 +60,8 @@ def names_contact(name: str) -> bool:
 def profile(table: Table, name: str, distinct_rows: Array) -> tuple[Profile, Array]:
     """The column's profile, and which rows have a value. `distinct_rows` marks one copy of each duplicated row."""
     parsed = table.parse(name)
-    numeric = np.isfinite(parsed.values).sum() > parsed.text.sum()
+    boolean = pd.api.types.is_bool_dtype(table.column(name))  # as in Parquet; other files have words for it
+    numeric = np.isfinite(parsed.values).sum() > parsed.text.sum() and not boolean
     if numeric:
         present, values, dates, addresses = np.isfinite(parsed.values), parsed.values, False, False
     else:

@@ -28,20 +28,28 @@ _TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt):?", re.IGNORECASE)
 
 
 def read_table(
-    path: Path, reading: Reading, expected: Collection[str] = (), optional: str | None = None, *, verbatim: bool = False
+    path: Path,
+    reading: Reading,
+    expected: Collection[str] = (),
+    optional: str | None = None,
+    *,
+    verbatim: bool = False,
+    private: bool = False,
 ) -> Table:
     """Read `path`. The header is the row that holds the `expected` names; `optional` may be absent from data.names.
 
-    `verbatim` keeps all but the `expected` columns as they were, for a file whose identifiers are passed on.
+    `verbatim` keeps all but the `expected` columns as they were, for a file whose identifiers are passed on. If
+    `private`, data.decimal binds, so that no row decides how the others read.
     """
     try:
         frame, separator = _read(path, reading, expected, optional, verbatim)
         frame, wanted = Table(_data_rows(frame), {}).frame, set(map(cells.name_key, expected))
         names = [name for name in frame.columns if not verbatim or cells.name_key(name) in wanted]
-        rewrite_marks(frame, names, reading.decimal, separator)
+        rewrite_marks(frame, names, reading.decimal, separator, binding=private)
         for name in () if verbatim else names:
             frame[name] = cells.compacted(frame[name])
             pyarrow.default_memory_pool().release_unused()
+        pyarrow.system_memory_pool().release_unused()
         return Table(frame, reading.missing)
     except Refusal as refusal:
         raise Refusal(refusal.code, refusal.subject, f"{path}: {refusal}") from None
@@ -101,7 +109,7 @@ def _read(
         width = Counter(map(len, body)).most_common(1)[0][0]
         if header is not None and width == len(rows[header]) + 1:
             rows[header] = [""] * delimited.has_row_names(text, rows[header], skipped, body) + rows[header]
-        types = {} if verbatim else delimited.plain_columns([row for row in body if len(row) == width])
+        types = {} if verbatim else delimited.plain_columns([row for row in body if len(row) == width], reading.decimal)
         padded = delimited.is_padded(text, sampled[-1][1], separator)
         frame = delimited.Body(opened, encoding, separator, width, skipped, padded).read(types)
     names = _given_names(frame, reading, optional) if header is None else rows[header]

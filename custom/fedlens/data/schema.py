@@ -47,8 +47,15 @@ class Numeric(Section):
     def standardise(self, values: Array) -> Array:
         return np.asarray((np.clip(values, *self.limits) - self.centre) / self.scale)
 
+    def within_range(self, values: Array) -> Array:
+        """Standardised, and clipped as in the sums that gave the scale: a difference would be an outlier's excess."""
+        return self.standardise(np.clip(values, self.low, self.high))
+
+    def values(self, table: Table, lenient: bool = False) -> Array:
+        return table.numbers(self.name, lenient=lenient, flag=self.whole and (self.low, self.high) == (0, 1))
+
     def encode(self, table: Table, lenient: bool) -> Array:
-        values = self.standardise(table.numbers(self.name, lenient=lenient))
+        values = self.standardise(self.values(table, lenient))
         return np.stack([np.nan_to_num(values), np.isnan(values)][: self.width], axis=1)
 
     def decode(self, block: Array) -> Array:
@@ -106,6 +113,10 @@ class Target(Section):
     @property
     def outputs(self) -> int:
         return len(self.classes) if self.task == "multiclass" else 1
+
+    def class_of(self, output: int) -> str:
+        """A binary target's one output is its last class."""
+        return self.classes[output if self.task == "multiclass" else -1]
 
     @property
     def unit(self) -> float:

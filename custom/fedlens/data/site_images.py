@@ -14,7 +14,7 @@ from fedlens.arrays import Array
 from fedlens.config import Section, Several
 from fedlens.data.agreement import row_totals
 from fedlens.data.categories import MAX_CLASSES, united
-from fedlens.data.cells import label_key
+from fedlens.data.cells import positions
 from fedlens.data.holdout import TRAIN, draws, parts_by
 from fedlens.data.images import MAX_SIDE, Images, as_images, read_images
 from fedlens.errors import FedlensError, Refusal
@@ -43,8 +43,7 @@ class ImagePlan(Section):
 
     def codes(self, images: Images) -> Array:
         """Each image's position in `classes`, or -1."""
-        known = {label_key(name): index for index, name in enumerate(self.classes)}
-        return images.labels.mapped(np.array([known.get(label_key(name), -1) for name in images.labels.names], int), -1)
+        return images.labels.mapped(positions(self.classes, images.labels.names), -1)
 
     def parts(self, pixels: Array, codes: Array) -> Array:
         """By a hash of the pixels, so that copies of an image stay together. -1 for an image without a class."""

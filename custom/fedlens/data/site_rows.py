@@ -68,7 +68,7 @@ def site_table(site: Site, source: Source) -> Table:
             raise Refusal("wrong_group", detail=f"This site's config asks for data.group={site.source.group}.")
         if site.promise and site.promise.unit == "person" and not source.group:
             raise Refusal("wrong_group")
-        return read_table(site.source.path, source.reading, [source.target])
+        return read_table(site.source.path, source.reading, [source.target], private=site.promise is not None)
 
     return site.cached("table", source, read)
 

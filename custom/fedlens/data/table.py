@@ -68,16 +68,21 @@ class Table:
         column = self.column(name)
         return cells.numbers(column, self._missing.get(str(column.name), self._missing_anywhere))
 
-    def numbers(self, name: str, *, lenient: bool = False) -> Array:
-        """A numeric column, NaN where missing. Text but true and false is an error, or if `lenient` is missing."""
+    def numbers(self, name: str, *, lenient: bool = False, flag: bool = False) -> Array:
+        """A numeric column, NaN where missing. Text in it is an error, or if `lenient` counts as missing.
+
+        In a `flag`, yes and no are 1 and 0.
+        """
         parsed = self.parse(name)
-        if parsed.text.any():
-            texts = self.column(name)[parsed.text].astype("str")
-            parsed.values[parsed.text] = texts.str.lower().map({"true": 1.0, "false": 0.0}).to_numpy(float)
-            if not lenient and (stray := parsed.text & np.isnan(parsed.values)).any():
-                row = int(stray.argmax())
-                raise Refusal("not_numeric", name, _stray_text(name, str(self.column(name).iloc[row]), row))
-        return parsed.values
+        values = parsed.values
+        if flag and parsed.text.any():
+            labels = self.labels(name)
+            said = labels.mapped(np.array(list(map(cells.truth, labels.names)), float), np.nan)
+            values = np.where(parsed.text, said, values)
+        if not lenient and (stray := parsed.text & np.isnan(values)).any():
+            row = int(stray.argmax())
+            raise Refusal("not_numeric", name, _stray_text(name, str(self.column(name).iloc[row]), row))
+        return values
 
     def times(self, name: str) -> Array:
         """A column of numbers as it is, or one of ISO 8601 dates as seconds since 1970. NaN where missing."""

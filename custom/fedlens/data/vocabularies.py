@@ -51,11 +51,10 @@ def number_warnings(named: Named, columns: Sequence[str]) -> list[str]:
 
 def check_classes(named: Named, target: str, positive: Sequence[str], task: Task | None) -> None:
     """Two codings of a binary target would otherwise be four classes, or leave some sites without positives."""
-    camps = _camps(named, target)
+    camps, advice = _camps(named, target), "Spell them alike, or list every positive one in data.positive."
+    if task or not camps:
+        return
     if positive and any(positions(positive, camp).max() < 0 for camp in camps):
-        raise FedlensError(f"{_contrast(target, camps)} Spell them alike, or list every positive one in data.positive.")
-    if camps and not positive and task != "multiclass" and all(len(camp) == 2 for camp in camps):
-        raise FedlensError(
-            f"{_contrast(target, camps)} Spell them alike, or list every positive one in data.positive. If they are "
-            "different classes, set task=multiclass."
-        )
+        raise FedlensError(f"{_contrast(target, camps)} {advice} If some sites have none, set task=binary.")
+    if not positive and all(len(camp) == 2 for camp in camps):
+        raise FedlensError(f"{_contrast(target, camps)} {advice} If they are different classes, set task=multiclass.")

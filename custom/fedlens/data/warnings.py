@@ -1,12 +1,12 @@
-"""Columns that deserve a second look: they give the target away, code missing values, or differ in their unit."""
+"""Columns that deserve a second look: one that nearly gives away the target, or has a code for a missing value."""
 
+from dataclasses import dataclass
 from statistics import NormalDist
 
 import numpy as np
 
 from fedlens.arrays import Array
 from fedlens.data.holdout import TRAIN, count_people
-from fedlens.data.profile import FEW_VALUES
 from fedlens.data.schema import Categorical, Numeric, Schema
 from fedlens.data.site_rows import Plan, site_part, site_parts, site_table
 from fedlens.federation.answers import Sum
@@ -21,11 +21,6 @@ _FAR = 3.8  # standard deviations of the other values
 _FEWEST = 20  # rows, below which a coincidence is likely
 
 
-def _in_range(feature: Numeric, values: Array) -> Array:
-    """Clipped as in the sums that gave the scale, or the difference of the two would be an outlier's excess."""
-    return feature.standardise(np.clip(values, feature.low, feature.high))
-
-
 def _bin_of(standard: Array) -> Array:
     """Equally likely bins of a bell curve. A comparison with each edge is several times as fast as a search."""
     position = np.zeros(len(standard), np.uint8)
@@ -38,34 +33,22 @@ def _bins(feature: Numeric | Categorical) -> int:
     return feature.width + 1 if isinstance(feature, Categorical) else len(_EDGES) + 2
 
 
-def _measured(schema: Schema) -> list[Numeric]:
-    return [column for column in (*schema.features, schema.target.numeric) if isinstance(column, Numeric)]
-
-
-def _is_far(column: Numeric, values: Array, persons: Array, min_group: int) -> bool:
-    """Whether the mean of all sites lies far outside this site's values, of which there are more than a few."""
-    standard = _in_range(column, values[present := ~np.isnan(values)])
-    varied = len(np.unique(standard[:1000])) > FEW_VALUES and count_people(persons[present]) >= min_group
-    return bool(varied and abs(standard.mean()) > _FAR * standard.std())
-
-
 @step(
-    "the target's sums in coarse bins of each column, counts of values such as 0, -1 and 999, and votes on whether "
-    "this site's values lie far from everyone's mean",
-    {"bins": "bins terms", "codes": "columns codes 2", "moments": "columns 3", "far": "compared"},
+    "the target's sums in coarse bins of each column, and counts of values such as 0, -1 and 999",
+    {"bins": "bins terms", "codes": "columns codes 2", "moments": "columns 3"},
 )
-def warning_sums(site: Site, *, plan: Plan, compared: list[str]) -> Sum:
+def warning_sums(site: Site, *, plan: Plan) -> Sum:
     """A column's last bin holds its missing cells. The terms are 1, then each class's indicator, or y and y²."""
     schema, rows, target = plan.columns, site_part(site, plan, TRAIN), plan.columns.target
     table, training = site_table(site, plan.source), site_parts(site, plan) == TRAIN
-    y = _in_range(target.numeric, rows.y) if target.numeric else rows.y.astype(int)
+    y = target.numeric.within_range(rows.y) if target.numeric else rows.y.astype(int)
     bins, codes, moments = [], [], []
     for feature in schema.features:
         if isinstance(feature, Categorical):
             named = feature.codes(table)[training]
             position = np.where(named > len(feature.categories), feature.width, named)
         else:
-            standard = _in_range(feature, values := table.numbers(feature.name)[training])
+            standard = feature.within_range(values := feature.values(table)[training])
             position = np.where(np.isnan(values), len(_EDGES) + 1, _bin_of(standard))
             present = standard[~np.isnan(values)]
             enough = len(present) >= site.policy.min_group
@@ -78,19 +61,18 @@ def warning_sums(site: Site, *, plan: Plan, compared: list[str]) -> Sum:
         "bins": np.concatenate(bins),
         "codes": np.reshape(codes, (-1, len(CODES), 2)),
         "moments": np.reshape(moments, (-1, 3)),
-        "far": [
-            _is_far(column, table.numbers(column.name)[training], rows.persons, site.policy.min_group)
-            for column in _measured(schema)
-            if column.name in compared
-        ],
     }
     return Sum(sums, rows.people)
 
 
-def find_warnings(federation: Federation, plan: Plan) -> list[str]:
-    schema = plan.columns
-    compared = [column.name for column in _measured(schema)] if len(federation.sites) > 1 else []
-    sums = federation.sum(warning_sums(plan=plan, compared=compared))
+@dataclass(frozen=True)
+class Examination:
+    warnings: list[str]
+    means: dict[str, float]  # of each numeric column's `within_range`, over all sites
+
+
+def examine(federation: Federation, plan: Plan) -> Examination:
+    schema, sums = plan.columns, federation.sum(warning_sums(plan=plan))
     fewest = max(_FEWEST, federation.min_group)
     by_feature = np.split(sums["bins"], np.cumsum([_bins(feature) for feature in schema.features])[:-1])
     found = [
@@ -99,13 +81,12 @@ def find_warnings(federation: Federation, plan: Plan) -> list[str]:
     numeric = [feature for feature in schema.features if isinstance(feature, Numeric)]
     for feature, counts, moments in zip(numeric, sums["codes"], sums["moments"], strict=True):
         found.append(_code(feature, counts, moments, federation.min_group))
-    found += [
-        f"At some site, the values of '{name}' lie far from those of the others. Check that the sites use one unit "
-        "and one decimal mark; 12% is read as 0.12."
-        for name, votes in zip(compared, sums["far"], strict=True)
-        if votes
-    ]
-    return [warning for warning in found if warning]
+    means = {
+        feature.name: total / max(rows, 1) for feature, (rows, total, _) in zip(numeric, sums["moments"], strict=True)
+    }
+    if schema.target.numeric:
+        means[schema.target.name] = by_feature[0][:, 1].sum() / by_feature[0][:, 0].sum()
+    return Examination([warning for warning in found if warning], means)
 
 
 def _giveaway(schema: Schema, name: str, bins: Array, fewest: int) -> str | None:
@@ -129,16 +110,14 @@ def _giveaway(schema: Schema, name: str, bins: Array, fewest: int) -> str | None
         ):
             return (
                 f"'{name}' nearly gives away '{target.name}' by being missing: about {round(share * 20) * 5}% of "
-                "those rows are "
-                f"'{target.classes[likeliest]}', against {round(elsewhere * 20) * 5}% of the others. The model may "
-                "learn how or "
-                "where it was recorded."
+                f"those rows are '{target.classes[likeliest]}', against {round(elsewhere * 20) * 5}% of the others. "
+                "The model may learn how or where it was recorded."
             )
     return None
 
 
 def _code(feature: Numeric, counts: Array, moments: Array, min_group: int) -> str | None:
-    for code, (count, people), at in zip(CODES, counts, _in_range(feature, CODES), strict=True):
+    for code, (count, people), at in zip(CODES, counts, feature.within_range(CODES), strict=True):
         rest, total, squares = moments - count * np.array([1, at, at**2])
         if people >= min_group and rest >= _FEWEST:
             deviation = np.sqrt(max(squares / rest - (total / rest) ** 2, 0))

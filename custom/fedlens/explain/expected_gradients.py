@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fedlens import hardware
 from fedlens.arrays import Array, seeded
+from fedlens.progress import Advance, unwatched
 
 Classifier = Callable[[Tensor], Tensor]
 """From images to `(images, classes)` logits."""
@@ -46,7 +47,13 @@ def margin(logits: Tensor, label: int) -> Tensor:
 
 
 def expected_gradients(
-    network: Classifier, images: Tensor, background: Tensor, samples: int, seed: int, log_odds: bool = False
+    network: Classifier,
+    images: Tensor,
+    background: Tensor,
+    samples: int,
+    seed: int,
+    log_odds: bool = False,
+    advance: Advance = unwatched,
 ) -> Maps:
     """Of each image's predicted class. With the base value, they add up to its probability or its log-odds."""
     rng, size = seeded("expected gradients", seed), -(-samples // _GROUPS)
@@ -59,6 +66,7 @@ def expected_gradients(
     values, errors = np.zeros(images.shape), np.zeros(images.shape)
     base, classes = np.zeros(len(images)), np.zeros(len(images), int)
     for number, image in enumerate(images):
+        advance(number, len(images))
         at_image = logits_of(network, image[None])
         label = int(at_image.argmax())
         start, end = margin(at_background, label), margin(at_image, label)

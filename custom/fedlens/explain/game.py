@@ -7,6 +7,7 @@ explained row.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,6 +24,10 @@ BLOCK = 4096  # evaluations at a time: a hidden layer's activations then stay in
 class Background:
     points: Array  # (points, inputs)
     weights: Array  # (points,), adding up to 1
+
+    @classmethod
+    def evenly(cls, points: Array) -> "Background":
+        return cls(points, np.full(len(points), 1 / len(points)))
 
 
 class Game:

@@ -20,7 +20,7 @@ from fedlens.privacy.policy import Promise
 from fedlens.privacy.ring import MAX_SITES
 from fedlens.progress import Progress
 
-# Fixed, so that a checkpoint outlasts an upgrade. A step whose answer changes its meaning needs a new name or argument.
+# Fixed, so that a checkpoint outlasts an upgrade. A step whose answer changes its meaning needs a new name.
 _JOURNAL_SALT = "0.1.0"
 
 
@@ -179,6 +179,8 @@ class Federation:
         if entry and entry["request"] == request:
             self.lost, self.released = entry["lost"], entry["released"]
             return entry["value"]
+        if entry:  # as after an upgrade that reads a column otherwise: no later checkpoint fits either
+            self._journal.forget_unread()
         value = fetch(message)
         self._journal.write(name, {"request": request, "value": value, "lost": self.lost, "released": self.released})
         return value

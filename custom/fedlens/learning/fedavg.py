@@ -111,6 +111,12 @@ def fedavg(
     return state
 
 
+def validation_means(sums: Arrays, classified: bool) -> dict[str, float]:
+    """From the sites' sums of `rows`, `loss` and `right` answers."""
+    totals = {"validation_loss": sums["loss"]} | ({"validation_accuracy": sums["right"]} if classified else {})
+    return {name: float(total / sums["rows"]) for name, total in totals.items() if sums["rows"]}
+
+
 def _step(key: str, settings: TrainingSettings, change: Arrays, state: Training) -> np.ndarray:
     if is_batch_statistic(key):
         return change[key]  # batch normalisation's statistics are averaged, never optimised

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from fedlens.arrays import Array, Arrays
+from fedlens.arrays import Array, Arrays, slices
 from fedlens.config import Section
 from fedlens.data.holdout import TEST, TRAIN, VALIDATION
 from fedlens.data.schema import Target
@@ -16,12 +16,12 @@ from fedlens.federation.federation import Federation
 from fedlens.federation.protocols import Means
 from fedlens.federation.site import Site
 from fedlens.federation.steps import step
-from fedlens.learning.fedavg import BY_ROWS, Aggregator, Training, TrainingSettings, fedavg
+from fedlens.learning.fedavg import BY_ROWS, Aggregator, Training, TrainingSettings, fedavg, validation_means
+from fedlens.learning.figures import with_intervals
 from fedlens.learning.image_networks import ClassifierKind, build_classifier
 from fedlens.learning.local_training import LocalTraining, train_locally
 from fedlens.learning.metrics import Metrics, class_sums
 from fedlens.learning.networks import OwnNetwork, change_since, load_weights
-from fedlens.learning.scoring import with_intervals
 from fedlens.privacy.ring import COUNTS, WEIGHTS
 
 
@@ -41,7 +41,7 @@ class Classifier(Section):
 
 
 def image_logits(network: nn.Module, pixels: Tensor | Array, classes: int) -> Array:
-    blocks = [logits_of(network, scaled(pixels[start : start + 4096])).cpu() for start in range(0, len(pixels), 4096)]
+    blocks = [logits_of(network, scaled(pixels[some])).cpu() for some in slices(len(pixels), 4096)]
     return torch.cat(blocks).double().numpy() if blocks else np.zeros((0, classes))
 
 
@@ -127,7 +127,6 @@ def train_classifier(
 
     def validate(state: Training) -> dict[str, float]:
         sums = federation.sum(image_validation(classifier=classifier, weights=state.weights), training=True)
-        figures = {"validation_loss": sums["loss"], "validation_accuracy": sums["right"]}
-        return {name: float(total / sums["rows"]) for name, total in figures.items() if sums["rows"]}
+        return validation_means(sums, classified=True)
 
     return fedavg(federation, start, train, validate, settings, aggregator)

@@ -36,8 +36,7 @@ class Model:
     def function(self, output: Output = "probability") -> Callable[[Tensor], Tensor]:
         """From encoded rows to what is explained, `(rows, outputs)`: the positive class, every class, or the value."""
         target, network = self.schema.target, self.network
-        if output not in ("probability", "log_odds") or (output == "log_odds" and target.numeric):
-            raise FedlensError(f"This model has no output '{output}'. A classifier has probability and log_odds.")
+        check_output(target, output)
         return lambda x: link(target, network(x), output)
 
     def predict(self, x: Encoded | Array) -> Array:
@@ -47,6 +46,11 @@ class Model:
         if target.task == "regression":
             return outputs[:, 0]
         return np.hstack([1 - outputs, outputs]) if target.task == "binary" else outputs
+
+
+def check_output(target: Target, output: str) -> None:
+    if output not in ("probability", "log_odds") or (output == "log_odds" and target.numeric):
+        raise FedlensError(f"This model has no output '{output}'. A classifier has probability and log_odds.")
 
 
 def link(target: Target, logits: Tensor, output: Output) -> Tensor:

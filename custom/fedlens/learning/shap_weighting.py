@@ -25,7 +25,7 @@ _POINTS = 6
 def site_importance(model: Model, rows: Array, reference: Array, rng: np.random.Generator) -> Array:
     """Mean absolute Shapley values of `rows` against some of the `reference` rows; uniform where that fails."""
     points = rng.permutation(reference)[:_POINTS]
-    background, seed = Background(points, np.full(len(points), 1 / len(points))), int(rng.integers(2**32))
+    background, seed = Background.evenly(points), int(rng.integers(2**32))
     values = shapley_values(model.function(), rows, background, model.schema.owners, _ROUGH, seed).values
     importance: Array = np.abs(values).mean(axis=(0, 2)) / model.schema.target.unit
     if not np.isfinite(importance).all() or importance.sum() < 1e-6:

@@ -12,7 +12,7 @@ from fedlens.federation.federation import Federation
 from fedlens.federation.protocols import Means
 from fedlens.federation.site import Site
 from fedlens.federation.steps import step
-from fedlens.learning.fedavg import BY_ROWS, Aggregator, Training, TrainingSettings, fedavg
+from fedlens.learning.fedavg import BY_ROWS, Aggregator, Training, TrainingSettings, fedavg, validation_means
 from fedlens.learning.local_training import LocalTraining, train_locally
 from fedlens.learning.model import Model, loss, site_model, training_targets
 from fedlens.learning.networks import Architecture, change_since
@@ -76,10 +76,7 @@ def validation_figures(
     if not plan.holdout.validation:
         return {}
     sums = federation.sum(validation_sums(plan=plan, architecture=architecture, weights=weights), training=True)
-    if not sums["rows"]:
-        return {}
-    accuracy = {"validation_accuracy": float(sums["right"] / sums["rows"])} if plan.columns.target.classes else {}
-    return {"validation_loss": float(sums["loss"] / sums["rows"]), **accuracy}
+    return validation_means(sums, classified=bool(plan.columns.target.classes))
 
 
 def local_training(settings: TrainingSettings, plan: Plan, rows: int, pace: float = 1.0) -> LocalTraining:

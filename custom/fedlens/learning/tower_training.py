@@ -15,17 +15,12 @@ from fedlens.federation.answers import Figures, Sum, Update
 from fedlens.federation.site import Site
 from fedlens.federation.steps import step
 from fedlens.learning.fedavg import BY_ROWS
+from fedlens.learning.figures import flat_figures
 from fedlens.learning.local_training import LocalTraining, train_locally
 from fedlens.learning.metrics import Metrics
 from fedlens.learning.networks import change_since, drawn, load_weights
-from fedlens.learning.recommender import (
-    Recommender,
-    held_out_sums,
-    labelled_pairs,
-    ranking_group,
-    ranking_sums,
-)
-from fedlens.learning.scoring import flat_figures
+from fedlens.learning.ranking_metrics import held_out_sums, labelled_pairs, ranking_group, ranking_sums
+from fedlens.learning.recommender import Recommender
 from fedlens.learning.towers import Towers, TowerSettings
 from fedlens.privacy.ring import WEIGHTS
 

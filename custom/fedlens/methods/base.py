@@ -7,9 +7,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
+import safetensors.numpy
 from pydantic import Field
 
 from fedlens import __version__
+from fedlens.arrays import Arrays
 from fedlens.config import Section, assignment, merged, validated
 from fedlens.data.splitting import Split
 from fedlens.errors import FedlensError
@@ -21,6 +23,7 @@ from fedlens.learning.fedavg import Aggregator
 from fedlens.learning.networks import OwnNetwork
 from fedlens.privacy.policy import Promise
 from fedlens.report.page import Page
+from fedlens.storage.result_folder import to_json
 
 Files = dict[str, bytes]
 MODEL, WEIGHTS = "model.json", "weights.safetensors"
@@ -127,6 +130,10 @@ class Method(Generic[S]):
         ):
             raise FedlensError("The other settings override all of the preset. Use `fedlens export --preset paper`.")
         return settings
+
+
+def model_files(card: Section, weights: Arrays) -> Files:
+    return {MODEL: to_json(card.model_dump(mode="json")), WEIGHTS: safetensors.numpy.save(weights)}
 
 
 def versions() -> dict[str, str]:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import pandas as pd
 
 from fedlens.errors import FedlensError
-from fedlens.progress import Advance, unwatched
+from fedlens.progress import Advance
 from fedlens.report.page import Page
 
 
@@ -19,11 +19,10 @@ class Options:
     threshold: float | None = None
     top: int | None = None
     set: Sequence[str] | None = None  # KEY=VALUE, for how the file is read
-    advance: Advance = unwatched
 
     def allow(self, job: str, *names: str) -> None:
         for option in fields(self):
-            if getattr(self, option.name) is not None and option.name not in (*names, "advance"):
+            if getattr(self, option.name) is not None and option.name not in names:
                 raise FedlensError(f"--{option.name} does not apply to a result of {job}.")
 
 
@@ -45,6 +44,6 @@ class Scores:
 class Result(Protocol):
     summary: dict[str, Any]
 
-    def explain_file(self, path: Path, options: Options) -> Answer: ...
+    def explain_file(self, path: Path, options: Options, advance: Advance) -> Answer: ...
 
     def evaluate_file(self, path: Path, options: Options) -> Scores: ...

@@ -34,6 +34,10 @@ def evidence_tiles(summary: Summary) -> list[tuple[str, str, str]]:
     ]
 
 
+def trained_on(summary: Summary) -> str:
+    return "was trained on" if summary["history"] else "that was trained earlier is explained here with"
+
+
 def quality_sentence(summary: Summary, names: Sequence[str]) -> str:
     parts = [
         f"{label} {value}" + f" ({interval})" * bool(interval)

@@ -17,6 +17,7 @@ class FileJournal:
         self._root = self._folder = root
         self._must_exist = must_exist
         self._lock: IO[str] | None = None
+        self._unread: set[Path] = set()
 
     def open(self, key: str) -> None:
         self._folder = self._root / key
@@ -29,6 +30,7 @@ class FileJournal:
             self._folder.mkdir(exist_ok=True)
             self._lock = (self._folder / "lock").open("w")
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._unread = set(self._folder.glob("*.msgpack"))
         except BlockingIOError:
             raise FedlensError("The same job is already running on the same data. Wait for it, or abort it.") from None
         except OSError as error:
@@ -36,6 +38,7 @@ class FileJournal:
 
     def read(self, name: str) -> Any:
         path = self._folder / f"{name}.msgpack"
+        self._unread.discard(path)
         if not path.exists():
             return None
         try:
@@ -60,6 +63,10 @@ class FileJournal:
 
     def remove(self, name: str) -> None:
         (self._folder / f"{name}.msgpack").unlink(missing_ok=True)
+
+    def forget_unread(self) -> None:
+        while self._unread:
+            self._unread.pop().unlink(missing_ok=True)
 
     def clear(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)

@@ -18,7 +18,8 @@ from fedlens.federation.site import Site
 from fedlens.federation.steps import Step, step
 from fedlens.learning.fedavg import RowMean
 from fedlens.learning.networks import load_weights, weights_of
-from fedlens.learning.recommender import Recommender, ranking_group
+from fedlens.learning.ranking_metrics import ranking_group
+from fedlens.learning.recommender import Recommender
 from fedlens.learning.tower_training import (
     TowerPlan,
     own_tower_figures,

@@ -21,17 +21,15 @@ _SHARES = "A contribution is a group's share of the cosine. The user's groups an
 
 def recommender_page(summary: Summary, rules: RuleBase, pairs: Pairs, personas: Sequence[str]) -> Page:
     fidelity, popular = summary["fidelity"], summary["popularity"]["metrics"].get("ndcg_at_10")
-    verb = "was trained on" if summary["history"] else "that was trained earlier is explained here with"
+    verb = chapters.trained_on(summary)
+    baseline = f" Offering everyone the most popular items reaches NDCG@10 {figure(popular)}." if popular else ""
     opening = [
         f"A two-tower recommender for {counted(summary['items'], 'item')} {verb} "
         f"{counted(summary['rows']['train'], 'interaction')} of {counted(summary['users'], 'user')} at "
-        f"{counted(len(summary['participation']), 'site')}. {chapters.quality_sentence(summary, _LEADING)}"
-        + f" Offering everyone the most popular items reaches NDCG@10 {figure(popular)}."
-        * (popular is not None),
+        f"{counted(len(summary['participation']), 'site')}. {chapters.quality_sentence(summary, _LEADING)}{baseline}",
         f"Its recommendations depend most on {listed(list(summary['importance'])[:3])}. "
         f"{counted(len(rules.rules), 'fuzzy rule')} imitate it with R² {figure(fidelity['rules_r2'])} on unseen "
-        f"synthetic "
-        f"pairs, and {figure(fidelity['rules_r2_users'])} on real users. The server explained personas only.",
+        f"synthetic pairs, and {figure(fidelity['rules_r2_users'])} on real users. The server explained personas only.",
     ]
     drivers: list[Block] = [
         f"{_SHARES} Importance is its mean size in real users' top items, which reached the server as a masked sum.",

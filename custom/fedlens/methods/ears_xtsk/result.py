@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import safetensors.numpy
 
-from fedlens.arrays import Array, Arrays, seeded
+from fedlens.arrays import Array, Arrays, seeded, slices
 from fedlens.data.cells import as_users_wrote, name_key
 from fedlens.data.holdout import TEST
 from fedlens.data.recsys.catalogue import as_catalogue
@@ -21,13 +21,15 @@ from fedlens.data.table import Table
 from fedlens.errors import FedlensError, suggestion
 from fedlens.explain.tsk import RuleBase, tsk_score
 from fedlens.learning.networks import OwnNetwork, load_weights
-from fedlens.learning.recommender import TOP, Recommender, held_out_sums, ranking_group
+from fedlens.learning.ranking_metrics import TOP, held_out_sums, ranking_group
+from fedlens.learning.recommender import Recommender
 from fedlens.learning.tower_training import TowerPlan
-from fedlens.methods.base import MODEL, WEIGHTS, Files
+from fedlens.methods.base import MODEL, WEIGHTS, Files, model_files
 from fedlens.methods.ears_xtsk.engine import histories_of, logs
 from fedlens.methods.ears_xtsk.pairs import Pairs, best_pairs
 from fedlens.methods.ears_xtsk.training import pair_metrics
 from fedlens.methods.explaining import Answer, Options, Scores
+from fedlens.progress import Advance
 from fedlens.storage.result_folder import to_json
 
 ITEMS, RULES, LOGS = "items.safetensors", "rules.json", "explanations.jsonl"
@@ -39,9 +41,7 @@ def recommender_files(
     plan: TowerPlan, weights: Arrays, items: Items, rules: RuleBase, records: list[dict[str, Any]]
 ) -> Files:
     inputs, about = plan.users.inputs, items.about
-    return {
-        MODEL: to_json(plan.model_dump(mode="json")),
-        WEIGHTS: safetensors.numpy.save(weights),
+    return model_files(plan, weights) | {
         ITEMS: items.to_bytes(),
         RULES: to_json(rules.model_dump(mode="json")),
         LOGS: "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records).encode(),
@@ -104,16 +104,17 @@ class RecommenderResult:
         x = self.plan.users.inputs.encode(Table(pd.DataFrame([user], index=[0]), {}))
         return best_pairs(model, x, histories_of([_positions(model.items, history)], len(model.items)), k)
 
-    def explain_file(self, path: Path, options: Options) -> Answer:
+    def explain_file(self, path: Path, options: Options, advance: Advance) -> Answer:
         """`path` is a site's folder, or a table of users with an optional `history` of item_id|item_id|…"""
         options.allow(self.summary["job"], "top")
         (users, histories), top = self._users(path), options.top or TOP
         x, ids, size = self.plan.users.inputs.encode(users), users.column("user_id").to_numpy(), max(_PAIRS // top, 1)
         tables = []
-        for start in range(0, len(users), size):
-            pairs = best_pairs(self.model, x[start : start + size], histories[start : start + size], top)
+        for some in slices(len(users), size):
+            advance(some.start, len(users))
+            pairs = best_pairs(self.model, x[some], histories[some], top)
             tables.append(self._table(pairs))
-            tables[-1].insert(0, "user_id", ids[start + pairs.users])
+            tables[-1].insert(0, "user_id", ids[some][pairs.users])
         table = pd.concat(tables, ignore_index=True)
 
         def page() -> Any:

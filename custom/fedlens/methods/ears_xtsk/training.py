@@ -13,7 +13,7 @@ from fedlens.federation.protocols import Means
 from fedlens.learning.decisions import log_loss
 from fedlens.learning.fedavg import Aggregator, Training, TrainingSettings, fedavg
 from fedlens.learning.metrics import class_metrics
-from fedlens.learning.recommender import ranking_group
+from fedlens.learning.ranking_metrics import ranking_group
 from fedlens.learning.tower_training import TowerPlan, tower_scores, tower_update
 from fedlens.storage.result_folder import to_json
 

@@ -18,10 +18,10 @@ from fedlens.federation.site import Site
 from fedlens.federation.steps import Step, step
 from fedlens.learning import image_training
 from fedlens.learning.fedavg import RowMean
+from fedlens.learning.figures import described
 from fedlens.learning.image_networks import ClassifierKind
 from fedlens.learning.image_training import Classifier, image_figures, image_scores, own_image_figures, train_classifier
 from fedlens.learning.networks import has_batch_norm, load_weights, weights_of
-from fedlens.learning.scoring import described
 from fedlens.methods.base import Demo, Files, Inputs, Method, Outcome, Parts
 from fedlens.methods.delivery import store_copy
 from fedlens.methods.fedshap_gan.backgrounds import choose_background

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from fedlens.arrays import Array, Arrays
+from fedlens.arrays import Array, Arrays, slices
 from fedlens.explain.expected_gradients import Maps
 from fedlens.report import chapters
 from fedlens.report.chapters import Summary
@@ -18,7 +18,7 @@ _READING = "Red pixels speak for the predicted class, which is named below, and 
 
 
 def image_page(summary: Summary, sums: Arrays, samples: Mapping[str, Array], probes: Array, maps: Maps) -> Page:
-    verb = "was trained on" if summary["history"] else "that was trained earlier is explained here with"
+    verb = chapters.trained_on(summary)
     opening = [
         f"{_NETWORKS[summary['network']]} {verb} {counted(summary['rows']['train'], 'image')} at "
         f"{counted(len(summary['participation']), 'site')}. It tells {len(summary['classes'])} classes apart. "
@@ -52,7 +52,7 @@ def maps_page(summary: Summary, pixels: Array, maps: Maps) -> Page:
 def _heat_maps(summary: Summary, pixels: Array, maps: Maps) -> list[Figure]:
     heat = [heat_map(image, values) for image, values in zip(pixels, maps.values, strict=False)]
     titles = [summary["classes"][label] for label in maps.classes[: len(pixels)]]
-    rows = (slice(start, start + 8) for start in range(0, len(pixels), 8))
+    rows = slices(len(pixels), 8)
     return [sheet({"image": pixels[row], "heat map": heat[row]}, _READING, titles[row]) for row in rows]
 
 

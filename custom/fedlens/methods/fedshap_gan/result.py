@@ -21,10 +21,11 @@ from fedlens.errors import FedlensError, quoted
 from fedlens.explain.expected_gradients import Maps, expected_gradients
 from fedlens.learning.image_training import Classifier, image_logits
 from fedlens.learning.metrics import class_sums, metrics_from
+from fedlens.learning.model import check_output
 from fedlens.learning.networks import OwnNetwork, load_weights
-from fedlens.methods.base import MODEL, WEIGHTS, Files
+from fedlens.methods.base import MODEL, WEIGHTS, Files, model_files
 from fedlens.methods.explaining import Answer, Options, Scores
-from fedlens.storage.result_folder import to_json
+from fedlens.progress import Advance, unwatched
 
 if TYPE_CHECKING:
     import shap
@@ -47,10 +48,8 @@ def npz(**arrays: Any) -> bytes:
 
 
 def image_files(card: ImageCard, weights: Arrays, background: Array) -> Files:
-    return {
-        MODEL: to_json(card.model_dump(mode="json")),
-        WEIGHTS: safetensors.numpy.save(weights),
-        BACKGROUND: npz(x=background[..., 0] if background.shape[3] == 1 else background),
+    return model_files(card, weights) | {
+        BACKGROUND: npz(x=background[..., 0] if background.shape[3] == 1 else background)
     }
 
 
@@ -79,13 +78,20 @@ class ImageResult:
         """`(images, classes)` probabilities."""
         return torch.from_numpy(image_logits(self.network, self._pixels(images), len(self.classes))).softmax(1).numpy()
 
-    def attribute(self, images: Array | Images, background: Array | None = None, output: str | None = None) -> Maps:
+    def attribute(
+        self,
+        images: Array | Images,
+        background: Array | None = None,
+        output: str | None = None,
+        advance: Advance = unwatched,
+    ) -> Maps:
         """At the model's size, as `(images, channels, height, width)`."""
-        if output not in (None, "probability", "log_odds"):
-            raise FedlensError(f"This model has no output '{output}'. A classifier has probability and log_odds.")
+        check_output(self.card.classifier.target, output or "probability")
         baselines = scaled(self._pixels(self.background if background is None else background))
         x = scaled(self._pixels(images))
-        return expected_gradients(self.network, x, baselines, self.card.samples, self.card.seed, output == "log_odds")
+        return expected_gradients(
+            self.network, x, baselines, self.card.samples, self.card.seed, output == "log_odds", advance
+        )
 
     def explain(self, images: Array, background: Array | None = None, *, output: str | None = None) -> shap.Explanation:
         """Values in the images' own shape, for the predicted class. `error_std` holds their standard errors."""
@@ -96,17 +102,14 @@ class ImageResult:
             _spread(maps.values, shape), maps.base, np.asarray(images), error_std=_spread(maps.errors, shape)
         )
 
-    def explain_file(self, path: Path, options: Options) -> Answer:
+    def explain_file(self, path: Path, options: Options, advance: Advance) -> Answer:
         from fedlens.methods.fedshap_gan.report import maps_page
         from fedlens.report.image_plots import heat_map_png
 
         options.allow(self.summary["job"], "output")
         images = read_images(path)
-        pixels, maps, predicted = (
-            self._pixels(images),
-            self.attribute(images, None, options.output),
-            self.predict(images),
-        )
+        pixels, predicted = self._pixels(images), self.predict(images)
+        maps = self.attribute(images, None, options.output, advance)
         stems = [re.sub(r"[^\w-]+", "_", Path(name).stem)[:80] for name in images.names] or ["image"] * len(images)
         names = [f"{number}_{stem}.png" for number, stem in enumerate(stems, 1)]
         values, errors = (part.reshape(len(images), -1) for part in (maps.values, maps.errors))

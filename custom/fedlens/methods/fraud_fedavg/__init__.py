@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from fedlens.data.site_rows import Plan
-from fedlens.data.time_split import rows_after
 from fedlens.errors import FedlensError, quoted
 from fedlens.explain.game import Background
 from fedlens.federation.federation import Federation
@@ -13,15 +12,16 @@ from fedlens.learning.decisions import choose_threshold, platt, shift_for
 from fedlens.learning.fedavg import RowMean
 from fedlens.learning.networks import Architecture
 from fedlens.methods.base import Demo, Inputs, Method, Outcome, Parts
+from fedlens.methods.fraud_fedavg.candidates import Candidate, train_candidates, validation_scores
 from fedlens.methods.fraud_fedavg.lime_columns import column_histograms, distributions, lime_by_feature
 from fedlens.methods.fraud_fedavg.report import choice_chapter, lime_chapter, suspicious_rows
 from fedlens.methods.fraud_fedavg.result import LIME, FraudResult
 from fedlens.methods.fraud_fedavg.settings import DEFAULTS, PAPER, Settings
-from fedlens.methods.fraud_fedavg.training import Candidate, resampled_update, train_candidates, validation_scores
+from fedlens.methods.fraud_fedavg.training import resampled_update
 from fedlens.methods.tables.evidence import Evidence, inspect
 from fedlens.methods.tables.files import check_table, split_into_sites, write_demo_share
 from fedlens.methods.tables.start import Start, start_on_tables
-from fedlens.methods.tables.steps import AGREEING, EVIDENCE
+from fedlens.methods.tables.steps import steps_around
 from fedlens.report.page import Chapter
 from fedlens.storage.result_folder import to_json
 
@@ -97,13 +97,7 @@ METHOD = Method(
     settings=Settings,
     run=run,
     load=FraudResult,
-    steps=lambda settings: [
-        *AGREEING,
-        *[rows_after] * bool(settings.data.time),
-        resampled_update,
-        column_histograms,
-        *EVIDENCE,
-    ],
+    steps=lambda settings: steps_around(settings, resampled_update, column_histograms),
     aggregator=lambda _settings: RowMean(),
     split=split_into_sites,
     check=check_table,

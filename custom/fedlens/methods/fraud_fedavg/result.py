@@ -8,21 +8,23 @@ from typing import Any, cast
 import numpy as np
 import pandas as pd
 
-from fedlens.arrays import Array
+from fedlens.arrays import Array, slices
 from fedlens.data.cells import as_users_wrote
 from fedlens.errors import FedlensError
 from fedlens.explain.local_fit import Distribution, LimeSettings, LocalFit
 from fedlens.explain.shapley import Attribution
-from fedlens.learning.model import Output
+from fedlens.learning.model import Output, check_output
 from fedlens.learning.networks import OwnNetwork
 from fedlens.methods.base import Files
 from fedlens.methods.explaining import Answer, Options, Scores
 from fedlens.methods.fraud_fedavg.lime_columns import lime_by_feature
 from fedlens.methods.tables.reasons import in_words, subject, with_other_columns
 from fedlens.methods.tables.result import Rows, TableResult
+from fedlens.progress import Advance
 from fedlens.report.page import Page
 
 LIME = "lime.json"
+_ROWS = 256  # explained at a time
 
 
 class FraudResult(TableResult):
@@ -50,11 +52,11 @@ class FraudResult(TableResult):
 
     def lime(self, rows: Rows, output: Output = "log_odds") -> LocalFit:
         """`values` has each feature's effect in each row, and `fit` the R² of each row's local model."""
-        self.model.function(output)  # refuses an unknown one
+        check_output(self.schema.target, output)
         x = self.schema.encode(self._table(rows))
         return lime_by_feature(self.model, x, self._columns, self._lime, self.card.seed, output)
 
-    def explain_file(self, path: Path, options: Options) -> Answer:
+    def explain_file(self, path: Path, options: Options, advance: Advance) -> Answer:
         """Every row is scored, and the flagged ones get reasons, ranked by how much they raise the score."""
         options.allow(self.summary["job"], "output", "method", "threshold", "set")
         method, output = options.method or "lime", cast(Output, options.output or self.card.output)
@@ -71,7 +73,11 @@ class FraudResult(TableResult):
             "flagged": flagged,
             "rank": pd.Series(probability).rank(method="first", ascending=False).astype(int),
         }
-        answers = pd.DataFrame(scores).join(self._reasons(rows, method, output))
+        reasons = []
+        for some in slices(max(len(rows), 1), _ROWS):
+            advance(some.start, len(rows))
+            reasons.append(self._reasons(rows.iloc[some], method, output))
+        answers = pd.DataFrame(scores).join(pd.concat(reasons))
 
         def page() -> Page:
             if rows.empty:

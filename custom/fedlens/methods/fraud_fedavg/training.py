@@ -1,8 +1,7 @@
-"""Training on resampled rows: every network at every ratio, compared on validation rows."""
+"""A site's training on its resampled rows."""
 
 import math
 from dataclasses import dataclass
-from itertools import product
 
 import numpy as np
 import torch
@@ -12,26 +11,18 @@ from torch.nn.functional import binary_cross_entropy_with_logits as cross_entrop
 from fedlens import hardware
 from fedlens.arrays import Array, Arrays, seeded
 from fedlens.config import Section
-from fedlens.data.holdout import TEST, TRAIN, VALIDATION
+from fedlens.data.holdout import TEST, TRAIN
 from fedlens.data.schema import Categorical, Schema
 from fedlens.data.site_rows import Plan, site_part, site_parts, site_table
 from fedlens.federation.answers import Update
-from fedlens.federation.federation import Federation
-from fedlens.federation.protocols import Means
 from fedlens.federation.site import Site
 from fedlens.federation.steps import step
-from fedlens.learning.decisions import log_loss
-from fedlens.learning.fedavg import BY_ROWS, Training, fedavg
+from fedlens.learning.fedavg import BY_ROWS
 from fedlens.learning.local_training import LocalTraining, train_locally
-from fedlens.learning.metrics import ranking_metrics
 from fedlens.learning.model import site_model
-from fedlens.learning.networks import Architecture, build_network, change_since, weights_of
-from fedlens.learning.scoring import score
+from fedlens.learning.networks import Architecture, change_since
 from fedlens.learning.table_networks import Autoencoder, Stacked
-from fedlens.learning.table_training import local_training
-from fedlens.methods.base import Parts
-from fedlens.methods.fraud_fedavg.settings import TABLE_I, Network, ResamplingSettings, Settings
-from fedlens.methods.tables.start import Start
+from fedlens.methods.fraud_fedavg.settings import ResamplingSettings
 from fedlens.privacy.ring import WEIGHTS
 
 _MOST_COPIES = 1000  # new rows for each real fraud, so that a site with two does not fill half of its batches
@@ -143,67 +134,3 @@ def resampled_update(
             meta, lambda batch: cross_entropy(meta(votes[batch])[:, 0], truth[batch]), len(truth), whole, site.rng
         )
     return Update(change_since(network, weights), real.people, {BY_ROWS: len(real)}, steps)
-
-
-@dataclass(frozen=True)
-class Candidate:
-    network: str
-    ratio: float
-    architecture: Architecture
-    training: Training
-    scores: Array  # (2, bins), on validation rows
-
-    @property
-    def auprc(self) -> float | None:
-        area = float(ranking_metrics(self.scores[None])["auprc"])
-        return area if math.isfinite(area) else None
-
-
-def train_candidates(
-    federation: Federation, settings: Settings, start: Start, parts: Parts, given: bool
-) -> list[Candidate]:
-    """With `given` weights or the user's own network there is one network, and `fraud.networks` does not apply."""
-    own = given or parts.network is not None
-    ratios = settings.resampling.ratios if settings.training.rounds else (0.0,)
-    # Ratios come first, so that a site resamples once for all the networks.
-    return [
-        _train(federation, settings, start, parts, network, ratio)
-        for ratio, network in product(dict.fromkeys(ratios), [None] if own else dict.fromkeys(settings.fraud.networks))
-    ]
-
-
-def _train(
-    federation: Federation, settings: Settings, start: Start, parts: Parts, network: Network | None, ratio: float
-) -> Candidate:
-    plan, training, name = start.plan, settings.training, network or "given"
-    federation.progress.stage(
-        f"Training the {name} network " + (f"at a ratio of {ratio:g}" if ratio else "without resampling")
-    )
-    shape = {None: {}, "dnn": {}, "fnn": {"hidden": (64,), "dropout": 0.0}}.get(network, {"kind": network})
-    architecture = start.architecture.model_copy(update=shape | {"calibration": None})
-    weights = weights_of(build_network(architecture, seed=settings.seed)) if network else start.weights
-    if settings.preset and network in TABLE_I:
-        factor, decay = TABLE_I[network]
-        training = training.model_copy(update={"learning_rate": factor * training.learning_rate, "decay": decay})
-    recipe = Recipe(ratio=ratio, resampling=settings.resampling, focus=settings.fraud.focus, seed=settings.seed)
-
-    def train(state: Training) -> Means:
-        local = local_training(training, plan, start.agreement.rows["train"], state.pace)
-        call = resampled_update(plan=plan, architecture=architecture, weights=state.weights, local=local, recipe=recipe)
-        return federation.average(call)
-
-    def validate(state: Training) -> dict[str, float]:
-        scores = validation_scores(federation, plan, architecture, state.weights)
-        if not scores.sum(axis=1).all():
-            return {}
-        area = float(ranking_metrics(scores[None])["auprc"])
-        return {"validation_loss": log_loss(scores) / scores.sum(), "validation_auprc": area}
-
-    # With few validation frauds the best-looking round is often a lucky one, so an annealed run keeps its last.
-    measure = "" if training.anneal else "-validation_auprc"
-    found = fedavg(federation, weights, train, validate, training, parts.aggregator, f"{name}-{ratio}", measure)
-    return Candidate(name, ratio, architecture, found, validation_scores(federation, plan, architecture, found.best))
-
-
-def validation_scores(federation: Federation, plan: Plan, architecture: Architecture, weights: Arrays) -> Array:
-    return np.asarray(score(federation, plan, architecture, weights, part=VALIDATION)[0]["scores"][0])

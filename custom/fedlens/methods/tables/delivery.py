@@ -11,7 +11,7 @@ from fedlens.federation.steps import step
 from fedlens.learning.local_training import LocalTraining
 from fedlens.learning.model import site_model
 from fedlens.learning.networks import Architecture
-from fedlens.learning.scoring import own_figures
+from fedlens.learning.own_figures import own_figures
 from fedlens.methods.base import Files
 from fedlens.methods.delivery import store_copy
 

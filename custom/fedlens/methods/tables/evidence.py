@@ -11,19 +11,23 @@ from fedlens.background.audit import PROBES, Audit, run_audit
 from fedlens.background.importance import ROUGH, importance_sums
 from fedlens.background.tables import Builder
 from fedlens.data.subgroups import Subgroups, agree_on_subgroups
-from fedlens.data.warnings import find_warnings
+from fedlens.data.units import unit_warnings
+from fedlens.data.warnings import Examination, examine
 from fedlens.explain.game import Background
 from fedlens.explain.shapley import Attribution, ShapleySettings
 from fedlens.federation.federation import Federation
 from fedlens.learning.fedavg import Training
+from fedlens.learning.figures import described
 from fedlens.learning.metrics import rows_in
 from fedlens.learning.model import Model, Output
 from fedlens.learning.networks import build_network, load_weights
-from fedlens.learning.scoring import described, score, score_privately, site_figures
+from fedlens.learning.own_figures import site_figures
+from fedlens.learning.private_scoring import score_privately
+from fedlens.learning.scoring import score
 from fedlens.learning.table_training import local_training
 from fedlens.methods.base import Files, Outcome, Parts
 from fedlens.methods.tables.delivery import keep_table_result
-from fedlens.methods.tables.result import ModelCard, evaluate, model_files
+from fedlens.methods.tables.result import ModelCard, evaluate, table_files
 from fedlens.methods.tables.settings import TableSettings
 from fedlens.methods.tables.start import Start
 from fedlens.methods.tables.training import SCORING_SHARE
@@ -37,15 +41,15 @@ class Findings:
     """What is learnt about the data before training, so that a fault in it stops the job early."""
 
     warnings: list[str]
+    means: dict[str, float]
     subgroups: Subgroups | None
 
 
 def inspect(federation: Federation, settings: TableSettings, start: Start) -> Findings:
-    warnings = [*start.agreement.warnings, *(() if start.spending else find_warnings(federation, start.plan))]
-    for warning in warnings:
-        federation.progress.say(f"Warning: {warning}")
+    found = Examination([], {}) if start.spending else examine(federation, start.plan)
+    federation.progress.warn(warnings := [*start.agreement.warnings, *found.warnings])
     column = settings.report.subgroup
-    return Findings(warnings, agree_on_subgroups(federation, start.plan, column) if column else None)
+    return Findings(warnings, found.means, agree_on_subgroups(federation, start.plan, column) if column else None)
 
 
 class Evidence:
@@ -88,13 +92,14 @@ class Evidence:
             self.model.function(self._output), background.points, background, schema.owners, ROUGH, settings.seed
         )
         importance = self._importance(background, examples)
+        progress.warn(in_other_units := unit_warnings(self._federation, start.plan, findings.means))
         summary = {
             "task": target.task,
             "target": target.name,
             "classes": target.classes,
             "rows": start.agreement.rows | {"scored": rows_in(sums) if sums else 0},
             "set_aside": start.agreement.set_aside,
-            "warnings": findings.warnings,
+            "warnings": findings.warnings + in_other_units,
             **scores,
             "best_round": self._training.best_round,
             "history": self._training.history,
@@ -123,7 +128,7 @@ class Evidence:
         card = ModelCard(
             plan=start.plan, architecture=start.architecture, shapley=shapley, output=self._output, seed=settings.seed
         )
-        return Outcome(summary, model_files(card, self._training.best, background), page, delivery)
+        return Outcome(summary, table_files(card, self._training.best, background), page, delivery)
 
     def _score(self, groups: Subgroups | None) -> tuple[Arrays, dict[str, Any]]:
         start, target, noise = self._start, self.model.schema.target, 0.0
@@ -205,9 +210,8 @@ class Evidence:
             return np.asarray(background.weights @ np.abs(examples.values).mean(axis=2))
         # A row of a wide table takes at least four walks through its features for each background point.
         affordable = max(_IMPORTANCE_EVALUATIONS // (4 * len(background.points) * len(self.model.schema.features)), 100)
-        fraction = (self._settings.explain.importance_rows or min(affordable, 600)) / self._start.agreement.rows[
-            "train"
-        ]
+        wanted = self._settings.explain.importance_rows or min(affordable, 600)
+        fraction = wanted / self._start.agreement.rows["train"]
         call = importance_sums(
             **self._shared, points=background.points, shares=background.weights, output=self._output, fraction=fraction
         )

@@ -12,7 +12,7 @@ from fedlens.data.reading import read_table
 from fedlens.data.schema import Numeric
 from fedlens.data.splitting import split_table
 from fedlens.data.table import Table
-from fedlens.data.warnings import find_warnings
+from fedlens.data.warnings import examine
 from fedlens.errors import FedlensError, quoted
 from fedlens.federation.federation import Federation
 from fedlens.federation.site import DemoShare
@@ -53,8 +53,7 @@ def check_table(federation: Federation, settings: TableSettings, path: Path) -> 
         "test."
     )
     announce(federation, replace(agreement, set_aside={}))
-    for warning in [*agreement.warnings, *find_warnings(federation, agreement.plan)]:
-        federation.progress.say(f"Warning: {warning}")
+    federation.progress.warn([*agreement.warnings, *examine(federation, agreement.plan).warnings])
     readings = {name: f"set aside: it {why}" for name, why in agreement.set_aside.items()}
     readings[agreement.plan.columns.target.name] = "the target"
     for feature in agreement.plan.columns.features:

@@ -33,7 +33,7 @@ def reasons_table(
     if classes:
         columns = {"prediction": np.array(classes, object)[predicted.argmax(axis=1)].tolist()}
         columns |= {f"probability:{name}": predicted[:, index] for index, name in enumerate(classes)}
-        subjects = [subject(output, classes[index - target.outputs]) for index in which]
+        subjects = [subject(output, target.class_of(index)) for index in which]
     else:
         columns, subjects = {"prediction": predicted}, [target.name] * len(rows)
     columns |= in_words(rows, values, subjects) | {"base_value": attribution.base[which]}

@@ -28,7 +28,7 @@ Blocks = list[Block]
 def explained(target: Target, output: Output, rows: pd.DataFrame, attribution: Attribution, kind: str) -> Explained:
     """Of several classes, the one whose values vary most is drawn."""
     which = int(abs(attribution.values).mean(axis=(0, 1)).argmax())
-    words = f"{output.replace('_', '-')} of {target.classes[which - target.outputs]}" if target.classes else target.name
+    words = f"{output.replace('_', '-')} of {target.class_of(which)}" if target.classes else target.name
     return Explained(rows, attribution.values[..., which], float(attribution.base[which]), words, kind)
 
 
@@ -71,7 +71,7 @@ class TableReport:
         unit = "person" if summary["privacy"]["unit"] == "person" else "row"
         rows = f"{'about ' * bool(summary['privacy']['epsilon'])}{counted(summary['rows'].get('train', 0), unit)}"
         data = f"{rows} at {sites}" if summary["rows"].get("train") else f"the rows of {sites}"
-        verb = "was trained on" if summary["history"] else "that was trained earlier is explained here with"
+        verb = chapters.trained_on(summary)
         return f"{self.network} {verb} {data}. It predicts {goal} from {counted(len(self.schema.features), 'feature')}."
 
     def _performance(self, summary: Summary) -> Chapter:

@@ -29,7 +29,7 @@ from fedlens.explain.shapley import Attribution, ShapleySettings, shapley_values
 from fedlens.learning.metrics import Metrics, metrics_from, table_sums
 from fedlens.learning.model import Model, Output
 from fedlens.learning.networks import Architecture, OwnNetwork, build_network, load_weights
-from fedlens.methods.base import MODEL, WEIGHTS, Files
+from fedlens.methods.base import MODEL, WEIGHTS, Files, model_files
 from fedlens.methods.explaining import Answer, Options, Scores
 from fedlens.methods.tables.reasons import reasons_table, with_other_columns
 from fedlens.progress import Advance, unwatched
@@ -57,13 +57,9 @@ class ModelCard(Section):
     seed: int
 
 
-def model_files(card: ModelCard, weights: Arrays, background: Background) -> Files:
+def table_files(card: ModelCard, weights: Arrays, background: Background) -> Files:
     rows = records(card.plan.columns.decode(background.points))
-    return {
-        MODEL: to_json(card.model_dump(mode="json")),
-        WEIGHTS: safetensors.numpy.save(weights),
-        BACKGROUND: to_json({"rows": rows, "weights": background.weights.tolist()}),
-    }
+    return model_files(card, weights) | {BACKGROUND: to_json({"rows": rows, "weights": background.weights.tolist()})}
 
 
 def records(rows: pd.DataFrame) -> list[dict[Any, Any]]:
@@ -177,16 +173,16 @@ class TableResult:
         table, columns = self._table(rows), {}
         for feature in self.schema.features:
             if isinstance(feature, Numeric):
-                columns[feature.name] = table.numbers(feature.name)
+                columns[feature.name] = feature.values(table)
             else:
                 labels = table.labels(feature.name)
                 columns[feature.name] = labels.mapped(np.array(labels.names, object), np.nan)
         return pd.DataFrame(columns)
 
-    def explain_file(self, path: Path, options: Options) -> Answer:
+    def explain_file(self, path: Path, options: Options, advance: Advance) -> Answer:
         options.allow(self.summary["job"], "output", "set")
         table, output = self._read(path, options), cast(Output, options.output or self.card.output)
-        attribution, rows = self.attribute(table, output=output, advance=options.advance), self.readable(table)
+        attribution, rows = self.attribute(table, output=output, advance=advance), self.readable(table)
         reasons = reasons_table(self.schema.target, self.classes, rows, self.predict(table), attribution, output)
         page = partial(self._page, rows, attribution, output, f"rows of {path.name}")
         answers, done = with_other_columns(table, self.features, reasons), f"Explained {len(table):,} rows"

@@ -53,7 +53,7 @@ def write_table(folder: Path, shape: Shape) -> tuple[Path, float]:
         table.to_csv(path, index=False, sep=";", decimal=",")
     else:
         pyarrow.csv.write_csv(pyarrow.table(table), path)
-    return path, table.memory_usage(deep=True).sum() / 2**20
+    return path, float(table.memory_usage(deep=True).sum()) / 2**20
 
 
 def watched(*arguments: object) -> tuple[float, dict[str, float]]:

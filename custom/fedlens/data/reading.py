@@ -49,7 +49,6 @@ def read_table(
         for name in () if verbatim else names:
             frame[name] = cells.compacted(frame[name])
             pyarrow.default_memory_pool().release_unused()
-        pyarrow.system_memory_pool().release_unused()
         return Table(frame, reading.missing)
     except Refusal as refusal:
         raise Refusal(refusal.code, refusal.subject, f"{path}: {refusal}") from None

@@ -1,7 +1,9 @@
 """The site's executor: it hands each message to the site's agent, and its answer to the filters."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import pyarrow
 from nvflare.apis.dxo import DXO, DataKind, MetaKey
 from nvflare.apis.event_type import EventType
 from nvflare.apis.executor import Executor
@@ -27,6 +29,9 @@ class SiteExecutor(Executor):
     def __init__(self) -> None:
         super().__init__()
         self._agent: Agent
+        # With one thread and one allocator, a step reuses what the last one freed. NVFLARE calls on many threads.
+        self._worker = ThreadPoolExecutor(1, "fedlens")
+        pyarrow.set_memory_pool(pyarrow.system_memory_pool())
 
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
         if event_type != EventType.START_RUN:
@@ -47,7 +52,9 @@ class SiteExecutor(Executor):
         try:
             if not chain or type(chain[-1]) is not GateFilter:
                 raise Refusal("no_gate")
-            prepared = {} if task_name == READY else self._agent.prepare(unwrap(shareable))
+            prepared = (
+                {} if task_name == READY else self._worker.submit(self._agent.prepare, unwrap(shareable)).result()
+            )
         except Exception as error:
             prepared = self._agent.failure(error, task_name)
         fl_ctx.set_prop(PENDING, (self._agent, prepared), private=True, sticky=False)

@@ -17,7 +17,7 @@ import cases
 import fedlens
 import helpers
 from fedlens.files import write_folder
-from fedlens.flare.internals import expire_streams_without_threads
+from fedlens.flare.internals import tidy_after_messages
 from fedlens.flare.job import JobFolder
 from fedlens.learning.networks import build_network, weights_of
 from simulated import edit, simulator
@@ -173,7 +173,7 @@ def test_a_received_message_is_forgotten_in_time_and_without_a_thread():
         task.stop()
         return task
 
-    expire_streams_without_threads()
+    tidy_after_messages()
     threads, tasks = threading.active_count(), [receive(ttl) for ttl in (600, 0, 601)]
     assert [task in RxTask.rx_task_map.values() for task in tasks] == [True, False, True]
     assert threading.active_count() <= threads

@@ -20,7 +20,7 @@ from fedlens.errors import FedlensError, SiteFailure, SitesLost
 from fedlens.federation.federation import Federation
 from fedlens.files import append_line
 from fedlens.flare.aggregator import ComponentRule
-from fedlens.flare.internals import expire_streams_without_threads, make_sites_resident
+from fedlens.flare.internals import make_sites_resident, tidy_after_messages
 from fedlens.flare.job import EVENTS_FILE, job_inputs, read_settings
 from fedlens.flare.persistor import run_folder, server_config
 from fedlens.flare.transport import FlareTransport, opened
@@ -49,7 +49,7 @@ class MethodController(Controller):
         self._simulated = make_sites_resident()
 
     def start_controller(self, fl_ctx: FLContext) -> None:
-        expire_streams_without_threads()
+        tidy_after_messages()
 
     def stop_controller(self, fl_ctx: FLContext) -> None:
         pass

@@ -20,7 +20,7 @@ from fedlens.federation.answers import Update
 from fedlens.federation.gate import Draft, Message
 from fedlens.federation.site_config import CONFIG_FILE, SiteConfig, read_site_config, simulated_policy
 from fedlens.flare.gate import PENDING, GateFilter
-from fedlens.flare.internals import configured_filters, expire_streams_without_threads
+from fedlens.flare.internals import configured_filters, tidy_after_messages
 from fedlens.flare.wire import NETWORK_ID, PING_TOPIC, READY, unwrap, wrap
 from fedlens.privacy.policy import Policy
 
@@ -36,7 +36,7 @@ class SiteExecutor(Executor):
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
         if event_type != EventType.START_RUN:
             return
-        expire_streams_without_threads()
+        tidy_after_messages()
         name, workspace, engine = fl_ctx.get_identity_name(), fl_ctx.get_workspace(), fl_ctx.get_engine()
         simulated = bool(fl_ctx.get_prop(FLContextKey.SIMULATE_MODE))
         local, state = Path(workspace.get_site_config_dir()), Path(workspace.get_root_dir()) / "fedlens"

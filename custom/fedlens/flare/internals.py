@@ -8,11 +8,14 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
+import pyarrow
 from nvflare.apis.fl_constant import FLContextKey
 from nvflare.apis.fl_context import FLContext
 
 from fedlens import hardware
 from fedlens.errors import FedlensError
+
+_COLLECT_INTERVAL = 3.0  # seconds
 
 
 def make_sites_resident() -> bool:
@@ -50,10 +53,11 @@ def _gpu_groups(gpus: str | None) -> int:
 
 
 @cache
-def expire_streams_without_threads() -> None:
-    """NVFLARE remembers each message that it received for a minute, on a timer thread of its own.
+def tidy_after_messages() -> None:
+    """Keep threads and memory from growing with the rounds, at the pace of the fast route.
 
-    At the pace of the fast route those are thousands of threads. Here each new message clears those that are due.
+    NVFLARE remembers each message that it received for a minute, on a timer thread of its own, and leaves the buffers
+    of those that it sent to the garbage collector. Here each new message does the tidying that is due.
     """
     from nvflare.fuel.f3.streaming.byte_receiver import RxTask
 
@@ -63,6 +67,13 @@ def expire_streams_without_threads() -> None:
         due.enter(task.completed_task_ttl if ttl is None else ttl, 0, task._remove_task)
         due.run(blocking=False)
 
+    def collect() -> None:
+        gc.collect()
+        pyarrow.system_memory_pool().release_unused()  # the C library's freed memory, whoever used it
+        due.enter(_COLLECT_INTERVAL, 0, collect)
+
+    gc.freeze()  # so that a collection need not walk through all that was imported
+    collect()
     RxTask._schedule_remove_task = forget_later
 
 

@@ -14,7 +14,7 @@ from fedlens.federation.site import Site
 from fedlens.federation.steps import step
 from fedlens.privacy.ring import COUNTS
 
-_FAR = 3.8  # of the site's own standard deviations
+_FAR = 8  # of the site's own standard deviations; sites that only serve other people are seldom so far off
 
 
 @step("for each numeric column, whether this site's values lie far from everyone's mean", {"far": "columns"}, COUNTS)

@@ -255,3 +255,13 @@ def test_private_training_starts_from_a_linear_model(hidden, outputs):
     one, other = torch.randn(2, 20, 7, generator=torch.Generator().manual_seed(0))
     assert network(one).abs().max() > 0.01
     torch.testing.assert_close(network(one - 3 * other), network(one) - 3 * network(other))
+
+
+@pytest.mark.parametrize(("rows", "epsilon", "warned"), [(300, 0.5, True), (3000, 20, False)])
+def test_metrics_that_the_noise_has_drowned_are_warned_of(tmp_path, monkeypatch, rows, epsilon, warned):
+    rng = np.random.default_rng(0)
+    monkeypatch.setattr("fedlens.federation.gate.gaussian", lambda shape, deviation: rng.normal(0, deviation, shape))
+    helpers.patients(200, 9).to_csv(public := tmp_path / "public.csv", index=False)
+    settings = ["data.target=outcome", f"privacy.epsilon={epsilon}", *helpers.NO_AUDIT]
+    result = helpers.run(tmp_path, [helpers.patients(rows, seed) for seed in range(2)], *settings, public=public)
+    assert any("metrics say little" in warning for warning in result.summary["warnings"]) == warned

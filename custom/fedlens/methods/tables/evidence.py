@@ -52,6 +52,16 @@ def inspect(federation: Federation, settings: TableSettings, start: Start) -> Fi
     return Findings(warnings, found.means, agree_on_subgroups(federation, start.plan, column) if column else None)
 
 
+def _drowned(scores: dict[str, Any]) -> list[str]:
+    spans = [span for name, span in scores["intervals"].items() if name in ("accuracy", "r2")]
+    if scores["noised_metrics"] and any(high - low > 0.4 for low, high in spans):
+        return [
+            "There are too few test rows for the privacy noise, so the metrics say little. Each site has exact ones "
+            "for its own test rows, in its copy of the report."
+        ]
+    return []
+
+
 class Evidence:
     def __init__(
         self,
@@ -92,14 +102,14 @@ class Evidence:
             self.model.function(self._output), background.points, background, schema.owners, ROUGH, settings.seed
         )
         importance = self._importance(background, examples)
-        progress.warn(in_other_units := unit_warnings(self._federation, start.plan, findings.means))
+        progress.warn(warnings := [*unit_warnings(self._federation, start.plan, findings.means), *_drowned(scores)])
         summary = {
             "task": target.task,
             "target": target.name,
             "classes": target.classes,
             "rows": start.agreement.rows | {"scored": rows_in(sums) if sums else 0},
             "set_aside": start.agreement.set_aside,
-            "warnings": findings.warnings + in_other_units,
+            "warnings": findings.warnings + warnings,
             **scores,
             "best_round": self._training.best_round,
             "history": self._training.history,

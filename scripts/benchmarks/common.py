@@ -104,7 +104,7 @@ class Experiment:
 
 
 def evenly(points: Array) -> Background:
-    return Background(points.astype(np.float32), np.full(len(points), 1 / len(points)))
+    return Background.evenly(points.astype(np.float32))
 
 
 def relative_error(values: Array, pooled: Array) -> float:

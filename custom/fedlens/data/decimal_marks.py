@@ -51,10 +51,13 @@ def _choose(evidence: Counter[str], unclear: Mapping[str, int], decimal: str | N
         shown = _mark_shown(evidence, max(sum(unclear.values()), 5))
         return (shown, _SIGN[decimal]) if shown and shown != decimal else (decimal, "")
     if evidence["comma"] > evidence["point"]:
-        sure = _mark_shown(evidence, sum(unclear.values()))
-        return "comma", ("." if separator == "," else "") if sure else ".,"
+        if not _mark_shown(evidence, sum(unclear.values())):
+            return "comma", ".,"
+        return "comma", "." if separator == "," else ""
+    if _mark_shown(evidence, 0):
+        return "point", ""
     # 1.234 has a decimal point, unless the file is separated as those with decimal commas are.
-    return "point", "" if _mark_shown(evidence, 0) else ".," if separator == ";" else ","
+    return "point", ".," if separator == ";" else ","
 
 
 def _pattern(grouping: str, decimal: str) -> str:
@@ -85,7 +88,8 @@ def _evidence(frame: pd.DataFrame, fits: Mapping[str, _Fits], parsed: Collection
 
 
 def _unclear(cells: pd.Series, fit: _Fits, signs: str) -> pd.Series:
-    return cells[fit["point"] & fit["comma"] & cells.str.contains(f"[{signs}]", na=False)]
+    either = cells[fit["point"] & fit["comma"]]
+    return either[either.str.contains(f"[{signs}]", na=False)]
 
 
 def _mark_shown(evidence: Counter[str], unclear: int) -> str | None:

@@ -22,7 +22,9 @@ _SHARES = "A contribution is a group's share of the cosine. The user's groups an
 def recommender_page(summary: Summary, rules: RuleBase, pairs: Pairs, personas: Sequence[str]) -> Page:
     fidelity, popular = summary["fidelity"], summary["popularity"]["metrics"].get("ndcg_at_10")
     verb = chapters.trained_on(summary)
-    baseline = f" Offering everyone the most popular items reaches NDCG@10 {figure(popular)}." if popular else ""
+    baseline = ""
+    if popular is not None:
+        baseline = f" Offering everyone the most popular items reaches NDCG@10 {figure(popular)}."
     opening = [
         f"A two-tower recommender for {counted(summary['items'], 'item')} {verb} "
         f"{counted(summary['rows']['train'], 'interaction')} of {counted(summary['users'], 'user')} at "

@@ -9,12 +9,12 @@ import pandas as pd
 from PIL import Image
 
 import helpers
-from fedlens.data.recsys.catalogue import generated_catalogue, genres_of
-from fedlens.data.recsys.generator import generate_users
-from fedlens.data.recsys.item_vectors import embed
-from fedlens.data.site_images import demo_images
 from fedlens.federation.site import DemoShare
 from fedlens.methods import METHODS
+from fedlens.recommender.catalogue import generated_catalogue, genres_of
+from fedlens.recommender.generator import generate_users
+from fedlens.recommender.item_vectors import embed
+from fedlens.simulation.demo import demo_images
 
 JOBS = list(METHODS)
 IDENTIFIER, RARE, EXTREME, STRAY = "Zq7-unique-4471", "Xylotomy", 987654.321, "Wv3-stray-text"
@@ -83,7 +83,7 @@ class Case:
         return path.with_suffix(".csv")
 
     def _images(self, path, number, broken):
-        x, y = (part[:150] for part in demo_images(DemoShare("", number, 3)))
+        x, y = (part[:150] for part in demo_images(DemoShare(number, 3)))
         files = {f"{label}/{index}.png": image for index, (image, label) in enumerate(zip(x, y, strict=True))}
         if number == 0:
             files |= {f"3/{IDENTIFIER}.png": planted_image(), f"{RARE}/{EXTREME}.png": x[0][::-1]}

@@ -11,16 +11,21 @@ import fedlens
 from fedlens.arrays import pack
 from fedlens.cli.run import Simulation, simulate
 from fedlens.cli.sites import SiteOptions
-from fedlens.data.agreement import agree
-from fedlens.data.settings import DataSettings
+from fedlens.explain.explainers import Explainers
 from fedlens.federation.federation import Federation, FederationSettings
 from fedlens.federation.in_process import InProcess
-from fedlens.federation.protocols import NoJournal
+from fedlens.federation.journal import Journal
 from fedlens.federation.site_config import Dataset, SiteConfig
+from fedlens.learning.components import Components
 from fedlens.methods import method_named
-from fedlens.methods.base import Inputs
+from fedlens.methods.base import Inputs, Job
+from fedlens.methods.running import run_method
 from fedlens.privacy.policy import Policy
 from fedlens.progress import Progress
+from fedlens.results.folder import write_result
+from fedlens.tables.columns.agreement import agree_on_columns
+from fedlens.tables.columns.settings import DataSettings
+from fedlens.tables.models.network import Architecture, Network
 
 ROOT = Path(__file__).resolve().parents[1]
 QUICK = [
@@ -100,18 +105,33 @@ def configs_for(folder, tables, **policy):
     }
 
 
-def federation_of(folder, tables, promise=None, secure=True, **policy):
+def federation_of(folder, tables, promise=None, secure=True, noise=None, **policy):
+    """Sites that are ready for single steps, outside any stage. Under a `promise` those get the multiplier `noise`."""
     configs = configs_for(folder, tables, **policy)
     transport = Recorder(configs)
-    federation = Federation(transport, list(configs), NoJournal(), Progress(), FederationSettings(secure=secure))
+    federation = Federation(transport, list(configs), Journal(), Progress(), FederationSettings(secure=secure))
     federation.transport = transport
     federation.begin("test", "default", 0, promise)
+    federation.position.noise = noise
     return federation
 
 
 def agreed(folder, tables, **data):
     federation = federation_of(folder, tables)
-    return federation, agree(federation, DataSettings(**{"target": "outcome"} | data), None, 0)
+    return federation, agree_on_columns(federation, data=DataSettings(**{"target": "outcome"} | data))
+
+
+def network(inputs, seed=0, **shape):
+    return Network(architecture=Architecture(**{"inputs": inputs, "outputs": 1} | shape)).initialised(None, seed)
+
+
+def run_over(transport, method, settings, out, journal=None, listener=lambda _event: None, **inputs):
+    """Run a job over a transport of the test's own, and return its summary."""
+    settings = method.configured(method.chosen({}, settings))
+    sites = list(transport.agents)
+    federation = Federation(transport, sites, journal or Journal(), Progress(listener), settings.federation)
+    job = Job(federation, settings, Components(method.aggregator(settings), Explainers()), Inputs(**inputs))
+    return run_method(method, job, lambda files: write_result(out, files))
 
 
 def command(*arguments, cwd=None, **options):

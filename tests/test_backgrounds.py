@@ -6,12 +6,11 @@ import pytest
 from scipy.spatial.distance import cdist
 
 import helpers
-from common import evenly, experiment, relative_error
-from fedlens.background.audit import distance
-from fedlens.background.copies import NEAR
-from fedlens.background.fcm import federated_fcm, to_unit_box
-from fedlens.background.tables import BackgroundSettings, Builder
+from common import builder_for, evenly, experiment, relative_error
+from fedlens.evaluation import fidelity
 from fedlens.explain.shapley import ShapleySettings, shapley_values
+from fedlens.tables.background.copies import NEAR
+from fedlens.tables.background.fcm import federated_fcm, to_unit_box
 
 
 @pytest.fixture(scope="module")
@@ -36,8 +35,7 @@ def test_fedfcm_equals_fcm_on_pooled_rows(sites):
 @pytest.mark.parametrize("method", ["refined", "sketch", "fcm"])
 def test_points_are_valid_rows_that_copy_none_and_stand_for_a_group(sites, method):
     result, federation, train = sites
-    settings = BackgroundSettings(method=method, frequencies=256)
-    background = Builder(federation, result.card.plan, result.model, settings, len(train), 0).build(20)
+    background = builder_for(federation, result, len(train), 256).build(method, 20)
     rows = result.schema.decode(background.points)
     np.testing.assert_array_equal(result.schema.encode(result.schema.table(rows)), background.points)
     assert set(rows["ward"]) <= {"north", "south", "east"}
@@ -52,7 +50,7 @@ def test_the_audit_and_the_importance_agree_with_pooled_rows(sites, patients):
     result, _, train = sites
     new, pooled_rows = patients[1][:60], result.schema.decode(train)
     pooled = shapley_values(
-        result.model.function(),
+        result.predictor.function(),
         result.schema.encode(result.schema.table(new)),
         evenly(train),
         result.schema.owners,
@@ -73,7 +71,8 @@ def test_the_audit_sees_through_its_noise_and_claims_no_error_that_it_cannot_res
     rng = np.random.default_rng(0)
     pooled = np.ones((2, 32, 8))
     without, with_error = (
-        [distance(pooled + error + rng.normal(0, 0.1, pooled.shape), pooled) for _ in range(200)] for error in (0, 0.1)
+        [fidelity.relative_error(pooled + error + rng.normal(0, 0.1, pooled.shape), pooled) for _ in range(200)]
+        for error in (0, 0.1)
     )
     assert np.mean(with_error) == pytest.approx(0.1, rel=0.02)
     assert min(without) > 0.7 * 0.1 / 256**0.25  # the product's standard error is σ² √256, of a size of 256
@@ -84,11 +83,10 @@ def test_the_background_grows_to_meet_its_tolerance_and_a_skewed_site_learns_its
 
     rows = helpers.patients(900).sort_values("age")
     settings = ["background.size=2", "background.max_size=8", "background.tolerance=0.0001", "training.rounds=15"]
-    fidelity = helpers.run(
-        tmp_path, [rows[:450], rows[450:]], "data.target=outcome", *helpers.QUICK, *settings
-    ).summary["fidelity"]
-    assert [tried["size"] for tried in fidelity["tried"]] == [2, 4, 8]
-    assert fidelity["relative_error"] < fidelity["tried"][0]["relative_error"]
+    result = helpers.run(tmp_path, [rows[:450], rows[450:]], "data.target=outcome", *helpers.QUICK, *settings)
+    audited = result.summary["fidelity"]
+    assert [tried["size"] for tried in audited["tried"]] == [2, 4, 8]
+    assert audited["relative_error"] < audited["tried"][0]["relative_error"]
     own = json.loads(next(tmp_path.glob("out.run/sites/site-1/results/*/site.json")).read_text())
     assert own["own_background_error"] > 0.3
 

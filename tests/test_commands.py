@@ -167,7 +167,7 @@ def test_explain_takes_settings_for_how_its_file_is_read(patients, tmp_path):
 
 
 def test_a_second_run_to_the_same_folder_is_refused(table, tmp_path):
-    from fedlens.cli.run import _held
+    from fedlens.cli.run import _locked
 
-    with _held(tmp_path / "out.run"), pytest.raises(FedlensError, match="Another run"):
+    with _locked(tmp_path / "out.run"), pytest.raises(FedlensError, match="Another run"):
         helpers.cli("run", "fedshap_fcm", "--data", table, "--target", "outcome", "--out", tmp_path / "out")

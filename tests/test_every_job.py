@@ -7,21 +7,16 @@ from contextlib import closing, suppress
 import numpy as np
 import pandas as pd
 import pytest
+from pydantic import TypeAdapter
 
 import cases
 import fedlens
 import helpers
-from fedlens.arrays import pack
+from fedlens.arrays import pack, plain
 from fedlens.errors import FedlensError, SiteFailure
-from fedlens.explain.explainers import Explainers
-from fedlens.federation.federation import Federation
-from fedlens.federation.protocols import NoJournal
+from fedlens.federation.journal import FileJournal, Journal
 from fedlens.methods import METHODS
-from fedlens.methods.base import Inputs, Parts
-from fedlens.methods.running import run_method
-from fedlens.progress import Progress
-from fedlens.storage.journal import FileJournal
-from fedlens.storage.result_folder import write_result
+from fedlens.results.summary import Summary
 
 
 @pytest.fixture(params=cases.JOBS)
@@ -29,24 +24,18 @@ def case(request, prepared):
     return prepared(request.param)
 
 
-class Keeper(NoJournal):
+class Keeper(Journal):
     """Keeps every total that the server opened."""
 
     def __init__(self):
         self.entries = []
 
     def write(self, name, value):
-        self.entries.append(value)
+        self.entries.append(plain(value))
 
 
 def run_recorded(case, folder, transport, journal):
-    method = METHODS[case.job]
-    settings = method.configured(method.chosen({}, case.settings))
-    federation = Federation(transport, cases.SITES, journal, Progress(), settings.federation)
-    parts = Parts(method.aggregator(settings), Explainers())
-    return run_method(
-        method, settings, federation, parts, Inputs(**case.inputs), lambda files: write_result(folder / "out", files)
-    )
+    return helpers.run_over(transport, METHODS[case.job], case.settings, folder / "out", journal, **case.inputs)
 
 
 def numbers_in(value):
@@ -79,7 +68,7 @@ def test_the_search_finds_what_is_planted(case):
 def test_a_failure_tells_the_server_no_cell(case, tmp_path):
     transport = helpers.Recorder(helpers.configs_for(tmp_path, [case.broken, *case.files[1:]]))
     with pytest.raises(SiteFailure, match="Site 'site-1'") as failure:
-        run_recorded(case, tmp_path, transport, NoJournal())
+        run_recorded(case, tmp_path, transport, Journal())
     assert cases.secrets_in(transport.raw + str(failure.value).encode()) == []
     assert (tmp_path / "state/site-1/errors.log").exists()
     assert not (tmp_path / "out").exists()
@@ -131,8 +120,9 @@ def test_a_run_that_is_killed_again_and_again_resumes_to_the_same_result(case, t
 
 def test_the_result_has_the_documented_keys_and_every_site_has_a_copy(case):
     summary = case.result.summary
-    assert {"job", "settings", "versions", "metrics", "history", "importance", "fidelity", "privacy"} <= summary.keys()
-    assert (summary["format"], summary["sites"]) == (1, {})
+    assert Summary.__required_keys__ <= summary.keys() <= Summary.__annotations__.keys()
+    assert TypeAdapter(Summary).dump_python(TypeAdapter(Summary).validate_python(summary), mode="json") == summary
+    assert (summary["format"], summary["sites"]) == (2, {})
     for site in cases.SITES:
         (copy,) = (case.folder / "in-process/out.run/sites" / site / "results").iterdir()
         assert fedlens.load(copy).summary == summary
@@ -165,6 +155,6 @@ def test_a_damaged_or_newer_result_is_refused_by_name(case, tmp_path):
     (folder / "weights.safetensors").write_bytes(b"short")
     with pytest.raises(FedlensError, match=r"copy is damaged: weights\.safetensors"):
         fedlens.load(folder)
-    (folder / "results.json").write_text(json.dumps(case.result.summary | {"format": 2}))
-    with pytest.raises(FedlensError, match="format 2"):
+    (folder / "results.json").write_text(json.dumps(case.result.summary | {"format": 3}))
+    with pytest.raises(FedlensError, match="format 3"):
         fedlens.load(folder)

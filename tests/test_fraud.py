@@ -11,14 +11,18 @@ from scipy.special import expit
 from sklearn import metrics
 
 import helpers
-from fedlens.data.demo import card_table
+from fedlens.data.score_sums import class_sums
 from fedlens.errors import FedlensError
+from fedlens.evaluation.decisions import ThresholdSettings, choose_threshold, platt, shift_for
 from fedlens.explain.local_fit import Distribution, LimeSettings, lime_weights
-from fedlens.learning.decisions import ThresholdSettings, choose_threshold, platt, shift_for
-from fedlens.learning.metrics import class_sums
+from fedlens.learning.local_training import LocalTraining
 from fedlens.learning.neighbours import kept_by_vote
 from fedlens.learning.resampling import KMeansSMOTEENN
-from fedlens.methods.fraud_fedavg import training
+from fedlens.progress import unwatched
+from fedlens.results.result import Options
+from fedlens.simulation.demo import card_table
+from fedlens.tables.fraud import training
+from fedlens.tables.fraud.training import ResamplingSettings
 
 QUICK = [
     "data.target=Class",
@@ -201,19 +205,14 @@ def test_all_six_networks_learn_and_the_best_is_kept(cards, tmp_path):
 
 
 def test_a_stacks_meta_learner_and_its_members_share_no_row_and_sites_weigh_by_real_rows(cards, tmp_path):
-    from fedlens.learning.local_training import LocalTraining
-    from fedlens.learning.networks import Architecture, build_network, weights_of
-    from fedlens.methods.fraud_fedavg.settings import ResamplingSettings
-
     federation, agreement = helpers.agreed(tmp_path, [pd.concat([cards, cards[:900]])], target="Class")
-    architecture = Architecture(hidden=(4,), kind="stacked", inputs=7, outputs=1)
     recipe = training.Recipe(ratio=1, resampling=ResamplingSettings(), focus=True, seed=0)
-    given = {"architecture": architecture, "weights": weights_of(build_network(architecture)), "local": LocalTraining()}
+    given = {"model": helpers.network(7, hidden=(4,), kind="stacked"), "local": LocalTraining()}
     assert (
         federation.sum(training.resampled_update(plan=agreement.plan, recipe=recipe, **given))["rows/meta.bias"]
-        == agreement.rows["train"]
+        == agreement.counts.rows["train"]
     )
-    rows = training._rows(federation.transport.agents["site-1"]._site, agreement.plan, recipe, stacked=True)
+    rows = training._resampled_rows(federation.transport.agents["site-1"]._site, agreement.plan, recipe, stacked=True)
     assert len(rows.meta[0]) > 500
     assert not set(map(tuple, rows.x.tolist())) & set(map(tuple, rows.meta[0].tolist()))
 
@@ -226,3 +225,11 @@ def test_the_preset_runs_on_categories_and_missing_cells(tmp_path):
     assert np.isfinite(result.lime(rows[:20].assign(ward="new")).values).all()
     with pytest.raises(FedlensError, match="--positive"):
         helpers.run(tmp_path, [rows], *QUICK, "data.target=ward", job="fraud_fedavg")
+
+
+def test_a_commands_threshold_does_not_stay_with_the_loaded_result(result, cards, tmp_path):
+    cards[:50].to_csv(tmp_path / "new.csv", index=False)
+    stored, options = result.threshold, Options(threshold=1 - 1e-12)
+    result.explain_file(tmp_path / "new.csv", options, unwatched)
+    assert result.evaluate_file(tmp_path / "new.csv", options).figures["threshold"] == options.threshold
+    assert result.threshold == stored

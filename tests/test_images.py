@@ -11,18 +11,19 @@ from torch import nn
 
 import cases
 import helpers
-from fedlens.background import gan
-from fedlens.background.image_moments import gather_moments
-from fedlens.background.image_quality import frechet_distance
-from fedlens.data.images import as_images, read_images
-from fedlens.data.site_images import ImagePlan, ImageSettings, agree_on_images, demo_images, scaled
 from fedlens.errors import FedlensError
 from fedlens.explain.expected_gradients import expected_gradients
 from fedlens.federation.site import DemoShare
-from fedlens.learning.image_networks import CNN, GAN, ResNet20
+from fedlens.images import gan
+from fedlens.images.moments import gather_moments
+from fedlens.images.networks import CNN, GAN, ResNet20
+from fedlens.images.quality import frechet_distance
+from fedlens.images.reading import as_images, read_images
+from fedlens.images.site_images import ImagePlan, ImageSettings, agree_on_images, scaled
 from fedlens.methods.fedshap_gan import METHOD
+from fedlens.simulation.demo import demo_images
 
-X, Y = demo_images(DemoShare("", 0, 1))
+X, Y = demo_images(DemoShare(0, 1))
 QUICK = cases.SETTINGS["fedshap_gan"]
 
 
@@ -153,9 +154,9 @@ def test_the_audit_keeps_the_closer_background_and_is_near_the_truth(result):
 
 def test_moment_samples_have_the_pooled_mean_and_covariance(tmp_path):
     federation = helpers.federation_of(tmp_path, sites(tmp_path, (X[:900], Y[:900]), (X[900:], Y[900:])))
-    plan = agree_on_images(federation, ImageSettings(validation=0, test=0), 0)
+    plan, _ = agree_on_images(federation, settings=ImageSettings(validation=0, test=0))
     drawn, real = (
-        gather_moments(federation, plan).sample(5000, np.random.default_rng(0)).reshape(-1, 64) / 255,
+        gather_moments(federation, plan=plan).sample(5000, np.random.default_rng(0)).reshape(-1, 64) / 255,
         X.reshape(-1, 64) / 255,
     )
     np.testing.assert_allclose(drawn.mean(0), real.mean(0), atol=0.02)

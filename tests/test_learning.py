@@ -9,15 +9,16 @@ from sklearn import metrics
 
 import fedlens
 import helpers
-from fedlens.data.schema import Numeric, Target
+from fedlens.data.features import Numeric
+from fedlens.data.score_sums import class_sums
+from fedlens.data.targets import Regression
 from fedlens.errors import FedlensError
+from fedlens.evaluation.intervals import intervals
+from fedlens.evaluation.metrics import metrics_from
 from fedlens.learning.fedavg import BY_ROWS
-from fedlens.learning.intervals import intervals
 from fedlens.learning.local_training import LocalTraining
-from fedlens.learning.metrics import class_sums, metrics_from, table_sums
-from fedlens.learning.networks import Architecture, build_network, weights_of
 from fedlens.learning.optimisers import Adam
-from fedlens.learning.table_training import weight_update
+from fedlens.tables.models.training import weight_update
 
 QUICK = ["data.target=outcome", *helpers.NO_AUDIT]
 OWN = ["own_network.Small", helpers.ROOT / "tests" / "own_network.py"]
@@ -36,13 +37,8 @@ def test_fedavg_equals_nvflares_aggregator(tmp_path, tables):
     from nvflare.app_common.app_constant import AppConstants
 
     federation, agreement = helpers.agreed(tmp_path, tables)
-    architecture = Architecture(hidden=(8,), inputs=agreement.plan.columns.inputs, outputs=1)
-    weights = weights_of(build_network(architecture))
-    ours = federation.average(
-        weight_update(
-            plan=agreement.plan, architecture=architecture, weights=weights, local=LocalTraining(), reference=None
-        )
-    )
+    model = helpers.network(agreement.plan.columns.inputs, hidden=(8,))
+    ours = federation.average(weight_update(plan=agreement.plan, model=model, local=LocalTraining(), reference=None))
     request = next(message for message, _ in federation.transport.received if message.get("update"))
     stock, context = InTimeAccumulateWeightedAggregator(), FLContext()
     stock.handle_event("_start_run", context)
@@ -79,13 +75,8 @@ def test_each_optimiser_learns(tmp_path, tables, setting):
 
 def test_fedprox_holds_sites_nearer_to_the_global_weights(tmp_path, tables):
     federation, agreement = helpers.agreed(tmp_path, tables)
-    architecture = Architecture(hidden=(8,), inputs=agreement.plan.columns.inputs, outputs=1)
-    given = {
-        "plan": agreement.plan,
-        "architecture": architecture,
-        "weights": weights_of(build_network(architecture)),
-        "reference": None,
-    }
+    model = helpers.network(agreement.plan.columns.inputs, hidden=(8,))
+    given = {"plan": agreement.plan, "model": model, "reference": None}
     free, held = (
         np.linalg.norm(
             federation.average(weight_update(**given, local=LocalTraining(steps=30, proximal=pull)))[BY_ROWS][
@@ -104,7 +95,7 @@ def test_summed_class_metrics_equal_scikit_learns(classes):
     logits = 2 * rng.normal(size=(6000, classes)) + 3 * np.eye(classes)[y]
     probabilities, logits = torch.tensor(logits).softmax(1).numpy(), np.diff(logits) if classes == 2 else logits
     parts = [class_sums(logits[part], y[part]) for part in (slice(1000), slice(1000, None))]
-    found = metrics_from(Target(name="y", task="binary"), {name: parts[0][name] + parts[1][name] for name in parts[0]})
+    found = metrics_from({name: parts[0][name] + parts[1][name] for name in parts[0]})
     average, truth, scores = (
         ("binary", y, probabilities[:, 1]) if classes == 2 else ("macro", np.eye(classes)[y], probabilities)
     )
@@ -122,11 +113,11 @@ def test_summed_regression_metrics_equal_scikit_learns():
     rng = np.random.default_rng(0)
     y, target = (
         rng.normal(50, 8, 500),
-        Target(name="y", task="regression", numeric=Numeric(name="y", low=20, high=80, centre=48, scale=9)),
+        Regression(name="y", numeric=Numeric(name="y", low=20, high=80, centre=48, scale=9)),
     )
     predicted = y + rng.normal(0, 3, 500)
     expected = {"rmse": metrics.root_mean_squared_error, "mae": metrics.mean_absolute_error, "r2": metrics.r2_score}
-    found = metrics_from(target, table_sums(target, (predicted[:, None] - 48) / 9, y))
+    found = metrics_from(target.metric_sums((predicted[:, None] - 48) / 9, y), target.unit)
     assert found == pytest.approx({name: measure(y, predicted) for name, measure in expected.items()})
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -10,19 +11,20 @@ import torch
 from scipy import stats
 
 import helpers
-from fedlens.background.sketch import sketch_sums
-from fedlens.data.agreement import row_counts
 from fedlens.errors import FedlensError, Refusal, SiteFailure
 from fedlens.learning.clipping import clipped_gradient_sum
 from fedlens.learning.fedavg import BY_ROWS
-from fedlens.learning.networks import Architecture, build_network, load_weights, weights_of
-from fedlens.learning.private_training import linear_start, private_gradient
-from fedlens.learning.shap_weighting import BY_IMPORTANCE, ShapWeighted, site_importance
-from fedlens.learning.table_networks import MLP
+from fedlens.learning.local_training import LocalTraining
+from fedlens.learning.perceptron import MLP
+from fedlens.privacy.budget import published_noise
 from fedlens.privacy.ledger import Charge, Ledger
 from fedlens.privacy.noise import affordable_cost, epsilon_of, gaussian
 from fedlens.privacy.policy import Budget, Promise
-from fedlens.privacy.spending import published_noise
+from fedlens.tables.background.sketch import sketch_sums
+from fedlens.tables.columns.exact import row_counts
+from fedlens.tables.models.private_training import linear_start, private_gradient
+from fedlens.tables.models.shap_weighting import BY_IMPORTANCE, ShapWeighted, site_importance
+from fedlens.tables.models.training import weight_update
 
 PRIVATE = ["data.target=outcome", *helpers.QUICK]
 
@@ -92,25 +94,20 @@ def test_an_audit_of_neighbouring_tables_stays_within_epsilon_and_fails_without_
     rows = helpers.patients(40)
     _, agreement = helpers.agreed(tmp_path, [rows], validation=0, test=0)
     canary = rows[:1].assign(patient_id="canary", age=140, dose=60.0, pulse=10.0, outcome="ill")
-    architecture = Architecture(hidden=(), inputs=agreement.plan.columns.inputs, outputs=1)
-    call = private_gradient(
-        plan=agreement.plan,
-        architecture=architecture,
-        weights=weights_of(build_network(architecture)),
-        clip=0.1,
-        rate=1.0,
-        reference=None,
-    )
+    model = helpers.network(agreement.plan.columns.inputs, hidden=())
+    call = private_gradient(plan=agreement.plan, model=model, clip=0.1, rate=1.0, reference=None)
     monkeypatch.setattr(Ledger, "charge", lambda *_: 0.0)  # one release is audited, many times over
 
     def releases(name, table, count):
-        federation = helpers.federation_of(tmp_path / name, [table], Promise(epsilon=1, unit="record"))
-        means = (federation.average(call, noise=affordable_cost(1, 1e-5) ** -0.5)[BY_ROWS] for _ in range(count))
+        federation = helpers.federation_of(
+            tmp_path / name, [table], Promise(epsilon=1, unit="record"), noise=affordable_cost(1, 1e-5) ** -0.5
+        )
+        means = (federation.average(call)[BY_ROWS] for _ in range(count))
         return np.array([np.concatenate([value.ravel() for value in mean.values()]) for mean in means])
 
     neighbours = {"without": rows, "with": pd.concat([rows, canary])}
     with monkeypatch.context() as silent:
-        silent.setattr("fedlens.federation.gate.gaussian", lambda shape, _deviation: np.zeros(shape))
+        silent.setattr("fedlens.privacy.mechanisms.gaussian", lambda shape, _deviation: np.zeros(shape))
         direction = np.diff([releases(f"exact {name}", table, 1)[0] for name, table in neighbours.items()], axis=0)[0]
         if noised:
             silent.undo()
@@ -122,13 +119,13 @@ def test_an_audit_of_neighbouring_tables_stays_within_epsilon_and_fails_without_
 
 
 def test_one_person_with_many_rows_moves_the_sketch_by_no_more_than_its_sensitivity(tmp_path, monkeypatch):
-    monkeypatch.setattr("fedlens.federation.gate.gaussian", lambda shape, _deviation: np.zeros(shape))
+    monkeypatch.setattr("fedlens.privacy.mechanisms.gaussian", lambda shape, _deviation: np.zeros(shape))
     rows = helpers.patients(60)
     plan = helpers.agreed(tmp_path, [rows], group="patient_id", validation=0, test=0)[1].plan
     call = sketch_sums(plan=plan, slopes=np.ones((4, plan.columns.inputs)), count=32, seed=0)
     tables = [rows, pd.concat([rows, helpers.patients(30, 1).assign(patient_id="one")])]
     sums = [
-        helpers.federation_of(tmp_path / str(len(table)), [table], Promise(epsilon=9, unit="person")).sum(call, noise=9)
+        helpers.federation_of(tmp_path / str(len(table)), [table], Promise(epsilon=9, unit="person"), noise=9).sum(call)
         for table in tables
     ]
     assert 1 < math.hypot(*(np.linalg.norm(sums[1][name] - sums[0][name]) for name in sums[0])) <= math.sqrt(33)
@@ -137,8 +134,8 @@ def test_one_person_with_many_rows_moves_the_sketch_by_no_more_than_its_sensitiv
 def test_a_private_step_has_no_draws_that_the_server_could_repeat(tmp_path):
     rows = helpers.patients(60)
     plan = helpers.agreed(tmp_path, [rows])[1].plan
-    federation = helpers.federation_of(tmp_path, [rows], Promise(epsilon=1, unit="record"))
-    federation.sum(sketch_sums(plan=plan, slopes=np.ones((4, plan.columns.inputs)), count=16, seed=0), noise=9)
+    federation = helpers.federation_of(tmp_path, [rows], Promise(epsilon=1, unit="record"), noise=9)
+    federation.sum(sketch_sums(plan=plan, slopes=np.ones((4, plan.columns.inputs)), count=16, seed=0))
     agent, (message, _) = federation.transport.agents["site-1"], federation.transport.received[-1]
     first = agent._site.rng.random()
     agent.prepare(message)
@@ -149,7 +146,7 @@ def test_a_step_without_a_mechanism_is_refused(tmp_path):
     rows = helpers.patients(60)
     plan = helpers.agreed(tmp_path, [rows])[1].plan
     with pytest.raises(SiteFailure, match="no privacy mechanism"):
-        helpers.federation_of(tmp_path, [rows], Promise(epsilon=1, unit="record")).sum(row_counts(plan=plan), noise=50)
+        helpers.federation_of(tmp_path, [rows], Promise(epsilon=1, unit="record"), noise=50).sum(row_counts(plan=plan))
 
 
 @pytest.mark.parametrize("settings", [[], ["privacy.audit=0.2"], ["data.group=patient_id", "data.ranges.age=20,90"]])
@@ -178,8 +175,8 @@ def test_a_budget_outlasts_jobs_and_the_seed_repeats_no_noise(tmp_path):
 def test_a_repeated_request_gets_its_old_answer_and_is_not_charged_again(tmp_path):
     rows = helpers.patients(60)
     plan = helpers.agreed(tmp_path, [rows])[1].plan
-    federation = helpers.federation_of(tmp_path, [rows], Promise(epsilon=1, unit="record"))
-    federation.sum(sketch_sums(plan=plan, slopes=np.ones((4, plan.columns.inputs)), count=16, seed=0), noise=9)
+    federation = helpers.federation_of(tmp_path, [rows], Promise(epsilon=1, unit="record"), noise=9)
+    federation.sum(sketch_sums(plan=plan, slopes=np.ones((4, plan.columns.inputs)), count=16, seed=0))
     message, replies = federation.transport.received[-1]
     np.testing.assert_array_equal(
         federation.transport.exchange(["site-1"], message)["site-1"]["sum"], replies["site-1"]["sum"]
@@ -208,29 +205,19 @@ def test_the_papers_preset_releases_clipped_updates_alone_with_its_noise(tmp_pat
 
 
 def test_shap_weighting_follows_its_formula(tmp_path, monkeypatch):
-    from fedlens.learning.local_training import LocalTraining
-    from fedlens.learning.table_training import weight_update
-
     tables = [helpers.patients(count, count)[["age", "pulse", "outcome"]] for count in (60, 180)]
     federation, agreement = helpers.agreed(tmp_path, tables, validation=0, test=0)
     sizes, importances, changes = np.array([60, 180]), np.array([[0.4, 0.1], [0.1, 0.3]]), iter([1.0, 5.0])
-    queue, architecture = iter(importances), Architecture(hidden=(3,), inputs=2, outputs=1)
-    monkeypatch.setattr("fedlens.learning.table_training.site_importance", lambda *_: next(queue))
+    queue, model = iter(importances), helpers.network(2, hidden=(3,))
+    monkeypatch.setattr("fedlens.tables.models.shap_weighting.site_importance", lambda *_: next(queue))
 
     def change(_network, weights):
         size = next(changes)
         return {name: np.full(value.shape, size) for name, value in weights.items()}
 
-    monkeypatch.setattr("fedlens.learning.table_training.change_since", change)
-    weights = weights_of(build_network(architecture))
+    monkeypatch.setattr("fedlens.tables.models.training.change_since", change)
     means = federation.average(
-        weight_update(
-            plan=agreement.plan,
-            architecture=architecture,
-            weights=weights,
-            local=LocalTraining(),
-            reference=np.zeros((1, 2)),
-        )
+        weight_update(plan=agreement.plan, model=model, local=LocalTraining(), reference=np.zeros((1, 2)))
     )
     found, by_rows = ShapWeighted(0.5).change(means, 1), sizes / sizes.sum()
     for name, phi in {"layers.0.weight": importances.T, "layers.1.bias": importances.sum(1)[None]}.items():
@@ -241,17 +228,14 @@ def test_shap_weighting_follows_its_formula(tmp_path, monkeypatch):
 
 
 def test_a_model_that_ignores_its_inputs_gives_uniform_importances(patients):
-    model = patients[0].model
-    silent = type(model)(model.schema, lambda x: torch.zeros(len(x), 1))
-    rows = np.random.default_rng(0).normal(size=(5, model.schema.inputs)).astype(np.float32)
+    silent = replace(patients[0].predictor, network=lambda x: torch.zeros(len(x), 1))
+    rows = np.random.default_rng(0).normal(size=(5, silent.schema.inputs)).astype(np.float32)
     np.testing.assert_allclose(site_importance(silent, rows, rows, np.random.default_rng(0)), 1 / 5)
 
 
 @pytest.mark.parametrize(("hidden", "outputs"), [((128, 64, 32), 1), ((5, 9), 3), ((2,), 4)])
 def test_private_training_starts_from_a_linear_model(hidden, outputs):
-    architecture = Architecture(inputs=7, outputs=outputs, hidden=hidden)
-    network = build_network(architecture)
-    load_weights(network, linear_start(architecture, weights_of(network), 0))
+    network = linear_start(helpers.network(7, outputs=outputs, hidden=hidden), 0).network(None)
     one, other = torch.randn(2, 20, 7, generator=torch.Generator().manual_seed(0))
     assert network(one).abs().max() > 0.01
     torch.testing.assert_close(network(one - 3 * other), network(one) - 3 * network(other))
@@ -260,7 +244,7 @@ def test_private_training_starts_from_a_linear_model(hidden, outputs):
 @pytest.mark.parametrize(("rows", "epsilon", "warned"), [(300, 0.5, True), (3000, 20, False)])
 def test_metrics_that_the_noise_has_drowned_are_warned_of(tmp_path, monkeypatch, rows, epsilon, warned):
     rng = np.random.default_rng(0)
-    monkeypatch.setattr("fedlens.federation.gate.gaussian", lambda shape, deviation: rng.normal(0, deviation, shape))
+    monkeypatch.setattr("fedlens.privacy.mechanisms.gaussian", lambda shape, deviation: rng.normal(0, deviation, shape))
     helpers.patients(200, 9).to_csv(public := tmp_path / "public.csv", index=False)
     settings = ["data.target=outcome", f"privacy.epsilon={epsilon}", *helpers.NO_AUDIT]
     result = helpers.run(tmp_path, [helpers.patients(rows, seed) for seed in range(2)], *settings, public=public)

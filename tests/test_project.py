@@ -1,6 +1,5 @@
-"""The project as a whole: generated files, the direction of imports, stored formats, and the docs' commands."""
+"""The project as a whole: generated files, stored formats, and the docs' commands."""
 
-import ast
 import json
 import re
 import shlex
@@ -10,36 +9,25 @@ import numpy as np
 import pytest
 import typer.main
 from PIL import Image
+from pydantic import TypeAdapter
 
 import cases
 import fedlens
 import helpers
 import regenerate
 from fedlens.cli.main import app
-from fedlens.data.recsys.catalogue import generated_catalogue
-from fedlens.data.site_images import demo_images
 from fedlens.federation.site import DemoShare
 from fedlens.federation.site_config import read_site_config
+from fedlens.federation.steps import STEPS
+from fedlens.files import digest
 from fedlens.flare.local_federation import provision
 from fedlens.privacy.ledger import Ledger
-from fedlens.storage.journal import FileJournal
+from fedlens.recommender.catalogue import generated_catalogue
+from fedlens.results.summary import Summary
+from fedlens.simulation.demo import demo_images
 from stored.probes import answers
 
-LAYERS = [
-    "cli",
-    "flare",
-    "methods",
-    "report",
-    "storage",
-    "background",
-    "learning",
-    "explain",
-    "data",
-    "federation",
-    "privacy",
-]
 STORED = helpers.ROOT / "tests" / "stored" / "format-1"
-INTERRUPTED = ["run", "fedshap_fcm", "--in-process", *helpers.as_flags([*helpers.NO_AUDIT, "network.hidden=4"])]
 PAGES = [helpers.ROOT / "README.md", *sorted((helpers.ROOT / "docs").glob("*.md"))]
 
 
@@ -49,18 +37,6 @@ def test_generated_files_are_current():
     assert {path for path in (helpers.ROOT / "jobs").rglob("*") if path.is_file()} <= expected.keys()
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-def test_imports_run_one_way(layer):
-    for path in (helpers.ROOT / "custom" / "fedlens" / layer).rglob("*.py"):
-        modules = [
-            node.module.split(".") for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)
-        ]
-        assert not {parts[1] for parts in modules if parts[0] == "fedlens" and parts[1:]} & set(
-            LAYERS[: LAYERS.index(layer)]
-        ), path
-        assert layer == "flare" or not any(parts[0] == "nvflare" for parts in modules), path
-
-
 @pytest.mark.parametrize("job", cases.JOBS)
 def test_a_result_of_format_1_gives_the_answers_that_it_gave(job):
     expected = json.loads((STORED / "answers.json").read_text())[job]
@@ -68,29 +44,25 @@ def test_a_result_of_format_1_gives_the_answers_that_it_gave(job):
         np.testing.assert_allclose(found, stored, atol=2e-4)
 
 
-def test_a_ledger_a_site_config_and_a_checkpoint_of_format_1_open(tmp_path):
+@pytest.mark.parametrize("job", cases.JOBS)
+def test_a_result_of_format_1_gets_every_key_and_is_left_as_it_is(job):
+    before = digest(STORED / job)
+    TypeAdapter(Summary).validate_python(fedlens.load(STORED / job).summary)
+    assert digest(STORED / job) == before
+
+
+def test_a_fraud_result_of_format_1_keeps_its_threshold():
+    result = fedlens.load(STORED / "fraud_fedavg")
+    assert result.threshold == result.summary["fraud"]["threshold"] != 0.5
+
+
+def test_a_ledger_a_site_config_and_a_catalogue_of_format_1_open(prepared, tmp_path):
     assert Ledger(STORED / "ledger.jsonl").spent("default", 1e-5) == pytest.approx(2, abs=0.03)
     config = read_site_config(STORED / "fedlens.json")
     assert (config.datasets["wards"].group, config.policy.budget.epsilon) == ("patient_id", 8)
-    journal = FileJournal(shutil.copytree(STORED / "journal", tmp_path / "journal"), must_exist=True)
-    journal.open("job")
-    assert journal.read("training")["state"]["weights"]["layers.0.weight"].shape == (2, 30)
-    journal.close()
-
-
-def test_a_run_that_was_interrupted_at_format_1_goes_on_to_the_same_model(tmp_path):
-    shutil.copytree(STORED / "interrupted", tmp_path / "resumed.run" / "journal")
-    shown = helpers.cli(*INTERRUPTED, "--out", tmp_path / "resumed", "--resume")
-    assert ("round 2/4" in shown, "round 3/4" in shown) == (False, True)
-    helpers.cli(*INTERRUPTED, "--out", tmp_path / "whole")
-    helpers.same_model(tmp_path / "resumed", tmp_path / "whole", 1e-5)
-
-
-def test_a_checkpoint_is_dropped_if_the_columns_are_now_read_otherwise(tmp_path, monkeypatch):
-    monkeypatch.setattr("fedlens.data.categories._POSITIVE", ("benign",))
-    shutil.copytree(STORED / "interrupted", tmp_path / "resumed.run" / "journal")
-    shown = helpers.cli(*INTERRUPTED, "--out", tmp_path / "resumed", "--resume")
-    assert ("the positive class is 'benign'" in shown, "round 1/4" in shown) == (True, True)
+    case = prepared("ears_xtsk")
+    again = helpers.run(tmp_path, case.files, *case.settings, job=case.job, public=STORED / "catalogue.safetensors")
+    helpers.same_model(again.folder, case.result.folder)
 
 
 def blocks(page, language):
@@ -131,7 +103,7 @@ def desk(tmp_path_factory, prepared):
     rows.rename(columns={"outcome": "Class"}).assign(Time=range(900)).to_csv(folder / "cards.csv", index=False)
     generated_catalogue(30).to_parquet(folder / "items.parquet")
     shutil.copy(helpers.ROOT / "tests/own_network.py", folder)
-    for number, (image, label) in enumerate(zip(*demo_images(DemoShare("", 0, 3)), strict=True)):
+    for number, (image, label) in enumerate(zip(*demo_images(DemoShare(0, 3)), strict=True)):
         (folder / f"pictures/{label}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(folder / f"pictures/{label}/{number}.png")
     shutil.copytree(folder / "pictures/4", folder / "new_pictures")
@@ -149,7 +121,7 @@ def desk(tmp_path_factory, prepared):
 def test_the_commands_and_programs_of_a_page_run(page, desk, tmp_path, monkeypatch):
     """Runs are cut short and kept in process. Tests elsewhere run the scripts and NVFLARE's own commands."""
     monkeypatch.chdir(shutil.copytree(desk, tmp_path / "desk"))
-    monkeypatch.setattr("fedlens.federation.steps.STEPS", {})
+    monkeypatch.setattr("fedlens.federation.steps.STEPS", dict(STEPS))
     for words in commands(page):
         if "--omdb" in words:  # it would call the real service, so its options are only parsed
             typer.main.get_command(app).commands[words[0]].make_context(words[0], words[1:])

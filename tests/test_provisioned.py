@@ -16,8 +16,8 @@ import pytest
 import cases
 import fedlens
 import helpers
-from fedlens.data import demo
 from fedlens.flare.local_federation import SERVER, LocalFederation
+from fedlens.simulation import demo
 from heart import SETTINGS, hospitals
 from simulated import alive, running
 
@@ -31,7 +31,7 @@ def federation(tmp_path_factory, prepared):
     subprocess.run([sys.executable, helpers.ROOT / "tests/dashboard_kits.py", kits, *SITES], check=True)
     helpers.cli("site", kits / SERVER)
     for number, site in enumerate(SITES):
-        demo.demo_table()[number::4].to_csv(kits / f"{site}.csv", index=False)
+        demo.cancer_table()[number::4].to_csv(kits / f"{site}.csv", index=False)
         datasets = {"default": kits / f"{site}.csv"}
         for case in map(prepared, cases.JOBS) if site in cases.SITES else ():
             datasets |= {

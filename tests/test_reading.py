@@ -10,10 +10,10 @@ import pandas as pd
 import pytest
 
 import helpers
-from fedlens.data.grid import MAX_COLUMNS
-from fedlens.data.reading import read_table
-from fedlens.data.settings import Reading
 from fedlens.errors import FedlensError
+from fedlens.reading.grid import MAX_COLUMNS
+from fedlens.reading.reader import read_table
+from fedlens.reading.settings import Reading
 
 
 def saved(rows, path, rng):

@@ -13,16 +13,16 @@ from sklearn.metrics import ndcg_score
 
 import cases
 import helpers
-from fedlens.data.recsys.catalogue import as_catalogue, generated_catalogue, genres_of, read_catalogue
-from fedlens.data.recsys.generator import CLASSES, generate_users
-from fedlens.data.recsys.item_vectors import derived_keywords, embed
-from fedlens.data.recsys.omdb import Omdb
-from fedlens.data.recsys.site_users import Audience
-from fedlens.data.recsys.users import read_records
-from fedlens.data.table import Table
 from fedlens.errors import FedlensError
 from fedlens.explain.tsk import fit_rules, fit_sums, r_squared, tsk_score
-from fedlens.learning.recommender import Recommender
+from fedlens.reading.table import Table
+from fedlens.recommender.catalogue import as_catalogue, generated_catalogue, genres_of, read_catalogue
+from fedlens.recommender.generator import CLASSES, generate_users
+from fedlens.recommender.item_vectors import derived_keywords, embed
+from fedlens.recommender.omdb import Omdb
+from fedlens.recommender.ranking import Recommender
+from fedlens.recommender.site_users import Audience
+from fedlens.recommender.users import read_records
 from recommender import recovered
 
 USER = {"gender": "F", "age": 31, "location": "urban"}
@@ -77,20 +77,20 @@ def test_the_generator_follows_the_paper():
 def test_explanations_recover_the_planted_genres_and_random_weights_do_not(result, shop):
     classes, items, inputs = (
         json.loads((shop / "classes.json").read_text()),
-        result.model.items,
-        result.plan.users.inputs,
+        result.recommender.items,
+        result.plan.inputs,
     )
-    assert recovered(result.model, inputs, classes, 30) >= 8
-    assert recovered(Recommender(result.plan.build(items), items), inputs, classes, 30) <= 2
+    assert recovered(result.recommender, inputs, classes, 30) >= 8
+    assert recovered(Recommender(result.card.model.build(items), items), inputs, classes, 30) <= 2
     assert min(result.summary["fidelity"]["rules_r2"], result.summary["fidelity"]["rules_r2_users"]) > 0.8
     assert len(result.rules.rules) <= 15
 
 
 def test_ranking_metrics_equal_scikit_learns_and_beat_popularity(result, shop):
-    audience = Audience.of(read_records(shop), result.model.items, result.plan.users)
+    audience = Audience.of(read_records(shop), result.recommender.items, result.plan)
     train, validation, test = (part.toarray() for part in audience.liked)
     assert (train + validation + test).max() == 1
-    scores = np.where(train + validation, -9, result.model.cosines(audience.x, audience.liked[0]).numpy())
+    scores = np.where(train + validation, -9, result.recommender.cosines(audience.x, audience.liked[0]).numpy())
     recall = np.take_along_axis(test, np.argsort(-scores)[:, :10], 1).sum(1) / test.sum(1)
     metrics = result.summary["metrics"]
     assert (metrics["ndcg_at_10"], metrics["recall_at_10"]) == pytest.approx(
@@ -103,7 +103,7 @@ def test_grad_times_input_equals_captums_and_the_items_shares_add_up(result):
     from captum.attr import InputXGradient
 
     pairs = result.pairs(USER, ["synthetic-3", "synthetic-9"], 4)
-    expected = InputXGradient(result.model.towers).attribute(
+    expected = InputXGradient(result.recommender.towers).attribute(
         tuple(part.detach().requires_grad_() for part in pairs.inputs)
     )
     for ours, theirs in zip(pairs.of_prediction(), expected, strict=True):
@@ -162,7 +162,7 @@ def test_the_preset_is_the_papers_towers(shop, tmp_path):
         "training.rounds=2",
     )
     paper = fedlens.load(tmp_path)
-    assert paper.model.towers.user.layers[0].weight.shape == (64, 3)
+    assert paper.recommender.towers.user.layers[0].weight.shape == (64, 3)
     assert paper.summary["metrics"]["auroc"] > 0.6
     top = paper.recommend(USER, ["synthetic-1"])
     assert top["prediction"].between(0.26, 0.74).all()
@@ -253,7 +253,7 @@ def test_omdb_is_cached_resumable_and_copes_with_its_replies(omdb, tmp_path):
 
 @pytest.mark.slow
 def test_item_vectors_are_table_1s_from_the_real_models_and_repeat(tmp_path, monkeypatch):
-    monkeypatch.setattr("fedlens.data.recsys.text_models.cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("fedlens.recommender.text_models.cache_folder", lambda: tmp_path)
     catalogue = generated_catalogue(40)
     catalogue.loc[:2, "summary"] = [
         "A ghost haunts an old house.",
@@ -268,18 +268,18 @@ def test_item_vectors_are_table_1s_from_the_real_models_and_repeat(tmp_path, mon
         embed(catalogue, str(tmp_path))
     with pytest.raises(FedlensError, match="fastText cannot load"):
         embed(catalogue, fasttext=tmp_path / "none.bin")
-    monkeypatch.setattr("fedlens.data.recsys.text_models._sentence_model", None)
+    monkeypatch.setattr("fedlens.recommender.text_models._sentence_model", None)
     assert embed(catalogue).digest == items.digest
 
 
 def test_an_item_that_few_liked_keeps_no_trace_of_them(result, shop):
-    likers = Audience.of(read_records(shop), result.model.items, result.plan.users).liked[0].sum(axis=0)
+    likers = Audience.of(read_records(shop), result.recommender.items, result.plan).liked[0].sum(axis=0)
     assert ((likers > 0) & (likers < 5)).any()
-    for embedding in (result.model.towers.own, result.model.towers.echo):
+    for embedding in (result.recommender.towers.own, result.recommender.towers.echo):
         np.testing.assert_array_equal(embedding.detach().any(dim=1), likers >= 5)
 
 
 def test_sites_with_catalogues_of_their_own_share_one(shop, tmp_path):
-    from fedlens.methods.ears_xtsk.files import united_catalogue
+    from fedlens.simulation.users import united_catalogue
 
     pd.testing.assert_frame_equal(read_catalogue(united_catalogue([shop, shop], tmp_path)), read_catalogue(shop))

@@ -16,7 +16,6 @@ import helpers
 from fedlens.errors import FedlensError
 from fedlens.explain.game import Background
 from fedlens.explain.shapley import ShapleySettings, shapley_values
-from fedlens.learning.networks import Architecture, build_network
 
 MODES = {
     "exact": ShapleySettings(),
@@ -27,7 +26,7 @@ MODES = {
 
 def game(seed, features=8, points=6):
     rng = np.random.default_rng(seed)
-    network = build_network(Architecture(hidden=(16,), inputs=features, outputs=1), seed=seed)
+    network = helpers.network(features, seed, hidden=(16,)).network(None)
     background = Background(rng.normal(size=(points, features)).astype(np.float32), rng.dirichlet([3] * points))
     return (lambda x: network(3 * x).sigmoid()), rng.normal(size=(4, features)).astype(np.float32), background
 

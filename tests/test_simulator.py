@@ -19,7 +19,6 @@ import helpers
 from fedlens.files import write_folder
 from fedlens.flare.internals import tidy_after_messages
 from fedlens.flare.job import JobFolder
-from fedlens.learning.networks import build_network, weights_of
 from simulated import edit, simulator
 
 pytestmark = pytest.mark.slow
@@ -104,7 +103,7 @@ def test_stock_filters_aggregator_and_tracking_act(tmp_path):
     assert done.returncode == 0, done.stdout
     run = tmp_path / "simulator_workspace/server/simulate_job"
     start, end = (
-        weights_of(build_network(fedlens.load(run / "result").card.architecture)),
+        fedlens.load(run / "result").card.model.with_weights({}).initialised(None, 0).weights,
         safetensors.numpy.load_file(run / "result/weights.safetensors"),
     )
     change = np.abs(np.concatenate([(end[name] - start[name]).ravel() for name in end]))
@@ -177,3 +176,17 @@ def test_a_received_message_is_forgotten_in_time_and_without_a_thread():
     threads, tasks = threading.active_count(), [receive(ttl) for ttl in (600, 0, 601)]
     assert [task in RxTask.rx_task_map.values() for task in tasks] == [True, False, True]
     assert threading.active_count() <= threads
+
+
+def test_a_job_folder_that_0_2_0_exported_runs_from_the_result_that_it_holds(tmp_path):
+    """It was exported with --no-custom, so the workspace allows fedlens as a prepared kit does."""
+    stored = helpers.ROOT / "tests/stored/format-1"
+    allowed = {"format_version": 2, "class_allow_list": ["fedlens."]}
+    write_folder(tmp_path / "simulator_workspace/local", {"resources.json": json.dumps(allowed).encode()})
+    done = simulator(stored / "job", tmp_path)
+    assert done.returncode == 0, done.stdout
+    result, start = (
+        fedlens.load(tmp_path / "simulator_workspace/server/simulate_job/result"),
+        fedlens.load(stored / "fedshap_fcm"),
+    )
+    assert (result.schema, len(result.summary["history"])) == (start.schema, 2)

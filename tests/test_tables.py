@@ -6,15 +6,16 @@ import pytest
 from sklearn.preprocessing import OneHotEncoder
 
 import helpers
-from fedlens.data.agreement import agree
-from fedlens.data.reading import read_table
-from fedlens.data.schema import Categorical, Numeric
-from fedlens.data.settings import DataSettings, Reading
-from fedlens.data.splitting import split_table
-from fedlens.data.table import Table
-from fedlens.data.units import unit_warnings
-from fedlens.data.warnings import examine
+from fedlens.data.features import Categorical, Numeric
 from fedlens.errors import FedlensError, SiteFailure
+from fedlens.reading.reader import read_table
+from fedlens.reading.settings import Reading
+from fedlens.reading.table import Table
+from fedlens.simulation.splitting import Cut
+from fedlens.simulation.tables import split_table
+from fedlens.tables.checks.giveaways import examine
+from fedlens.tables.columns.agreement import agree_on_columns
+from fedlens.tables.columns.settings import DataSettings
 
 
 def test_sites_that_spell_differently_agree_as_if_they_did_not(tmp_path):
@@ -28,7 +29,7 @@ def test_sites_that_spell_differently_agree_as_if_they_did_not(tmp_path):
         helpers.agreed(tmp_path / name, [first, table])[1]
         for name, table in (("a", second), ("b", tmp_path / "other.parquet"))
     )
-    assert mixed.rows == clean.rows
+    assert mixed.counts.rows == clean.counts.rows
     table = Table(second, {})
     np.testing.assert_array_equal(mixed.plan.columns.encode(table), clean.plan.columns.encode(table))
 
@@ -62,7 +63,7 @@ def test_a_class_that_one_site_lacks_is_kept_and_unlabelled_rows_are_counted(tmp
     first, second = helpers.patients(200), helpers.patients(200, 1).query("outcome == 'well'")
     first.loc[:9, "outcome"], first.loc[10:19, "outcome"] = None, "unknown"
     agreement = helpers.agreed(tmp_path, [first, second], positive="ill")[1]
-    assert (agreement.plan.columns.target.classes, agreement.rows["without_target"]) == (("well", "ill"), 20)
+    assert (agreement.plan.columns.target.classes, agreement.counts.rows["without_target"]) == (("well", "ill"), 20)
 
 
 def test_one_persons_rows_stay_together_and_an_added_row_moves_none(tmp_path):
@@ -93,7 +94,12 @@ def test_a_split_in_time_holds_out_the_latest_rows(tmp_path, dates):
 @pytest.mark.parametrize(("split", "skewed"), [("iid", False), ("dirichlet", True), ("skewed", True)])
 def test_splits_are_as_uneven_as_they_say(split, skewed):
     rows = helpers.patients(2000)
-    rates = rows["outcome"].eq("ill").groupby(split_table(Table(rows, {}), "outcome", None, 5, split, 0)).mean()
+    rates = (
+        rows["outcome"]
+        .eq("ill")
+        .groupby(split_table(Table(rows, {}), "outcome", None, Cut(None, "abcde", split, None, 0)))
+        .mean()
+    )
     assert len(rates) == 5
     assert (np.ptp(rates) > 0.3) == skewed
 
@@ -101,7 +107,7 @@ def test_splits_are_as_uneven_as_they_say(split, skewed):
 def test_a_giveaway_and_a_code_for_missing_are_named(tmp_path):
     rows = helpers.patients(600)
     federation, agreement = helpers.agreed(tmp_path / "clean", [rows])
-    assert examine(federation, agreement.plan).warnings == []
+    assert examine(federation, plan=agreement.plan) == []
     ill = rows["outcome"] == "ill"
     rows = rows.assign(
         billed=ill * 40 + rows["pulse"] / 10,
@@ -128,7 +134,7 @@ def test_the_heart_datas_cholesterol_is_named(real_data, tmp_path):
         federation, agreement = helpers.agreed(
             tmp_path, list(hospitals().values()), target="num", positive=">0", names=NAMES, missing=missing
         )
-        assert any(words in warning for warning in examine(federation, agreement.plan).warnings)
+        assert any(words in warning for warning in examine(federation, plan=agreement.plan))
 
 
 @pytest.mark.parametrize(("column", "form"), [("contact", "p{}@example.org"), ("Last Name", "N{}"), ("who", "W{}")])
@@ -140,7 +146,7 @@ def test_people_with_several_rows_are_not_named_as_categories(tmp_path, column, 
     )
     federation = helpers.federation_of(tmp_path, [rows])
     try:
-        said = agree(federation, DataSettings(target="outcome"), None, 0).set_aside[column]
+        said = agree_on_columns(federation, data=DataSettings(target="outcome")).set_aside[column]
     except FedlensError as error:
         said = str(error)
     assert "data.group" in said
@@ -177,11 +183,9 @@ def test_sites_that_share_no_class_are_refused_and_no_category_is_a_warning(tmp_
         with pytest.raises(FedlensError, match="some have 'healthy', 'sick', and others 'ill', 'well'"):
             helpers.agreed(tmp_path, tables, positive=positive)
     assert helpers.agreed(tmp_path, tables, positive=("ill", "sick"))[1].plan.columns.target.task == "binary"
-    assert (
-        len(agree(helpers.federation_of(tmp_path, tables), DataSettings(target="outcome"), "multiclass", 0).classes)
-        == 4
-    )
-    assert helpers.agreed(tmp_path, [first, second])[1].warnings == ()
+    federation = helpers.federation_of(tmp_path, tables)
+    assert len(agree_on_columns(federation, data=DataSettings(target="outcome"), task="multiclass").counts.classes) == 4
+    assert helpers.agreed(tmp_path, [first, second])[1].warnings == []
     (warning,) = helpers.agreed(tmp_path, [first, second.assign(ward=second["ward"].str[0])])[1].warnings
     assert "Sites share no value of 'ward'" in warning
 
@@ -192,7 +196,7 @@ def test_a_site_with_another_unit_is_a_warning(tmp_path, factor, ranges):
     tables = [helpers.patients(300, seed) for seed in range(3)]
     tables[2]["pulse"] *= factor
     federation, agreement = helpers.agreed(tmp_path, tables, ranges=ranges)
-    found = unit_warnings(federation, agreement.plan, examine(federation, agreement.plan).means)
+    found = examine(federation, plan=agreement.plan)
     assert ["'pulse'" in warning for warning in found] == [True] * (factor in (0.01, 18))
 
 
@@ -229,7 +233,7 @@ def test_a_few_numbers_among_text_a_dot_for_a_class_and_row_numbers_are_each_nam
     rows.loc[:29, "outcome"] = "."
     rows.set_axis(rows.index % 300).to_csv(tmp_path / "rows.csv")
     agreement = helpers.agreed(tmp_path, [tmp_path / "rows.csv"])[1]
-    assert (agreement.plan.columns.target.classes, agreement.rows["without_target"]) == (("well", "ill"), 30)
+    assert (agreement.plan.columns.target.classes, agreement.counts.rows["without_target"]) == (("well", "ill"), 30)
     assert "row numbers" in agreement.set_aside["column 1"]
     assert ["'births' has numbers and text" in warning for warning in agreement.warnings] == [True]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fedlens.errors import FedlensError
 
@@ -10,12 +10,13 @@ if TYPE_CHECKING:
     from os import PathLike
 
     from fedlens.learning.networks import OwnNetwork
+    from fedlens.methods.base import AnyResult
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["FedlensError", "__version__", "load"]
 
 
-def load(folder: str | PathLike[str], network: OwnNetwork | None = None) -> Any:
+def load(folder: str | PathLike[str], network: OwnNetwork | None = None) -> AnyResult:
     """Open a result folder as its job's own kind of result. One that trained the user's own `network` needs it."""
     from fedlens.methods import load_result
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import msgpack
@@ -15,7 +16,9 @@ Arrays = dict[str, Array]
 def plain(value: Any) -> Any:
     """Reduce a value to dictionaries, lists, Python scalars, bytes and arrays: all that travels intact."""
     if isinstance(value, BaseModel):
-        return value.model_dump(mode="json")
+        return value.model_dump()
+    if is_dataclass(value):
+        return {field.name: plain(getattr(value, field.name)) for field in fields(value)}
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -46,7 +49,7 @@ def size_of(value: Any) -> int:
     """The bytes in the arrays and byte strings of a plain value."""
     if isinstance(value, dict | list):
         return sum(map(size_of, value.values() if isinstance(value, dict) else value))
-    return value.nbytes if isinstance(value, np.ndarray) else len(value) if isinstance(value, bytes) else 0
+    return len(value) if isinstance(value, bytes) else getattr(value, "nbytes", 0)
 
 
 def unpack(data: bytes) -> Any:

@@ -37,7 +37,7 @@ REASONS = {
     "no_gate": "refuses to run: fedlens.flare.gate.GateFilter must be the last result filter of every task",
     "network": "cannot use the job's network. Its client config needs the same network component as the server's",
     "policy": "refuses the job because of '{}' in its policy. Only its administrator can change that",
-    "no_mechanism": "refuses step '{}', which has no privacy mechanism, under differential privacy",
+    "no_mechanism": "refuses step '{}', which has no privacy mechanism of the kind that the job promises",
     "budget": "has too little privacy budget left for this job. Lower privacy.epsilon, or ask its administrator",
     "ledger": "cannot read its privacy ledger, so it releases nothing. Its administrator must restore the file",
     "protocol": "received a message out of order ({}). Submit the job again",

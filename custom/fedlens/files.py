@@ -7,6 +7,9 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
+Files = dict[str, bytes]
+"""The content of files, by name."""
+
 
 def _beside(path: Path) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -61,7 +64,7 @@ def append_line(path: Path, line: str, *, durable: bool = False) -> None:
 
 
 def digest(path: Path) -> bytes:
-    """Of a file's content, or of the names and contents of all files below a folder."""
+    """Return the SHA-256 of a file's content, or of the names and contents of all files below a folder."""
     if not path.is_dir():
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").digest()

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 Event = dict[str, Any]
+Listener = Callable[[Event], None]
 Advance = Callable[[int, int], None]
 """Is told how many rows of how many are done."""
 
@@ -15,14 +16,11 @@ def unwatched(_done: int, _rows: int) -> None:
 class Progress:
     """Hands events to a listener, and keeps the notes for the result."""
 
-    def __init__(self, listener: Callable[[Event], None] = lambda _event: None) -> None:
+    def __init__(self, listener: Listener = lambda _event: None) -> None:
         self._listener = listener
         self.notes: list[str] = []
-        self.current_stage = ""
-        self.current_round: int | None = None
 
     def stage(self, name: str) -> None:
-        self.current_stage, self.current_round = name, None
         self._listener({"kind": "stage", "text": name})
 
     def round(self, number: int, rounds: int, figures: Mapping[str, float]) -> None:
@@ -35,7 +33,7 @@ class Progress:
 
     def warn(self, warnings: Iterable[str]) -> None:
         for warning in warnings:
-            self.say(f"Warning: {warning}")
+            self._listener({"kind": "warning", "text": f"Warning: {warning}"})
 
     def note(self, text: str) -> None:
         """Say something that a reader of the result should know too."""

@@ -18,24 +18,27 @@ from scipy import stats
 
 import fedlens
 from fedlens.arrays import Array
-from fedlens.background.tables import BackgroundSettings, Builder
 from fedlens.cli.run import Simulation, simulate
 from fedlens.cli.sites import SiteOptions
 from fedlens.data.holdout import TEST, TRAIN
-from fedlens.data.reading import read_table
 from fedlens.explain.game import Background
 from fedlens.explain.shapley import ShapleySettings, shapley_values
 from fedlens.federation.federation import Federation, FederationSettings
 from fedlens.federation.in_process import InProcess
-from fedlens.federation.protocols import NoJournal
-from fedlens.federation.steps import step
+from fedlens.federation.journal import Journal
+from fedlens.federation.steps import ALWAYS, step
 from fedlens.methods import method_named
-from fedlens.methods.base import Cut, Inputs
-from fedlens.methods.tables.result import TableResult
+from fedlens.methods.base import Inputs
 from fedlens.privacy.policy import Promise
-from fedlens.privacy.spending import Spending
 from fedlens.progress import Progress
+from fedlens.reading.reader import read_table
 from fedlens.report.page import Page
+from fedlens.simulation.splitting import Cut
+from fedlens.tables.background.building import BackgroundSettings, Builder
+from fedlens.tables.background.sketch import measure_sketch
+from fedlens.tables.columns.agreement import Agreement
+from fedlens.tables.columns.evidence import Counts
+from fedlens.tables.result import TableResult
 
 TARGETS = {
     "phoneme": "class",
@@ -74,20 +77,14 @@ class Experiment:
     test_y: Array
 
     def background(self, **settings: Any) -> Background:
-        card = self.result.card
         chosen = BackgroundSettings(**settings)
-        builder = Builder(self.federation, card.plan, self.result.model, chosen, len(self.train), card.seed)
-        return builder.build(min(chosen.size, builder.largest))
+        builder = builder_for(self.federation, self.result, len(self.train), chosen.frequencies)
+        return builder.build(chosen.method, min(chosen.size, builder.largest))
 
     def private_background(self, epsilon: float) -> Background:
         """The sketch alone under differential privacy: the model, the columns' scale and the row count are public."""
-        card, promise = self.result.card, Promise(epsilon=epsilon, unit="record")
-        self.federation.begin("private", "default", card.seed, promise)
-        noise = Spending(promise, len(self.federation.sites)).take("background", 1.0)
-        builder = Builder(
-            self.federation, card.plan, self.result.model, BackgroundSettings(), len(self.train), card.seed, noise
-        )
-        return builder.build(min(50, builder.largest))
+        self.federation.begin("private", "default", self.result.card.seed, Promise(epsilon=epsilon, unit="record"))
+        return self.background()
 
     def stored_background(self) -> Background:
         schema = self.result.schema
@@ -99,8 +96,14 @@ class Experiment:
         exact = 2 ** (int(owners.max()) + 1) * len(background.points) <= evaluations
         settings = ShapleySettings(exact_up_to=16 if exact else 1, evaluations=evaluations)
         return shapley_values(
-            self.result.model.function(), rows, background, owners, settings, len(background.points)
+            self.result.predictor.function(), rows, background, owners, settings, len(background.points)
         ).values
+
+
+def builder_for(federation: Federation, result: TableResult, people: int, frequencies: int) -> Builder:
+    agreement = Agreement(result.card.plan, Counts({}, people))
+    sketch = measure_sketch(federation, agreement=agreement, predictor=result.predictor, count=frequencies, public=None)
+    return Builder(federation, agreement.plan, sketch, people)
 
 
 def evenly(points: Array) -> Background:
@@ -133,7 +136,7 @@ def experiment(name: str, seed: int, sites: int = 10, settings: Sequence[str] = 
         yield Experiment(result, federation, x[train], x[test], x[~train], site_of[train], y[train], y[test])
 
 
-@step("nothing")
+@step("nothing", under=ALWAYS)
 def keep_nothing(site) -> None:
     pass
 
@@ -165,11 +168,9 @@ def reopened(
     """The sites that a run with these settings had, open for further steps, and their files."""
     method, options = method_named(job), SiteOptions(data, sites, split)
     configured = method.configured(method.chosen({}, settings))
-    files, _ = method.split(configured, Cut(data, options.numbered, split, folder), Inputs())
+    files, _ = method.split(configured, Cut(data, options.numbered, split, folder, configured.seed), Inputs())
     configs = options.configs(files, "default", folder / "again")
-    federation = Federation(
-        InProcess(configs), list(configs), NoJournal(), Progress(), FederationSettings(secure=False)
-    )
+    federation = Federation(InProcess(configs), list(configs), Journal(), Progress(), FederationSettings(secure=False))
     federation.begin(job, "default", configured.seed)
     return federation, list(files.values())
 

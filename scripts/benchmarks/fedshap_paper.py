@@ -23,9 +23,9 @@ from common import (
     relative_error,
     timed,
 )
-from fedlens.background.fcm import from_unit_box, to_unit_box
 from fedlens.explain.game import Background
 from fedlens.report.drawing import drawing
+from fedlens.tables.background.fcm import from_unit_box, to_unit_box
 
 EXPLAINED_ROWS, ROUGH = 20, 30_000  # ROUGH evaluations suffice for a tenth of the rows, and for a poor background
 TABLE_3 = {"phoneme": 0.79, "magic": 0.86, "rice": 0.89, "powerplant": 0.91, "concrete": 0.61, "abalone": 0.60}
@@ -44,8 +44,8 @@ def baselines(run: Experiment, rng: np.random.Generator) -> dict[str, Background
 def pooled_model(run: Experiment, seed: int) -> float:
     """Accuracy or R² of the same layers, trained by scikit-learn on the pooled training rows."""
     target = run.result.schema.target
-    y, truth = (target.numeric.standardise(part) if target.numeric else part for part in (run.train_y, run.test_y))
-    model = (MLPRegressor if target.numeric else MLPClassifier)(
+    y, truth = (target.numeric.standardise(part) if not target.classes else part for part in (run.train_y, run.test_y))
+    model = (MLPRegressor if not target.classes else MLPClassifier)(
         hidden_layer_sizes=(128, 128),
         early_stopping=True,
         n_iter_no_change=15,

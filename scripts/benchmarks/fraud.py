@@ -94,10 +94,10 @@ def table_2() -> None:
 def enn() -> None:
     from imblearn.under_sampling import EditedNearestNeighbours
 
-    from fedlens.data.holdout import draws, parts_by
+    from fedlens.data.holdout import parts_by, uniform_draws
 
     table = pd.read_parquet(cards())[::3]
-    table = table[parts_by(draws(np.arange(len(table), dtype=np.uint64), 0), 0.1, 0.1) == TRAIN]
+    table = table[parts_by(uniform_draws(np.arange(len(table), dtype=np.uint64), 0), 0.1, 0.1) == TRAIN]
     x, y = table.drop(columns="Class"), table["Class"].to_numpy()
     x = ((x - x.mean()) / x.std()).to_numpy(np.float32)
     x, y = KMeansSMOTEENN(random_state=0).oversampled(x, y, {1: len(y) - 2 * int(y.sum())})

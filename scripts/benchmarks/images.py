@@ -9,17 +9,16 @@ import torch
 
 import fedlens
 from common import RESULTS, data_folder, publish, relative_error, reopened, run_job, scratch, timed
-from fedlens.background.gan import GanSettings, train_gan
-from fedlens.background.image_moments import gather_moments
-from fedlens.background.image_quality import measure_quality
 from fedlens.cli.sites import SiteOptions
 from fedlens.data.holdout import TRAIN
-from fedlens.data.images import read_images
-from fedlens.data.site_images import scaled
 from fedlens.explain.expected_gradients import expected_gradients
-from fedlens.learning.networks import weights_of
+from fedlens.images.gan import GanSettings, train_gan
+from fedlens.images.moments import gather_moments
+from fedlens.images.plots import heat_map
+from fedlens.images.quality import measure_features
+from fedlens.images.reading import read_images
+from fedlens.images.site_images import scaled
 from fedlens.report.drawing import drawing
-from fedlens.report.image_plots import heat_map
 
 IMAGES, SAMPLES, BACKGROUND = 12, 2000, 2000
 VARIANT_ROUNDS = 8  # of the default's 40
@@ -77,11 +76,13 @@ def backgrounds() -> None:
     for split, settings in variants.items():
         with scratch() as folder:
             federation = reopened("fedshap_gan", mnist("train"), 10, split, [], folder)[0]
-            quality = measure_quality(federation, result.card.classifier, weights_of(result.network), result.network)
+            quality = measure_features(federation, model=result.card.model)
             for name, gan in settings.items():
                 label = name if gan.rounds != VARIANT_ROUNDS else f"GAN of {VARIANT_ROUNDS} rounds, {name}"
-                found[label] = train_gan(federation, plan, gan, quality, 0).sample(BACKGROUND, rng)
-            found.setdefault("moments", gather_moments(federation, plan).sample(BACKGROUND, rng))
+                found[label] = train_gan(federation, result.network, plan=plan, settings=gan, real=quality).sample(
+                    BACKGROUND, rng
+                )
+            found.setdefault("moments", gather_moments(federation, plan=plan).sample(BACKGROUND, rng))
     for name, classes in NEWCOMERS.items():
         found[f"newcomer {name}'s own images"] = test.pixels[5000:][np.isin(plan.codes(test)[5000:], classes)][:100]
     truth, maps = (
@@ -92,7 +93,7 @@ def backgrounds() -> None:
         {
             "background": name,
             "relative error": relative_error(maps[name], truth),
-            "Fréchet distance": quality.distance(pixels[:BACKGROUND]),
+            "Fréchet distance": quality.distance(result.network, pixels[:BACKGROUND]),
         }
         for name, pixels in found.items()
     ]

@@ -13,7 +13,7 @@ from common import publish
 from fedlens.files import write_folder
 from fedlens.flare.job import JobFolder, stock_job
 from fedlens.methods import METHODS
-from fedlens.storage.result_folder import to_json
+from fedlens.results.folder import to_json
 
 HERE = Path(__file__).resolve().parent
 PEERS = "overhead_peers"

@@ -15,15 +15,15 @@ MAIN = METHODS["fedshap_fcm"]
 
 
 @step("nothing", ring=ring.WEIGHTS)
-def no_change(site, *, weights):
-    return Update(weights, 100, {"rows": 1})
+def no_change(site, *, model):
+    return Update(model["weights"], 100, {"rows": 1})
 
 
-def run(federation, *rest):
+def run(job):
     for _ in range(100):
-        federation.average(no_change(weights=WEIGHTS))
+        job.federation.average(no_change(model={"weights": WEIGHTS}))
         note_moment()
-    return MAIN.run(federation, *rest)
+    return MAIN.run(job)
 
 
 METHODS[MAIN.name] = replace(MAIN, run=run)

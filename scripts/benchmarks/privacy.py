@@ -25,7 +25,7 @@ from common import (
     table_path,
 )
 from fedlens.cli.sites import SiteOptions
-from fedlens.privacy.spending import published_noise
+from fedlens.privacy.budget import published_noise
 from fedlens.report.drawing import drawing
 
 EPSILONS = (1, 2, 5, 10, 20)

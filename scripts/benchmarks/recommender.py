@@ -11,10 +11,10 @@ import pandas as pd
 from common import data_folder, publish, run_job, scratch
 from fedlens.cli.catalogue import generate_folder
 from fedlens.cli.sites import SiteOptions
-from fedlens.data.table import Table
-from fedlens.learning.recommender import Recommender
-from fedlens.methods.ears_xtsk.engine import histories_of
-from fedlens.methods.ears_xtsk.pairs import best_pairs
+from fedlens.reading.table import Table
+from fedlens.recommender.explanations import histories_of
+from fedlens.recommender.pairs import best_pairs
+from fedlens.recommender.ranking import Recommender
 
 PAPER_ROUNDS = 10  # of the preset's 50
 
@@ -36,11 +36,13 @@ def planted() -> None:
         generate_folder(data_folder() / "recsys" / "movies.csv", folder / "users", 2000, 1, 0)
         classes = json.loads((folder / "users" / "classes.json").read_text())
         result = run_job("ears_xtsk", folder / "out", SiteOptions(folder / "users", 2, "iid"))
-    items, inputs = result.model.items, result.plan.users.inputs
-    untrained = [recovered(Recommender(result.plan.build(items, seed), items), inputs, classes) for seed in range(5)]
+    items, inputs = result.recommender.items, result.plan.inputs
+    untrained = [
+        recovered(Recommender(result.card.model.build(items, seed), items), inputs, classes) for seed in range(5)
+    ]
     row = {
         "vector width": items.vectors.shape[1],
-        "classes recovered": recovered(result.model, inputs, classes),
+        "classes recovered": recovered(result.recommender, inputs, classes),
         "with random weights, at most": max(untrained),
         "rules": len(result.rules.rules),
     }

@@ -29,7 +29,7 @@ def kernel_explainer(model, background) -> shap.KernelExplainer:
 
 def speed(features: int, name: str) -> dict[str, object]:
     with experiment(name, 0, sites=2, settings=["training.rounds=10"]) as run:
-        model, background, rows = run.result.model, run.stored_background(), run.test[:ROWS]
+        model, background, rows = run.result.predictor, run.stored_background(), run.test[:ROWS]
     explainer, owners = kernel_explainer(model, background), model.schema.owners
     ours, theirs = [], []
     for _ in range(5):
@@ -48,7 +48,7 @@ def speed(features: int, name: str) -> dict[str, object]:
 
 def accuracy() -> list[dict[str, object]]:
     with experiment("wdbc", 0) as run:
-        model, background, rows = run.result.model, run.stored_background(), run.test[:20]
+        model, background, rows = run.result.predictor, run.stored_background(), run.test[:20]
 
     def ours(evaluations, seed):
         settings = ShapleySettings(evaluations=evaluations)
@@ -72,7 +72,7 @@ def accuracy() -> list[dict[str, object]]:
 def time_to_tolerance(name: str) -> dict[str, object]:
     """KernelExplainer gets as many random pooled rows as reach a relative error of 0.03 on average."""
     with experiment(name, 0) as run:
-        model, background, rows = run.result.model, run.stored_background(), run.test[:30]
+        model, background, rows = run.result.predictor, run.stored_background(), run.test[:30]
     pooled, rng, owners = run.values(rows, evenly(run.train)), np.random.default_rng(0), model.schema.owners
 
     def sample(size: int):

@@ -1,8 +1,8 @@
 """What is asked of each stored result, to see that it still answers alike."""
 
-from fedlens.data import demo
-from fedlens.data.site_images import demo_images
 from fedlens.federation.site import DemoShare
+from fedlens.simulation import demo
+from fedlens.simulation.demo import demo_images
 
 
 def answers(result):
@@ -10,6 +10,6 @@ def answers(result):
     if job == "ears_xtsk":
         top = result.recommend({"gender": "F", "age": 31, "location": "urban"}, ["synthetic-1"], k=3)
         return [top["prediction"].tolist(), top["contribution:genres"].tolist()]
-    share = DemoShare(job, 0, 1)
-    rows = demo_images(share)[0][:1] if job == "fedshap_gan" else demo.demo_share(share)[:1]
+    table = demo.card_table if job == "fraud_fedavg" else demo.cancer_table
+    rows = demo_images(DemoShare(0, 1))[0][:1] if job == "fedshap_gan" else table()[:1]
     return [result.predict(rows).tolist(), result.explain(rows).values.ravel().round(6).tolist()]

@@ -3,16 +3,16 @@
 import os
 from pathlib import Path
 
-from fedlens.data.recsys.catalogue import as_catalogue, genres_of, read_catalogue
-from fedlens.data.recsys.generator import CLASSES, generate_users
-from fedlens.data.recsys.item_vectors import FIELDS, embed
-from fedlens.data.recsys.omdb import Omdb
-from fedlens.data.recsys.text_models import SENTENCE_MODEL
-from fedlens.data.table import Table
 from fedlens.errors import FedlensError, quoted
 from fedlens.files import cache_folder, write_file, write_folder
-from fedlens.storage.result_folder import to_json
-from fedlens.storage.tables import write_table
+from fedlens.reading.table import Table
+from fedlens.recommender.catalogue import as_catalogue, genres_of, read_catalogue
+from fedlens.recommender.generator import CLASSES, generate_users
+from fedlens.recommender.item_vectors import FIELDS, embed
+from fedlens.recommender.omdb import Omdb
+from fedlens.recommender.text_models import SENTENCE_MODEL
+from fedlens.results.folder import to_json
+from fedlens.results.table_files import write_table
 
 
 def _key() -> str:
@@ -27,7 +27,9 @@ def fetch_catalogue(wanted: Path, out: Path, limit: int) -> None:
     table, absent = Omdb(_key, cache_folder() / "omdb", limit).catalogue(names)
     as_catalogue(Table(table, {}))
     write_table(table, out)
-    print(f"Wrote {len(table):,} items to {out}." + f" OMDb does not have {quoted(absent)}." * bool(absent))
+    print(f"Wrote {len(table):,} items to {out}.")
+    if absent:
+        print(f"OMDb does not have {quoted(absent)}.")
 
 
 def prepare_catalogue(source: Path, out: Path, sentence_model: str | None, fasttext: Path | None) -> None:
@@ -36,11 +38,9 @@ def prepare_catalogue(source: Path, out: Path, sentence_model: str | None, fastt
         raise FedlensError("End --out in .safetensors, by which a job tells a prepared catalogue from a table.")
     items = embed(read_catalogue(source), sentence_model or SENTENCE_MODEL, fasttext)
     write_file(out, items.to_bytes())
-    lacking = [name for name in FIELDS if name not in items.groups]
-    print(
-        f"Wrote {len(items):,} vectors of {items.vectors.shape[1]} numbers to {out}."
-        + f" It has no {quoted(lacking)}." * bool(lacking)
-    )
+    print(f"Wrote {len(items):,} vectors of {items.vectors.shape[1]} numbers to {out}.")
+    if lacking := [name for name in FIELDS if name not in items.groups]:
+        print(f"It has no {quoted(lacking)}.")
 
 
 def generate_folder(source: Path, out: Path, users: int, negatives: float, seed: int) -> None:

@@ -1,7 +1,7 @@
 """`fedlens check`: how a site's file is read, and what a job would release. Nothing is sent anywhere."""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,32 +10,59 @@ from rich.table import Table
 
 from fedlens.cli.sites import site_detail
 from fedlens.errors import FedlensError
+from fedlens.explain.explainers import Explainers
 from fedlens.federation.federation import Federation, FederationSettings
 from fedlens.federation.in_process import InProcess
-from fedlens.federation.protocols import NoJournal
+from fedlens.federation.journal import Journal
 from fedlens.federation.site_config import CONFIG_FILE, Dataset, SiteConfig, read_site_config
-from fedlens.methods.base import Method
+from fedlens.learning.components import Components
+from fedlens.learning.fedavg import RowMean
+from fedlens.methods.base import Inputs, Job, Method
 from fedlens.privacy.ledger import Ledger
-from fedlens.privacy.policy import Policy
+from fedlens.privacy.policy import Policy, Promise
 from fedlens.progress import Progress
 
 
-def check_file(method: Method[Any], chosen: Mapping[str, Any], path: Path, kit: Path | None) -> None:
-    """The job's own first stage runs on this one file, in this process and under the site's smallest group."""
+def check_file(
+    method: Method[Any], chosen: Mapping[str, Any], path: Path, kit: Path | None, public: Path | None
+) -> None:
+    """The job's own first stages run on this one file, in this process and under the site's smallest group."""
     settings = method.configured(chosen)
     console = Console(markup=False, highlight=False, emoji=False)
     own = read_site_config(kit / "local" / CONFIG_FILE) if kit else SiteConfig()
-    with tempfile.TemporaryDirectory(prefix="fedlens-") as temporary:
-        policy = Policy(min_group=own.policy.min_group, min_sites=1)
-        config = SiteConfig(datasets={settings.dataset: Dataset(path=path)}, policy=policy, state=Path(temporary))
-        progress = Progress(lambda event: console.print(event["text"], soft_wrap=True))
-        federation = Federation(InProcess({"this": config}), ["this"], NoJournal(), progress, FederationSettings())
+
+    def first_stages(promise: Promise | None, shown: Collection[str]) -> list[dict[str, str]]:
+        progress = Progress(
+            lambda event: console.print(event["text"], soft_wrap=True) if event["kind"] in shown else None
+        )
+        with tempfile.TemporaryDirectory(prefix="fedlens-") as temporary:
+            policy = Policy(min_group=own.policy.min_group, min_sites=1)
+            config = SiteConfig(datasets={settings.dataset: Dataset(path=path)}, policy=policy, state=Path(temporary))
+            federation = Federation(InProcess({"this": config}), ["this"], Journal(), progress, FederationSettings())
+            job = Job(federation, settings, Components(RowMean(), Explainers()), Inputs(public=public))
+            try:
+                federation.begin("check", settings.dataset, settings.seed, promise)
+                return method.check(job, path)
+            except FedlensError as error:
+                raise FedlensError(site_detail(config) or str(error).replace("Site 'this'", "This site")) from None
+
+    # Under differential privacy a job cannot tell of faults in the rows, so the exact pass finds those first.
+    rows, title = (
+        first_stages(None, ["warning"] if settings.promise else ["warning", "note"]),
+        f"How {path.name} is read",
+    )
+    if settings.promise:
         try:
-            federation.begin("check", settings.dataset, settings.seed)
-            rows = method.check(federation, settings, path)
+            rows, title = first_stages(settings.promise, ["note"]), f"{title} at ε = {settings.promise.epsilon:g}"
+            console.print(
+                "The noise differs in each run, and counts for less beside other sites' rows. No budget was spent."
+            )
         except FedlensError as error:
-            raise FedlensError(site_detail(config) or str(error).replace("Site 'this'", "This site")) from None
-    console.print(_grid(f"How {path.name} is read", rows))
+            console.print(
+                f"Warning: With this file alone, the job would stop under its privacy noise. {error}", soft_wrap=True
+            )
+            title += " without privacy noise"
+    console.print(_grid(title, rows))
     releases = [
         {"Step": step.name, "What leaves this site": step.releases, "Form": "in a sum" if step.summed else "by site"}
         for step in method.steps(settings)

@@ -12,7 +12,7 @@ from fedlens.flare.job import EVENTS_FILE, stock_job
 from fedlens.flare.local_federation import SERVER, LocalFederation, provision
 from fedlens.methods import method_named
 from fedlens.methods.running import closing_words
-from fedlens.storage.result_folder import read_result
+from fedlens.results.folder import read_result
 
 SITES = ("site-1", "site-2", "site-3")
 
@@ -27,7 +27,7 @@ def demo_federation(job: str, parent: Path) -> None:
     # A provisioned site never falls back to demo data, so each is given its share as a file of its own.
     (folder / "data").mkdir()
     for index, site in enumerate(SITES):
-        path = method.demo.write(folder / "data" / site, DemoShare(job, index, len(SITES)))
+        path = method.demo.write(folder / "data" / site, DemoShare(index, len(SITES)))
         prepare_kit(kits / site, KitOptions(datasets=[f"default={path}"]))
     write_folder(folder / job, stock_job(method).files())
     print(f"The sites hold {method.demo.description}.\nStarting them with mutual TLS", flush=True)

@@ -20,14 +20,12 @@ class Display:
     def show(self, event: Event) -> None:
         if event["kind"] == "round" and self._console.is_terminal:
             if self._bar is None:
-                self._bar = Bars(
-                    TextColumn(" "), BarColumn(24), TextColumn("{task.description}"), console=self._console
-                )
+                columns = TextColumn(" "), BarColumn(24), TextColumn("{task.description}")
+                self._bar = Bars(*columns, console=self._console)
                 self._bar.add_task("")
                 self._bar.start()
-            self._bar.update(
-                self._bar.task_ids[0], description=event["text"], completed=event["round"], total=event["rounds"]
-            )
+            (task,) = self._bar.task_ids
+            self._bar.update(task, description=event["text"], completed=event["round"], total=event["rounds"])
         elif event["kind"] == "stage":
             self.close()
             self._console.print(event["text"], style="bold")

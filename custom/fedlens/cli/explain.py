@@ -10,26 +10,27 @@ from fedlens.errors import FedlensError
 from fedlens.files import write_file, write_folder
 from fedlens.learning.networks import OwnNetwork
 from fedlens.methods import load_result
-from fedlens.methods.explaining import Options, Result
 from fedlens.report.page import REPORT, render
-from fedlens.storage.result_folder import SUMMARY
-from fedlens.storage.tables import check_suffix, write_table
+from fedlens.results.folder import SUMMARY
+from fedlens.results.result import Options
+from fedlens.results.summary import demo_notice
+from fedlens.results.table_files import check_suffix, write_table
 
 
 def explain_file(
-    folder: Path, rows: Path, out: Path, options: Options, report: bool, network: OwnNetwork | None
+    folder: Path, rows: Path, out: Path, options: Options, *, report: bool, network: OwnNetwork | None
 ) -> None:
     check_suffix(out)
-    result: Result = load_result(folder, network)
+    result = load_result(folder, network)
     page, beside = out.with_suffix(".html"), out.with_name(f"{out.stem}_maps")
     read = [rows, *rows.glob("*"), *(folder / name for name in [SUMMARY, REPORT, *result.summary["files"]])]
-    for written in [out, beside, *[page] * report]:
+    for written in [out, beside, page] if report else [out, beside]:
         if written.resolve() in {path.resolve() for path in read}:
             raise FedlensError(f"That would overwrite {written}, which is part of the input. Choose another --out.")
     with row_bar("Explaining") as advance:
         answer = result.explain_file(rows, options, advance)
     write_table(answer.table, out)
-    print(*result.summary["notes"][: result.summary["demo"]], f"{answer.done}: {out}", sep="\n")
+    print(*demo_notice(result.summary), f"{answer.done}: {out}", sep="\n")
     _warn(answer.warnings)
     if answer.beside:
         write_folder(beside, answer.beside)
@@ -40,7 +41,7 @@ def explain_file(
 
 
 def evaluate_file(folder: Path, rows: Path, options: Options, network: OwnNetwork | None) -> None:
-    result: Result = load_result(folder, network)
+    result = load_result(folder, network)
     scores = result.evaluate_file(rows, options)
     print(json.dumps(scores.figures, indent=2))
     _warn(scores.warnings)

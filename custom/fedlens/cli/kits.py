@@ -11,7 +11,7 @@ from fedlens.errors import FedlensError
 from fedlens.federation.site_config import CONFIG_FILE, SiteConfig
 from fedlens.files import write_file
 from fedlens.privacy.policy import Policy
-from fedlens.storage.result_folder import to_json
+from fedlens.results.folder import to_json
 
 TEMPLATES = Path(__file__).parents[1] / "templates"
 _STOCK_STORES = "/tmp/nvflare/"
@@ -31,15 +31,8 @@ class KitOptions:
 def prepare_kit(kit: Path, options: KitOptions) -> list[str]:
     """Add what fedlens needs and keep all else, so that running it again is harmless. Returns what to tell the user."""
     kit = kit.resolve()
-    role = next(
-        (
-            role
-            for role, name in (("server", "server"), ("site", "client"))
-            if (kit / "startup" / f"fed_{name}.json").exists()
-        ),
-        None,
-    )
-    if role is None:
+    role = "server" if (kit / "startup" / "fed_server.json").exists() else "site"
+    if role == "site" and not (kit / "startup" / "fed_client.json").exists():
         raise FedlensError(
             f"{kit} is not the kit of a server or a site. Give the folder that holds startup/ and local/."
         )
@@ -77,9 +70,8 @@ def _current(local: Path, name: str) -> Json:
 
 
 def _resources(resources: Json, template: Json, kit: Path, options: KitOptions) -> Json:
-    resources["class_allow_list"] = list(
-        dict.fromkeys([*resources.get("class_allow_list", ()), *template.pop("class_allow_list"), *options.allow])
-    )
+    allowed = [*resources.get("class_allow_list", ()), *template.pop("class_allow_list"), *options.allow]
+    resources["class_allow_list"] = list(dict.fromkeys(allowed))
     components = {component["id"]: component for component in resources["components"]}
     for component in template.pop("components"):
         if component["id"] in components:
@@ -112,9 +104,8 @@ def _authorization(local: Path, templates: Path, no_custom: bool) -> Json:
     if (templates / "authorization.json").exists() and permissions.get("project_admin") == "any":
         permissions["project_admin"] = spelled_out
     for role, rights in permissions.items() if no_custom else ():
-        permissions[role] = (dict.fromkeys(spelled_out, rights) if isinstance(rights, str) else rights) | {
-            "byoc": "none"
-        }
+        by_command = dict.fromkeys(spelled_out, rights) if isinstance(rights, str) else rights
+        permissions[role] = by_command | {"byoc": "none"}
     return authorization
 
 

@@ -22,8 +22,8 @@ class Split(StrEnum):
     skewed = "skewed"
 
 
-Job = Annotated[str, Argument(help="The job, such as fedshap_fcm.")]
-Result = Annotated[Path, Argument(help="A result folder.")]
+JobName = Annotated[str, Argument(help="The job, such as fedshap_fcm.")]
+ResultFolder = Annotated[Path, Argument(help="A result folder.")]
 Target = Annotated[
     str | None, Option(help="The column to predict: its name or, without a header, its position from 1.")
 ]
@@ -54,17 +54,15 @@ def fedlens(_version: Annotated[bool, Option("--version", callback=_show_version
 
 
 def _chosen(target: str | None, positive: str | None, preset: str | None, seed: int | None) -> dict[str, Any]:
-    data = {name: value for name, value in {"target": target, "positive": positive}.items() if value is not None}
-    return {
-        name: value
-        for name, value in {"preset": preset, "seed": seed, "data": data or None}.items()
-        if value is not None
-    }
+    def given(**options: object) -> dict[str, Any]:
+        return {name: value for name, value in options.items() if value is not None}
+
+    return given(preset=preset, seed=seed, data=given(target=target, positive=positive) or None)
 
 
 @app.command()
 def run(
-    job: Job,
+    job: JobName,
     out: Annotated[Path, Option(help="The result folder. Checkpoints and the sites' own files go to OUT.run.")] = Path(
         "out"
     ),
@@ -109,7 +107,7 @@ def run(
 
 @app.command()
 def explain(
-    result: Result,
+    result: ResultFolder,
     rows: Annotated[Path, Argument(help="The rows to explain.")],
     out: Annotated[Path, Option(help="A .csv, .parquet or .json file to write.")],
     output: Annotated[str | None, Option(help="What to explain: probability or log_odds.")] = None,
@@ -126,21 +124,15 @@ def explain(
     """Predictions and reasons for new rows, from the result folder alone."""
     from fedlens.cli.explain import explain_file
     from fedlens.cli.own_network import import_network
-    from fedlens.methods.explaining import Options
+    from fedlens.results.result import Options
 
-    explain_file(
-        result,
-        rows,
-        out,
-        Options(output, method, threshold, top, settings),
-        report,
-        import_network(network, code or ()),
-    )
+    options = Options(output=output, method=method, threshold=threshold, top=top, set=settings)
+    explain_file(result, rows, out, options, report=report, network=import_network(network, code or ()))
 
 
 @app.command()
 def evaluate(
-    result: Result,
+    result: ResultFolder,
     rows: Annotated[Path, Argument(help="Rows that have the target.")],
     threshold: Threshold = None,
     settings: Reading = None,
@@ -150,7 +142,7 @@ def evaluate(
     """Metrics on new labelled rows, as JSON."""
     from fedlens.cli.explain import evaluate_file
     from fedlens.cli.own_network import import_network
-    from fedlens.methods.explaining import Options
+    from fedlens.results.result import Options
 
     evaluate_file(result, rows, Options(threshold=threshold, set=settings), import_network(network, code or ()))
 
@@ -161,7 +153,8 @@ def check(
     target: Target = None,
     positive: Positive = None,
     settings: Settings = None,
-    job: Annotated[str, Option(help="The job whose releases to list.")] = "fedshap_fcm",
+    job: Annotated[str, Option(help="The job that will read it.")] = "fedshap_fcm",
+    public: Public = None,
     kit: Annotated[Path | None, Option(help="The site's startup kit, for its policy and spent budget.")] = None,
 ) -> None:
     """How a site's file is read, and what would leave the site."""
@@ -169,12 +162,12 @@ def check(
     from fedlens.methods import method_named
 
     method = method_named(job)
-    check_file(method, method.chosen(_chosen(target, positive, None, None), settings or ()), path, kit)
+    check_file(method, method.chosen(_chosen(target, positive, None, None), settings or ()), path, kit, public)
 
 
 @app.command()
 def export(
-    job: Job,
+    job: JobName,
     out: Annotated[Path, Option(help="The job folder to write.")],
     target: Target = None,
     positive: Positive = None,
@@ -200,7 +193,8 @@ def export(
     method = method_named(job)
     values = full_settings(method, method.chosen(_chosen(target, positive, preset, seed), settings or ()))
     names = [check_site_name(name.strip()) for name in sites.split(",") if name.strip()]
-    folder = JobFolder(job, values, names, gpus, not no_custom, network, code or (), Inputs(start, public))
+    inputs = Inputs(start=start, public=public)
+    folder = JobFolder(job, values, names, gpus, custom=not no_custom, network=network, code=code or (), inputs=inputs)
     export_job(folder, out, overwrite)
 
 
@@ -217,9 +211,10 @@ def site(
     """Apply the workspace templates to a startup kit, keeping what it already has."""
     from fedlens.cli.kits import KitOptions, prepare_kit
 
-    print(
-        "\n".join(prepare_kit(kit, KitOptions(dataset or (), policy or (), allow or (), gpus, gpu_memory, no_custom)))
+    options = KitOptions(
+        dataset or (), policy or (), allow or (), gpus=gpus, gpu_memory=gpu_memory, no_custom=no_custom
     )
+    print("\n".join(prepare_kit(kit, options)))
 
 
 @app.command()
@@ -256,7 +251,7 @@ def generate(
 
 @app.command("demo-federation")
 def demo_federation(
-    job: Job = "fedshap_fcm",
+    job: JobName = "fedshap_fcm",
     folder: Annotated[Path, Option(help="Where the kits and the download go.")] = Path("demo_federation"),
 ) -> None:
     """Provision a federation on localhost, run a job's demo on it, and stop it."""

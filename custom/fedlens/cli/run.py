@@ -1,11 +1,11 @@
 """`fedlens run`: a job on this machine, through NVFLARE's simulator or in process."""
 
 import fcntl
-import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,14 @@ from fedlens.errors import FedlensError
 from fedlens.explain.explainers import Explainers
 from fedlens.federation.federation import Federation
 from fedlens.federation.in_process import InProcess
-from fedlens.federation.site_config import SiteConfig
-from fedlens.methods.base import Cut, Inputs, Method, Parts
+from fedlens.federation.journal import FileJournal
+from fedlens.learning.components import Components
+from fedlens.methods import DEMOS
+from fedlens.methods.base import Inputs, Job, Method
 from fedlens.methods.running import closing_words, run_method
-from fedlens.progress import Event, Progress
-from fedlens.storage.journal import FileJournal
-from fedlens.storage.result_folder import SUMMARY, read_result, write_result
+from fedlens.progress import Listener, Progress
+from fedlens.results.folder import SUMMARY, read_result, write_result
+from fedlens.simulation.splitting import Cut
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ def run_simulation(
 def simulate(
     simulation: Simulation,
     out: Path,
-    show: Callable[[Event], None] = lambda _event: None,
+    show: Listener = lambda _event: None,
     *,
     in_process: bool = False,
     resume: bool = False,
@@ -58,25 +60,35 @@ def simulate(
     _check_out(out, overwrite)
     out = out.resolve()
     state = out.with_name(out.name + ".run")
-    with _held(state), tempfile.TemporaryDirectory(prefix="fedlens-") as temporary:
+    with _locked(state), tempfile.TemporaryDirectory(prefix="fedlens-") as temporary:
         scratch, files = Path(temporary), options.own_files()
         if options.data:
-            cut = Cut(options.data, options.numbered, options.split or "iid", scratch)
+            cut = Cut(options.data, options.numbered, options.split or "iid", scratch, settings.seed)
             files, inputs = method.split(settings, cut, inputs)
         if files and not inputs.public and not inputs.start:
             inputs = replace(inputs, public=method.public_part(list(files.values()), scratch))
         configs = options.configs(files or None, settings.dataset, state / "sites")
         if not resume:
-            shutil.rmtree(state / "journal", ignore_errors=True)
+            FileJournal(state / "journal").clear_all()
         try:
             if in_process:
                 with closing(FileJournal(state / "journal", resume)) as journal:
-                    transport = InProcess(configs, network)
+                    transport = InProcess(configs, network, DEMOS)
                     federation = Federation(transport, list(configs), journal, Progress(show), settings.federation)
-                    parts = Parts(method.aggregator(settings), Explainers(), network)
-                    run_method(method, settings, federation, parts, inputs, lambda result: write_result(out, result))
+                    job = Job(
+                        federation, settings, Components(method.aggregator(settings), Explainers(), network), inputs
+                    )
+                    run_method(method, job, partial(write_result, out))
             else:
-                _through_nvflare(replace(simulation, inputs=inputs), configs, out, state, scratch, resume, show)
+                from fedlens.cli.simulator import run_simulator
+                from fedlens.flare.job import JobFolder
+                from fedlens.flare.persistor import ServerConfig
+
+                folder = JobFolder(
+                    method.name, simulation.chosen, network=simulation.network, code=simulation.code, inputs=inputs
+                )
+                server = ServerConfig(journal=state / "journal", result=out, test=inputs.test, must_resume=resume)
+                run_simulator(folder, configs, server, scratch=scratch, log=state / "simulator.log", show=show)
         except FedlensError as error:
             config = configs.get(getattr(error, "site", ""))
             if not config or not (detail := site_detail(config)):
@@ -84,33 +96,8 @@ def simulate(
             raise FedlensError(f"{error}\nAt the site, and not sent to the server: {detail}") from None
 
 
-def _through_nvflare(
-    simulation: Simulation,
-    configs: Mapping[str, SiteConfig],
-    out: Path,
-    state: Path,
-    scratch: Path,
-    resume: bool,
-    show: Callable[[Event], None],
-) -> None:
-    from fedlens.cli import simulator
-    from fedlens.flare.job import JobFolder
-    from fedlens.flare.persistor import ServerConfig
-
-    show({"kind": "stage", "text": f"Starting NVFLARE's simulator with {len(configs)} sites"})
-    job = JobFolder(
-        simulation.method.name,
-        simulation.chosen,
-        network=simulation.network,
-        code=simulation.code,
-        inputs=simulation.inputs,
-    )
-    server = ServerConfig(journal=state / "journal", result=out, test=simulation.inputs.test, must_resume=resume)
-    simulator.simulate(job, configs, server, scratch, state / "simulator.log", show)
-
-
 @contextmanager
-def _held(state: Path) -> Iterator[None]:
+def _locked(state: Path) -> Iterator[None]:
     state.mkdir(parents=True, exist_ok=True)
     with (state / "lock").open("w") as lock:
         try:

@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from fedlens.federation.site_config import SiteConfig
 from fedlens.files import write_folder
 from fedlens.flare.job import EVENTS_FILE, JobFolder
 from fedlens.flare.persistor import SERVER_CONFIG_FILE, ServerConfig
-from fedlens.progress import Event
+from fedlens.progress import Event, Listener
 
 
 class SimulatedFailure(FedlensError):
@@ -24,14 +24,10 @@ class SimulatedFailure(FedlensError):
         self.site = event["site"]
 
 
-def simulate(
-    job: JobFolder,
-    sites: Mapping[str, SiteConfig],
-    server: ServerConfig,
-    scratch: Path,
-    log: Path,
-    show: Callable[[Event], None],
+def run_simulator(
+    job: JobFolder, sites: Mapping[str, SiteConfig], server: ServerConfig, *, scratch: Path, log: Path, show: Listener
 ) -> None:
+    show({"kind": "stage", "text": f"Starting NVFLARE's simulator with {len(sites)} sites"})
     write_folder(scratch / "job", job.files())
     local = {f"fedlens.{name}.json": config.model_dump_json().encode() for name, config in sites.items()}
     write_folder(scratch / "workspace" / "local", local | {SERVER_CONFIG_FILE: server.model_dump_json().encode()})
@@ -71,18 +67,18 @@ def _follow(events: Path, process: psutil.Popen, family: set[psutil.Process]) ->
             position += sum(map(len, lines))
             for event in map(json.loads, lines):
                 if event["kind"] == "stage":
-                    _adopt(process, family)
+                    _note_children(process, family)
                 yield event
 
 
-def _adopt(process: psutil.Process, family: set[psutil.Process]) -> None:
+def _note_children(process: psutil.Process, family: set[psutil.Process]) -> None:
     """Sites have sessions of their own, so they must be noted while their parent lives."""
     with suppress(psutil.Error):
         family.update(process.children(recursive=True))
 
 
 def _end(process: psutil.Popen, family: set[psutil.Process]) -> None:
-    _adopt(process, family)
+    _note_children(process, family)
     for member in family:
         with suppress(psutil.Error):
             member.kill()

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedlens.config import assignment, merged, validated
-from fedlens.data.splitting import Split
 from fedlens.errors import FedlensError
 from fedlens.federation.site_config import Dataset, SiteConfig, simulated_policy
 from fedlens.privacy.policy import Policy
+from fedlens.simulation.splitting import Split
 
 
 @dataclass(frozen=True)

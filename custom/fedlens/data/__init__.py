@@ -1,1 +1,1 @@
-"""From a site's file to the network's inputs."""
+"""What the kinds of data share: features, targets, the hold-out and a site's rows."""

@@ -5,8 +5,8 @@ import pandas as pd
 
 from fedlens.arrays import Array, seeded
 from fedlens.config import Section
-from fedlens.data.cells import label_key, name_key
-from fedlens.data.table import Table
+from fedlens.reading.cells import label_key, name_key
+from fedlens.reading.table import Table
 
 TRAIN, VALIDATION, TEST = 0, 1, 2
 
@@ -39,7 +39,7 @@ class Holdout(Section):
         if self.group:
             person = _label_hashes(table, self.group)
             hashes = np.where(person == 0, hashes, person)
-        return parts_by(draws(hashes, self.seed), self.validation, self.test)
+        return parts_by(uniform_draws(hashes, self.seed), self.validation, self.test)
 
     def _content(self, table: Table) -> Array:
         hashes = np.zeros(len(table), np.uint64)
@@ -54,7 +54,7 @@ class Holdout(Section):
         return hashes
 
 
-def draws(hashes: Array, seed: int) -> Array:
+def uniform_draws(hashes: Array, seed: int) -> Array:
     """A number in [0, 1) for each hash."""
     salt = seeded("holdout", seed).integers(2**64, dtype=np.uint64)
     return np.asarray(_mixed(hashes, np.full(len(hashes), salt)) / 2.0**64)
@@ -83,3 +83,9 @@ def _label_hashes(table: Table, name: str) -> Array:
 
 def _mixed(hashes: Array, values: Array) -> Array:
     return pd.util.hash_array(hashes + pd.util.hash_array(values.astype(np.uint64) + np.uint64(1)))
+
+
+def row_totals(counts: Array) -> dict[str, int]:
+    """Name the summed counts of rows in each part, and of those that are in none."""
+    names = ("train", "validation", "test", "without_target")
+    return {name: max(round(count), 0) for name, count in zip(names, counts.tolist(), strict=True)}

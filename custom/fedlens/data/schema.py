@@ -1,146 +1,22 @@
-"""The columns that the sites agreed on, and how they become the network's inputs and targets."""
+"""The columns that the sites agreed on, and how rows become a model's inputs."""
 
-import operator
 from functools import cached_property
-from typing import Annotated, Literal
 
 import numpy as np
 import pandas as pd
-from pydantic import Field
 
 from fedlens.arrays import Array
 from fedlens.config import Section
-from fedlens.data.cells import label_key, positions
 from fedlens.data.encoded import Encoded
-from fedlens.data.settings import RULE, Reading, Task
-from fedlens.data.table import Table
-
-OTHER = "(other)"
-UNLABELLED = ("unknown", "unlabelled", "unlabeled", "pending", "missing", ".")
-_COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
-
-
-class Numeric(Section):
-    """One standardised input, and a second that flags a missing cell if enough cells are `missing`.
-
-    At least the smallest group of people lies at or beyond each of `low` and `high`, so neither is anyone's extreme.
-    """
-
-    kind: Literal["numeric"] = "numeric"
-    name: str
-    low: float = 0.0
-    high: float = 0.0
-    centre: float = 0.0
-    scale: float = 1.0
-    whole: bool = False
-    missing: bool = False
-
-    @property
-    def width(self) -> int:
-        return 1 + self.missing
-
-    @property
-    def limits(self) -> tuple[float, float]:
-        """Values are clipped a whole range beyond the range, so that no outlier can dominate a sum."""
-        return 2 * self.low - self.high, 2 * self.high - self.low
-
-    def standardise(self, values: Array) -> Array:
-        return np.asarray((np.clip(values, *self.limits) - self.centre) / self.scale)
-
-    def within_range(self, values: Array) -> Array:
-        """Standardised, and clipped as in the sums that gave the scale: a difference would be an outlier's excess."""
-        return self.standardise(np.clip(values, self.low, self.high))
-
-    def values(self, table: Table, lenient: bool = False) -> Array:
-        return table.numbers(self.name, lenient=lenient, flag=self.whole and (self.low, self.high) == (0, 1))
-
-    def encode(self, table: Table, lenient: bool) -> Array:
-        values = self.standardise(self.values(table, lenient))
-        return np.stack([np.nan_to_num(values), np.isnan(values)][: self.width], axis=1)
-
-    def decode(self, block: Array) -> Array:
-        values = np.clip(block[:, 0].astype(np.float64) * self.scale + self.centre, self.low, self.high)
-        decimals = 0 if self.whole else 4 - int(np.floor(np.log10(self.scale)))
-        values = np.round(values, decimals) + 0.0
-        return np.where(block[:, 1] > 0.5, np.nan, values) if self.missing else values
-
-
-class Categorical(Section):
-    """One input for each category, for the rare ones together, and for a missing cell, where enough people have it."""
-
-    kind: Literal["categorical"] = "categorical"
-    name: str
-    categories: tuple[str, ...]
-    other: bool = False
-    missing: bool = False
-
-    @property
-    def levels(self) -> list[str | None]:
-        return [*self.categories, *[OTHER] * self.other, *[None] * self.missing]
-
-    @property
-    def width(self) -> int:
-        return len(self.levels)
-
-    def codes(self, table: Table) -> Array:
-        """Each row's position among the categories; one past them for another label, two past for a missing cell."""
-        labels, count = table.labels(self.name), len(self.categories)
-        found = positions(self.categories, labels.names)
-        return labels.mapped(np.where(found < 0, count, found), count + 1)
-
-    def places(self, table: Table, first: int) -> Array:
-        """The input that is 1 in each row, where the feature's inputs start at `first`; -1 if none is."""
-        kept = np.array([True] * len(self.categories) + [self.other, self.missing])
-        return np.asarray(np.where(kept, first + np.cumsum(kept) - 1, -1)[self.codes(table)])
-
-    def decode(self, block: Array) -> Array:
-        return np.asarray(np.array(self.levels, object)[block.argmax(axis=1)])
-
-
-Feature = Annotated[Numeric | Categorical, Field(discriminator="kind")]
-
-
-class Target(Section):
-    """With `positive` set, other labels are negative, but for such as "unknown". The positive class comes last."""
-
-    name: str
-    task: Task
-    classes: tuple[str, ...] = ()
-    positive: tuple[str, ...] = ()
-    numeric: Numeric | None = None
-    threshold: float = 0.5  # the probability from which a row counts as positive
-
-    @property
-    def outputs(self) -> int:
-        return len(self.classes) if self.task == "multiclass" else 1
-
-    def class_of(self, output: int) -> str:
-        """A binary target's one output is its last class."""
-        return self.classes[output if self.task == "multiclass" else -1]
-
-    @property
-    def unit(self) -> float:
-        """What divides an explained output to bring it near 1 in size."""
-        return self.numeric.scale if self.numeric else 1.0
-
-    def values(self, table: Table, lenient: bool = False) -> Array:
-        """The class's position or the value, for each row: NaN where it is missing or no class."""
-        if self.task == "regression":
-            return table.numbers(self.name, lenient=lenient)
-        if self.positive and (rule := RULE.fullmatch(self.positive[0])):
-            numbers = table.numbers(self.name, lenient=lenient)
-            return np.where(np.isnan(numbers), np.nan, _COMPARISONS[rule[1]](numbers, float(rule[2])))
-        labels = table.labels(self.name)
-        found = positions(self.positive or self.classes, labels.names)
-        if not self.positive:
-            return labels.mapped(np.where(found < 0, np.nan, found), np.nan)
-        otherwise = [np.nan if label_key(name) in UNLABELLED else 0.0 for name in labels.names]
-        return labels.mapped(np.where(found < 0, otherwise, 1.0), np.nan)
+from fedlens.data.features import Categorical, Feature, Numeric
+from fedlens.data.targets import AnyTarget
+from fedlens.reading.settings import Reading
+from fedlens.reading.table import Table
 
 
 class Schema(Section):
     features: tuple[Feature, ...]
-    target: Target
+    target: AnyTarget
     reading: Reading = Reading()
 
     @property
@@ -197,6 +73,14 @@ class Schema(Section):
     def valid(self, encoded: Array) -> Array:
         """`encoded` as it will be once it has been stored in the user's units and read again."""
         return self.encode(self.table(self.decode(encoded)))
+
+    def random_rows(self, count: int, rng: np.random.Generator) -> Array:
+        """Draw valid encoded rows that know nothing of the data but each column's centre, scale and categories."""
+        rows = rng.normal(size=(count, self.inputs))
+        for feature, block in self.blocks:
+            if isinstance(feature, Numeric):
+                rows[:, block.start + 1 : block.stop] -= 0.5
+        return self.valid(rows)
 
     def box(self) -> tuple[Array, Array]:
         """The least and the greatest value of each input in a valid row."""

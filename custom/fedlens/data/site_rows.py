@@ -7,16 +7,17 @@ import numpy as np
 
 from fedlens.arrays import Array
 from fedlens.config import Section
-from fedlens.data.cells import name_key
-from fedlens.data.demo import demo_share
 from fedlens.data.encoded import Encoded
-from fedlens.data.holdout import Holdout, count_people, persons
-from fedlens.data.reading import read_table
+from fedlens.data.holdout import TEST, TRAIN, VALIDATION, Holdout, count_people, persons
 from fedlens.data.schema import Schema
-from fedlens.data.settings import Reading
-from fedlens.data.table import Table
+from fedlens.data.targets import Target
 from fedlens.errors import Refusal
-from fedlens.federation.site import DemoShare, Site
+from fedlens.federation.site import Site, site_cache
+from fedlens.federation.site_config import Dataset
+from fedlens.reading.cells import name_key
+from fedlens.reading.reader import read_table
+from fedlens.reading.settings import Reading
+from fedlens.reading.table import Table
 
 
 class Source(Section):
@@ -37,7 +38,7 @@ class Plan(Section):
 
 @dataclass(frozen=True)
 class Part:
-    """Encoded rows. `y` is the class's position, or the value in the target's units."""
+    """The encoded rows of one part of the hold-out. `y` is the class's position, or the value in the target's units."""
 
     x: Encoded
     y: Array
@@ -60,21 +61,19 @@ class Part:
         return order[: max(count, firsts[: 2 * min_group][-1] + 1)]
 
 
+@site_cache
 def site_table(site: Site, source: Source) -> Table:
-    def read() -> Table:
-        if isinstance(site.source, DemoShare):
-            return Table(demo_share(site.source, private=site.promise is not None), source.reading.missing)
-        if site.source.group and name_key(site.source.group) != name_key(source.group):
-            raise Refusal("wrong_group", detail=f"This site's config asks for data.group={site.source.group}.")
-        if site.promise and site.promise.unit == "person" and not source.group:
-            raise Refusal("wrong_group")
-        return read_table(site.source.path, source.reading, [source.target], private=site.promise is not None)
-
-    return site.cached("table", source, read)
+    required, promise = site.source.group if isinstance(site.source, Dataset) else None, site.mechanism.promise
+    if required and name_key(required) != name_key(source.group):
+        raise Refusal("wrong_group", detail=f"This site's config asks for data.group={required}.")
+    if promise and promise.unit == "person" and not source.group:
+        raise Refusal("wrong_group")
+    return read_table(site.path, source.reading, [source.target], private=site.mechanism.bounded)
 
 
+@site_cache
 def site_persons(site: Site, source: Source) -> Array:
-    return site.cached("persons", source, lambda: persons(site_table(site, source), source.group))
+    return persons(site_table(site, source), source.group)
 
 
 def person_shares(persons: Array) -> Array:
@@ -83,26 +82,24 @@ def person_shares(persons: Array) -> Array:
 
 
 def site_parts(site: Site, plan: Plan) -> Array:
-    """TRAIN, VALIDATION or TEST for each row of the site's table, or -1 where the row has no usable target."""
-    target = plan.columns.target
+    """Return TRAIN, VALIDATION or TEST for each row of the site's table, or -1 where it has no usable target."""
+    return _assigned_parts(site, plan.source, plan.holdout, plan.columns.target)
 
-    def assign() -> Array:
-        table = site_table(site, plan.source)
-        return np.where(np.isnan(target.values(table, lenient(site))), -1, plan.holdout.parts(table))
 
-    return site.cached("parts", (plan.source, plan.holdout, target), assign)
+@site_cache
+def _assigned_parts(site: Site, source: Source, holdout: Holdout, target: Target) -> Array:
+    table = site_table(site, source)
+    return np.where(np.isnan(target.values(table, lenient=site.mechanism.bounded)), -1, holdout.parts(table))
 
 
 def site_part(site: Site, plan: Plan, part: int) -> Part:
-    def encode() -> list[Part]:
-        table, parts = site_table(site, plan.source), site_parts(site, plan)
-        y = plan.columns.target.values(table, lenient(site))
-        rows = Part(plan.columns.encode_compactly(table, lenient(site)), y, site_persons(site, plan.source))
-        return [rows[parts == number] for number in range(3)]
-
-    return site.cached("rows", plan, encode)[part]
+    return _encoded_parts(site, plan)[part]
 
 
-def lenient(site: Site) -> bool:
+@site_cache
+def _encoded_parts(site: Site, plan: Plan) -> list[Part]:
     """Under differential privacy stray text counts as missing, since a refusal would tell of one row."""
-    return site.promise is not None
+    table, parts, lenient = site_table(site, plan.source), site_parts(site, plan), site.mechanism.bounded
+    x, y = plan.columns.encode_compactly(table, lenient), plan.columns.target.values(table, lenient)
+    rows = Part(x, y, site_persons(site, plan.source))
+    return [rows[parts == number] for number in (TRAIN, VALIDATION, TEST)]

@@ -14,7 +14,7 @@ from fedlens import hardware
 from fedlens.arrays import Array, seeded
 from fedlens.progress import Advance, unwatched
 
-Classifier = Callable[[Tensor], Tensor]
+Logits = Callable[[Tensor], Tensor]
 """From images to `(images, classes)` logits."""
 
 _GROUPS = 8  # independent estimates, whose spread gives the error
@@ -36,7 +36,7 @@ def block_size(images: Tensor) -> int:
 
 
 @torch.no_grad()
-def logits_of(network: Classifier, images: Tensor) -> Tensor:
+def logits_of(network: Logits, images: Tensor) -> Tensor:
     hardware.reuse_freed_memory()
     return torch.cat([network(block) for block in images.split(block_size(images))])
 
@@ -47,7 +47,7 @@ def margin(logits: Tensor, label: int) -> Tensor:
 
 
 def expected_gradients(
-    network: Classifier,
+    network: Logits,
     images: Tensor,
     background: Tensor,
     samples: int,
@@ -70,27 +70,25 @@ def expected_gradients(
         at_image = logits_of(network, image[None])
         label = int(at_image.argmax())
         start, end = margin(at_background, label), margin(at_image, label)
-        along, weights = (spots, torch.ones_like(spots)) if log_odds else _where_it_turns(start[chosen], end, spots)
+        along, weights = (spots, torch.ones_like(spots)) if log_odds else _importance_samples(start[chosen], end, spots)
         groups = torch.zeros(_GROUPS, image.numel(), device=images.device)
         for block in torch.arange(len(chosen), device=images.device).split(block_size(images)):
             gap = image - baselines[block]
             with torch.enable_grad():
-                between = torch.addcmul(
-                    baselines[block], gap, along[block].view(-1, *[1] * image.ndim)
-                ).requires_grad_()
+                way = along[block].view(-1, *[1] * image.ndim)
+                between = torch.addcmul(baselines[block], gap, way).requires_grad_()
                 odds = margin(network(between), label)
                 slope = torch.autograd.grad((odds if log_odds else odds.sigmoid()) @ weights[block], between)[0]
             groups.index_add_(0, block // size, (slope * gap).flatten(1))
         if not log_odds:
             start, end = start.double().sigmoid(), end.double().sigmoid()
         base[number], classes[number] = float(start.double().mean()), label
-        values[number], errors[number] = _completed(
-            groups.double().cpu().numpy() / size, float(end) - base[number], image.shape
-        )
+        estimates = groups.double().cpu().numpy() / size
+        values[number], errors[number] = _mean_with_total(estimates, float(end) - base[number], image.shape)
     return Maps(values, errors, base, classes)
 
 
-def _where_it_turns(start: Tensor, end: Tensor, spots: Tensor) -> tuple[Tensor, Tensor]:
+def _importance_samples(start: Tensor, end: Tensor, spots: Tensor) -> tuple[Tensor, Tensor]:
     """Places on each path, and their importance weights.
 
     A probability has a gradient only where the class is in doubt. Samples gather where that would be if the
@@ -105,7 +103,7 @@ def _where_it_turns(start: Tensor, end: Tensor, spots: Tensor) -> tuple[Tensor, 
     return (cell[:, 0] + 1 - (reached.gather(1, cell)[:, 0] - spots) / share) / _CELLS, 1 / (_CELLS * share)
 
 
-def _completed(groups: Array, total: float, shape: tuple[int, ...]) -> tuple[Array, Array]:
+def _mean_with_total(groups: Array, total: float, shape: tuple[int, ...]) -> tuple[Array, Array]:
     """The mean of the estimates and its error. What it lacks of the known `total` goes to the least sure pixels."""
     errors = groups.std(axis=0, ddof=1) / np.sqrt(len(groups))
     values = groups.mean(axis=0)

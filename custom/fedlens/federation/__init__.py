@@ -1,1 +1,1 @@
-"""Ask the sites, get a sum: the Federation interface, site steps and the gate."""
+"""Ask the sites, get a sum: stages, steps, the gate and the journal."""

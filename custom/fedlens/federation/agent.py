@@ -3,21 +3,20 @@
 import hmac
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from fedlens import __version__
-from fedlens.arrays import fingerprint, seeded
+from fedlens.arrays import fingerprint
 from fedlens.errors import Refusal
 from fedlens.federation.gate import Draft, Gate, Message, error_reply
-from fedlens.federation.site import DemoShare, Site
+from fedlens.federation.site import DemoData, DemoShare, DemoWriter, Site
 from fedlens.federation.site_config import Dataset, SiteConfig
 from fedlens.federation.steps import STEPS
 from fedlens.files import digest, write_file
 from fedlens.privacy.masks import Masker
+from fedlens.privacy.mechanisms import Gaussian, Mechanism, Request
 from fedlens.privacy.policy import Promise
 
 
@@ -25,14 +24,14 @@ class Agent:
     """Answers in two halves, `prepare` and `release`, between which NVFLARE runs the site's own filters."""
 
     def __init__(
-        self, name: str, config: Callable[[], SiteConfig], fallback_state: Path, simulated: bool, network: Any = None
+        self, name: str, config: Callable[[], SiteConfig], state: Path, demos: Mapping[str, DemoWriter], network: Any
     ) -> None:
-        self._name, self._config, self._simulated, self._network = name, config, simulated, network
-        self._state = fallback_state  # where errors go until the config has been read
+        """Errors go to `state` until the config has been read. Only a simulated site has `demos`, by job."""
+        self._name, self._config, self._state, self._demos, self._network = name, config, state, demos, network
         self._site: Site
         self._gate: Gate
         self._seed = 0
-        self._identity = ""
+        self._dataset = self._identity = self._stage = ""
 
     def prepare(self, message: Message) -> Draft | Message:
         try:
@@ -52,21 +51,23 @@ class Agent:
         return error_reply(error, doing, self._state / "errors.log")
 
     def _run_step(self, message: Message) -> Draft:
-        name = message["step"]
+        name, site, arguments = message["step"], self._site, message.get("arguments", {})
         if name not in STEPS:
             raise Refusal("unknown_step", name)
-        if not self._site.run:
+        if not site.run:
             raise Refusal("protocol", "a step before the job was admitted")
-        # Draws that the server could repeat would, under differential privacy, depend visibly on the rows' positions.
-        own_entropy = self._site.promise is not None
-        self._site.rng = (
-            np.random.default_rng() if own_entropy else seeded(self._seed, self._name, name, message["call"])
-        )
-        draft = Draft(STEPS[name], STEPS[name].compute(self._site, **message["arguments"]), message["ticket"])
-        if self._site.promise is None:
-            return draft
-        request = fingerprint(self._identity, name, message["call"], message["arguments"], message["noise"])
-        return self._gate.protect(draft, request, message["noise"], message["risk"])
+        asked = STEPS[name]
+        if site.mechanism.protection not in asked.under:
+            raise Refusal("no_mechanism", name)
+        if message["stage"] != self._stage:
+            self._stage = message["stage"]
+            site.stage_cache.clear()
+        address = message["stage"], message["round"], name, message["occurrence"]
+        site.rng = site.mechanism.generator(self._seed, self._name, *address)
+        draft = Draft(asked, asked.compute(site, **arguments), message["ticket"])
+        identity = fingerprint(self._identity, address, arguments, message["noise"])
+        request = Request(name, identity, message["noise"], asked.sensitivity(arguments), message["risk"])
+        return self._gate.protect(draft, request)
 
     def _control(self, message: Message) -> Message:
         """Messages that carry versions, policy and keys, and no statistic of the rows."""
@@ -74,14 +75,7 @@ class Agent:
             case "hello":
                 return self._hello(message) if message["version"] == __version__ else {"version": __version__}
             case "begin" if re.fullmatch(r"[\w-]+", message["run"]):
-                self._site.run, self._seed = message["run"], message["seed"]
-                self._site.promise = Promise(**message["promise"]) if message["promise"] else None
-                try:
-                    self._gate.check_roster(message["masked_among"])
-                    self._gate.admit(self._site.promise)
-                except Exception:
-                    self._site.run = ""
-                    raise
+                self._admit(message)
                 return {}
             case "keys":
                 self._gate.masker = Masker(self._name)
@@ -95,34 +89,44 @@ class Agent:
             case "unmask" if self._gate.masker:
                 return {"seeds": self._gate.masker.open(message["ticket"], message["arrived"])}
             case "end":
-                (self._state / "noised" / f"{self._site.run}.msgpack").unlink(missing_ok=True)
+                self._site.mechanism.forget()
                 return {}
         raise Refusal("protocol", str(message["op"]))
+
+    def _admit(self, message: Message) -> None:
+        site, mechanism = self._site, Mechanism(self._site.policy)
+        if message["promise"]:
+            mechanism = Gaussian(site.policy, Promise(**message["promise"]), site.state, self._dataset, message["run"])
+        self._gate.check_roster(message["masked_among"])
+        mechanism.admit()
+        site.run, site.mechanism, self._seed = message["run"], mechanism, message["seed"]
 
     def _hello(self, message: Message) -> Message:
         config, dataset = self._config(), message["dataset"]
         self._state = config.state
         self._state.mkdir(mode=0o700, parents=True, exist_ok=True)
-        source: Dataset | DemoShare
+        source: Dataset | DemoData
         if dataset in config.datasets:
             source = config.datasets[dataset]
-        elif self._simulated and not config.datasets and dataset == "default":
-            source = DemoShare(message["job"], message["sites"].index(self._name), len(message["sites"]))
+        elif message["job"] in self._demos and not config.datasets and dataset == "default":
+            share = DemoShare(message["sites"].index(self._name), len(message["sites"]))
+            source = DemoData(share, self._demos[message["job"]])
         else:
             raise Refusal("no_dataset", dataset)
-        self._site = Site(self._name, source, config.policy, config.state, network=self._network)
-        self._gate = Gate(self._site, dataset)
-        self._identity = self._data_identity(source)
+        self._site = Site(
+            self._name, source, config.policy, config.state, Mechanism(config.policy), network=self._network
+        )
+        self._gate, self._dataset, self._identity = Gate(self._site, dataset), dataset, self._data_identity(source)
         return {
             "version": __version__,
             "identity": self._identity,
-            "demo": isinstance(source, DemoShare),
+            "demo": isinstance(source, DemoData),
             "policy": config.policy.model_dump(include={"min_group", "min_sites", "site_figures"}),
         }
 
-    def _data_identity(self, source: Dataset | DemoShare) -> str:
+    def _data_identity(self, source: Dataset | DemoData) -> str:
         """Tells a resumed job that the file is unchanged. It is keyed, so it cannot confirm a guess at the file."""
-        if isinstance(source, DemoShare):
+        if isinstance(source, DemoData):
             return "demo"
         try:
             content = digest(source.path)

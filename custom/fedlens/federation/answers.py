@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fedlens.arrays import Array, Arrays
+from fedlens.privacy.mechanisms import LabelCounts
 
 Factors = Mapping[str, float | Mapping[str, Any]]
 Weightings = Factors | Callable[[Arrays], Factors]
@@ -15,13 +16,11 @@ class Sum:
     """Statistics of which the server needs only the total over the sites.
 
     `people` counts who is behind them (rows, or persons where rows are grouped): one number, or one for each
-    entry of the values' first axis. `sensitivity` bounds the Euclidean distance by which one privacy unit moves
-    all the values together; without it the step cannot run under differential privacy.
+    entry of the values' first axis.
     """
 
     values: Mapping[str, Any]
     people: int | Array
-    sensitivity: float | None = None
 
 
 @dataclass(frozen=True)
@@ -30,15 +29,13 @@ class Update:
 
     The server gets one weighted mean for each of `weightings`. A weighting is one factor for all parameters, or
     one for each that broadcasts to it. Under differential privacy they must be public, or a function of the
-    noised change. `whole_site` says that the sensitivity holds for all of the site's rows together.
+    noised change.
     """
 
     values: Arrays
     people: int
     weightings: Weightings
     local_steps: int = 1
-    sensitivity: float | None = None
-    whole_site: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,7 +49,7 @@ class Header:
 class Labels:
     """How many people have each label, by column. Only the labels that enough people share leave, without counts."""
 
-    counts: Mapping[str, Mapping[str, float]]
+    counts: LabelCounts
     people: int
 
 

@@ -1,9 +1,11 @@
 """The interface that every algorithm is written against: run a step at all sites, get the sum."""
 
-import secrets
-from collections.abc import Callable, Sequence
-from datetime import UTC, datetime
-from typing import Any
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from pydantic import Field
@@ -13,15 +15,20 @@ from fedlens.arrays import Arrays, fingerprint, plain
 from fedlens.config import Section
 from fedlens.errors import FedlensError, SitesLost, quoted
 from fedlens.federation.gate import Message
-from fedlens.federation.protocols import Journal, Means, Transport
-from fedlens.federation.steps import Call
+from fedlens.federation.journal import Journal
+from fedlens.federation.protocols import Means, Transport
+from fedlens.federation.run_record import Grant, Loss, Release, RunRecord
+from fedlens.federation.steps import Call, Step
 from fedlens.federation.summing import Summer, ask
-from fedlens.privacy.policy import Promise
+from fedlens.privacy.budget import Accountant, Share
+from fedlens.privacy.policy import Promise, Protection
 from fedlens.privacy.ring import MAX_SITES
 from fedlens.progress import Progress
 
 # Fixed, so that a checkpoint outlasts an upgrade. A step whose answer changes its meaning needs a new name.
-_JOURNAL_SALT = "0.1.0"
+
+
+T = TypeVar("T")
 
 
 class FederationSettings(Section):
@@ -31,8 +38,27 @@ class FederationSettings(Section):
     secure: bool = Field(True, description="Mask sums, so that the server sees totals only.")
 
 
+@dataclass
+class Position:
+    """Where a job is. A call's address is the stage, the round, the step, and how often that step has come in them."""
+
+    stage: str = "outside a stage"
+    key: str = "outside"
+    title: str = ""
+    steps: set[str] | None = None  # those that the stage declares
+    share: Share | None = None
+    noise: float | None = None  # the multiplier, once it has been granted
+    round: int = 0
+    occurrences: Counter[str] = field(default_factory=Counter)
+
+    def next_entry(self, name: str) -> str:
+        """Count one more occurrence of `name`, and return the name of its entry in the journal."""
+        self.occurrences[name] += 1
+        return f"{self.key}.{self.round}.{name}.{self.occurrences[name]}"
+
+
 class Federation:
-    """Calls are numbered and their results journalled, so running the same job again replays it to where it was."""
+    """Results are journalled by their address, so running the same job again replays it to where it was."""
 
     def __init__(
         self,
@@ -45,23 +71,13 @@ class Federation:
         if len(sites) > MAX_SITES:
             raise FedlensError(f"A job takes at most {MAX_SITES} sites, and this one has {len(sites)}.")
         self._transport, self._journal, self._settings = transport, journal, settings
-        self._summer = Summer(transport, masked=settings.secure and len(sites) > 1)
-        self._calls = self._loop_start = 0
         self._policies: dict[str, Message] = {}
-        self.progress = progress
-        self.invited = sorted(sites)
-        self.lost: dict[str, Message] = {}  # the stage and round in which each lost site fell silent
-        self.released: dict[str, Message] = {}  # by step: what left each site, and how often
-        self.run = ""
-        self.demo = False
+        self.progress, self.invited = progress, sorted(sites)
+        self.masked = settings.secure and len(sites) > 1
 
     @property
     def sites(self) -> list[str]:
-        return [site for site in self.invited if site not in self.lost]
-
-    @property
-    def masked(self) -> bool:
-        return self._summer.masked
+        return [site for site in self.invited if site not in self.record.tally.lost]
 
     @property
     def min_group(self) -> int:
@@ -69,8 +85,7 @@ class Federation:
         return int(max(policy["min_group"] for policy in self._policies.values()))
 
     def begin(self, job: str, dataset: str, seed: int, promise: Promise | None = None, given: object = None) -> None:
-        """Greet the sites and open the journal. `given` is all that determines the run besides the sites' data."""
-        self._summer = Summer(self._transport, self.masked)
+        """Greet the sites and open the journal. `given` is all that determines the model besides the sites' data."""
         hello = {"op": "hello", "version": __version__, "job": job, "dataset": dataset, "sites": self.invited}
         replies = ask(self._transport, self.invited, hello)
         for site, reply in replies.items():
@@ -82,39 +97,75 @@ class Federation:
         without_data = [site for site, reply in replies.items() if reply["demo"]]
         if 0 < len(without_data) < len(replies):
             raise FedlensError(f"Site {quoted(without_data)} has no data configured, while other sites have.")
-        self.demo = bool(without_data)
+        self.demo, self.seed, self.position = bool(without_data), seed, Position()
+        self.protection: Protection = promise.protection if promise else "none"
+        self.accountant = Accountant(promise) if promise else None
+        self._summer = Summer(self._transport, self.masked)
         self._policies = {site: reply["policy"] for site, reply in replies.items()}
         identities = {site: reply["identity"] for site, reply in replies.items()}
-        self._journal.open(fingerprint(_JOURNAL_SALT, job, given, identities))
-        self.run = self._journal.read("run")
-        if self.run:
+        self.progress.warn(self._journal.open(fingerprint(job, seed, given, identities)))
+        self.record = RunRecord(self._journal)
+        if self.record.tally.writes:
             self.progress.say("Resuming from the last checkpoint.")
-        else:
-            self.run = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
-            self._journal.write("run", self.run)
-        begin = {"op": "begin", "run": self.run, "seed": seed, "promise": plain(promise)}
+        self.record.write("run")
+        begin = {"op": "begin", "run": self.record.tally.run, "seed": seed, "promise": plain(promise)}
         ask(self._transport, self.invited, begin | {"masked_among": len(self.invited) if self.masked else 1})
 
     def end(self) -> None:
         """Forget the checkpoints of a job whose result is safe."""
         self._journal.clear()
-        try:
+        with suppress(SitesLost):  # nothing but tidying up is left undone
             ask(self._transport, self.sites, {"op": "end"})
-        except SitesLost:
-            return  # nothing but tidying up is left undone
 
-    def sum(self, call: Call, *, noise: float | None = None, training: bool = False) -> Arrays:
-        """The total of a `Sum` step. `noise` is the multiplier on its sensitivity under differential privacy.
+    @contextmanager
+    def at(self, position: Position) -> Iterator[None]:
+        outer, self.position = self.position, position
+        try:
+            yield
+        finally:
+            self.position = outer
+
+    def allows(self, step: Step[...]) -> bool:
+        """Whether the sites run `step` under this job's protection."""
+        return self.protection in step.under
+
+    def allot(self, releases: int = 1, *, columns: int = 0, wanted: float = 1.0, least_noise: float = 0.0) -> float:
+        """Return the stage's noise multiplier, which is 0 without differential privacy.
+
+        The first call takes the stage's share of the budget for all its `releases`: so much for each of `columns`, or
+        else the part `wanted`. A stage with one release, which takes what is left for it, need not call this.
+        """
+        position, granted = self.position, self.record.tally.granted
+        if position.noise is None and self.accountant and (share := position.share):
+            if share.name not in granted:
+                spent = sum(grant["part"] for grant in granted.values())
+                part = self.accountant.grant(share, share.per_column * columns or wanted, spent)
+                noise = max(self.accountant.noise(part, releases), least_noise)
+                granted[share.name] = Grant(key=position.key, part=part, noise=noise)
+                self.record.write("run")
+            if granted[share.name]["key"] != position.key:
+                raise FedlensError(
+                    f"This run has spent its privacy budget for the {share.name} under other settings. Resume it with "
+                    "those, or choose another seed for a new run, which spends a whole budget again."
+                )
+            position.noise = granted[share.name]["noise"]
+        return position.noise or 0.0
+
+    def deviation(self, call: Call) -> float:
+        """Return the deviation of the noise in each cell of a total. Each site adds all of its own."""
+        return self.allot() * call.step.sensitivity(call.arguments) * math.sqrt(len(self.sites))
+
+    def sum(self, call: Call, *, training: bool = False) -> Arrays:
+        """Return the total of a `Sum` step.
 
         A `training` step that loses a site is repeated without it, if `min_sites` allows. No other step is,
         since the difference of two totals of the same statistic would be the lost site's own.
         """
-        total: Arrays = self._journalled(call, noise, 0.0, lambda message: self._total(call, message, training))
-        return total
+        return self._journalled(call, lambda message: self._total(call, message, training))
 
-    def average(self, call: Call, *, noise: float | None = None) -> Means:
-        """The weighted means of an `Update` step."""
-        total = self._journalled(call, noise, 0.0, lambda message: self._total(call, message | {"update": True}, True))
+    def average(self, call: Call) -> Means:
+        """Return the weighted means of an `Update` step."""
+        total = self._journalled(call, lambda message: self._total(call, message | {"update": True}, training=True))
         means: Means = {}
         for key, numerator in total.items():
             weighting, product, name = key.partition("*")
@@ -124,72 +175,63 @@ class Federation:
                 means.setdefault(weighting, {})[name] = mean
         return self._transport.filter_means(means)
 
-    def each(self, call: Call, *, noise: float | None = None, risk: float = 0.0) -> dict[str, Any]:
-        """Every site's own answer to a `Header` or `Labels` step."""
-        answers: dict[str, Any] = self._journalled(call, noise, risk, lambda m: self._answers(call, m, self.sites))
-        return answers
+    def each(self, call: Call) -> dict[str, Any]:
+        """Return every site's own answer to a `Header` or `Labels` step."""
+        return self._journalled(call, lambda message: self._answers(call, message, self.sites))
 
     def figures(self, call: Call) -> dict[str, Any]:
-        """The answers to a `Figures` step, from the sites whose policy publishes them."""
+        """Return the answers to a `Figures` step, from the sites whose policy publishes them."""
         willing = [site for site in self.sites if self._policies[site]["site_figures"]]
-        answers: dict[str, Any] = self._journalled(call, None, 0.0, lambda m: self._answers(call, m, willing))
-        return answers
+        if not willing or not self.allows(call.step):
+            return {}
+        return self._journalled(call, lambda message: self._answers(call, message, willing))
 
     def tell(self, call: Call) -> None:
         """Run a step that releases nothing. It is not journalled, so it runs again on resuming."""
-        self._calls += 1
-        ask(self._transport, self.sites, self._message(call, None, 0.0))
+        ask(self._transport, self.sites, self._message(call))
 
-    def restore(self, loop: str) -> Any:
-        """The state of a long loop at its last `checkpoint`, or None. Calls continue from there."""
-        self._loop_start = self._calls
-        saved = self._journal.read(loop)
-        if saved is None:
-            return None
-        self._calls, self.lost, self.released = saved["calls"], saved["lost"], saved["released"]
-        self._loop_start = self._calls
-        return saved["state"]
+    def once(self, name: str, compute: Callable[[], T]) -> T:
+        """Journal a plain value that the server computes and will send, since its last bits differ between machines."""
+        entry = self.position.next_entry(name)
+        if (value := self.record.read(entry)) is None:
+            self.record.write(entry, value := compute())
+        return cast(T, value)
 
-    def checkpoint(self, loop: str, state: object) -> None:
-        """Store a loop's state in place of the totals that led to it."""
-        self._journal.write(loop, {"state": state, "calls": self._calls, "lost": self.lost, "released": self.released})
-        for number in range(self._loop_start + 1, self._calls + 1):
-            self._journal.remove(f"call-{number}")
-        self._loop_start = self._calls
+    def restore(self) -> Any:
+        """Return the state of the stage's loop at its last `checkpoint`, or None."""
+        return self.record.read(f"{self.position.key}.checkpoint")
 
-    def once(self, name: str, compute: Callable[[], Any]) -> Any:
-        """Journal the server's own long computation, so that a resumed job goes on from the very same value."""
-        if (value := self._journal.read(name)) is None:
-            value = compute()
-            self._journal.write(name, value)
-        return value
+    def begin_round(self, number: int) -> None:
+        self.position.round, self.position.occurrences = number, Counter()
+
+    def checkpoint(self, state: object) -> None:
+        """Store the loop's state in place of this round's totals."""
+        self.record.write(f"{self.position.key}.checkpoint", state)
+        if self.position.round:
+            self._journal.remove(f"{self.position.key}.{self.position.round}.")
 
     def archive(self, name: str, content: bytes) -> None:
         """Keep a file on the server beyond the job's end, outside the result and the admin's download."""
-        self._journal.archive(f"{self.run}/{name}", content)
+        self._journal.archive(f"{self.record.tally.run}/{name}", content)
 
-    def _message(self, call: Call, noise: float | None, risk: float) -> Message:
-        step = {"step": call.step.name, "arguments": call.arguments, "call": self._calls}
-        return {"op": "step", **step, "noise": noise and float(noise), "risk": float(risk), "ticket": 0}
+    def _message(self, call: Call) -> Message:
+        position, name = self.position, call.step.name
+        address = {"stage": position.stage, "round": position.round, "occurrence": position.occurrences[name]}
+        privacy = {"noise": self.allot(), "risk": self.accountant.risk if self.accountant else 0.0}
+        return {"op": "step", "step": name, "arguments": call.arguments, "ticket": 0, **address, **privacy}
 
-    def _journalled(self, call: Call, noise: float | None, risk: float, fetch: Callable[[Message], Any]) -> Any:
-        self._calls += 1
-        message, name = self._message(call, noise, risk), f"call-{self._calls}"
-        entry, request = self._journal.read(name), fingerprint(message)
-        if entry and entry["request"] == request:
-            self.lost, self.released = entry["lost"], entry["released"]
-            return entry["value"]
-        if entry:  # as after an upgrade that reads a column otherwise: no later checkpoint fits either
-            self._journal.forget_unread()
-        value = fetch(message)
-        self._journal.write(name, {"request": request, "value": value, "lost": self.lost, "released": self.released})
-        return value
+    def _journalled(self, call: Call, fetch: Callable[[Message], T]) -> T:
+        if self.position.steps is not None and call.step.name not in self.position.steps:
+            raise TypeError(f"The stage '{self.position.stage}' does not declare the step '{call.step.name}'.")
+        name, message = self.position.next_entry(call.step.name), self._message(call)
+        entry, request = self.record.read(name), fingerprint(message)
+        if not entry or entry["request"] != request:
+            self.record.write(name, entry := {"request": request, "answer": fetch(message)})
+        return cast(T, entry["answer"])
 
     def _answers(self, call: Call, message: Message, sites: list[str]) -> dict[str, Any]:
-        if not sites:
-            return {}
         answers = {site: reply["answer"] for site, reply in ask(self._transport, sites, message).items()}
-        self._count_release(call, message, masked=False)
+        self._count_release(call.step, message, masked=False)
         return answers
 
     def _total(self, call: Call, message: Message, training: bool) -> Arrays:
@@ -199,22 +241,16 @@ class Federation:
             except SitesLost as loss:
                 remaining = len(self.sites) - len(loss.sites)
                 floor = max(self._settings.min_sites or len(self.invited), 2 if self.masked else 1)
-                if not training or remaining < max(floor, *(p["min_sites"] for p in self._policies.values())):
+                if not training or remaining < max(floor, *(policy["min_sites"] for policy in self._policies.values())):
                     raise
-                where = {"stage": self.progress.current_stage, "round": self.progress.current_round}
-                self.lost = self.lost | dict.fromkeys(loss.sites, where)
+                where = Loss(stage=self.position.title, round=self.position.round)
+                self.record.tally.lost |= dict.fromkeys(loss.sites, where)
                 self.progress.say(f"Lost site {quoted(loss.sites)}: training goes on with {remaining} sites.")
             else:
-                self._count_release(call, message, self.masked)
+                self._count_release(call.step, message, self.masked)
                 return total
 
-    def _count_release(self, call: Call, message: Message, masked: bool) -> None:
-        times = self.released.get(call.step.name, {}).get("times", 0) + 1
-        facts = {
-            "what": call.step.releases,
-            "times": times,
-            "summed": call.step.summed,
-            "masked": masked,
-            "noised": bool(message["noise"]),
-        }
-        self.released[call.step.name] = facts
+    def _count_release(self, step: Step[...], message: Message, masked: bool) -> None:
+        released = self.record.tally.released
+        first = Release(what=step.releases, times=0, summed=step.summed, masked=masked, noised=bool(message["noise"]))
+        released.setdefault(step.name, first)["times"] += 1

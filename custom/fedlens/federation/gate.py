@@ -12,19 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from fedlens.arrays import Array, Arrays, pack, plain, unpack
+from fedlens.arrays import Array, Arrays, plain
 from fedlens.errors import Refusal
 from fedlens.federation.answers import Answer, Factors, Figures, Header, Labels, Sum, Update
 from fedlens.federation.site import Site
 from fedlens.federation.steps import Step
-from fedlens.files import append_line, write_file
-from fedlens.privacy.ledger import Charge, Ledger
+from fedlens.files import append_line
 from fedlens.privacy.masks import Masker
-from fedlens.privacy.noise import gaussian, naming_threshold
-from fedlens.privacy.policy import Promise
+from fedlens.privacy.mechanisms import Request
 
 Message = dict[str, Any]
-_ANSWERS_KEPT = 4  # the server journals each total, so a resumed job asks again for the latest only
 
 
 @dataclass(frozen=True)
@@ -40,50 +37,25 @@ class Draft:
 class Gate:
     def __init__(self, site: Site, dataset: str) -> None:
         self._site, self._dataset = site, dataset
-        self._ledger = Ledger(site.state / "ledger.jsonl")
         self.masker: Masker | None = None
-
-    def admit(self, promise: Promise | None) -> None:
-        """Hold the job against the site's policy before any row is read."""
-        policy = self._site.policy
-        if promise is None and (policy.require_dp or policy.budget):
-            raise Refusal("policy", "require_dp" if policy.require_dp else "budget")
-        if promise and policy.budget:
-            self._ledger.check_room(self._dataset, self._site.run, promise, policy.budget)
 
     def check_roster(self, sites: int) -> None:
         if sites < self._site.policy.min_sites:
             raise Refusal("policy", "min_sites")
 
-    def protect(self, draft: Draft, request: str, noise: float | None, risk: float) -> Draft:
-        """Under differential privacy, charge the ledger and add noise; a repeated `request` gets its old answer.
-
-        This comes before the site's own filters, which could otherwise break the bound on the sensitivity.
-        """
-        promise, answer = self._site.promise, draft.answer
-        if promise is None or answer is None or isinstance(answer, Header):
-            return draft
-        if isinstance(answer, Figures) or not noise or not noise > 0:
-            raise Refusal("no_mechanism", draft.step.name)
-        sensitivity = math.sqrt(len(answer.counts)) if isinstance(answer, Labels) else answer.sensitivity
-        if not sensitivity or (isinstance(answer, Labels) and not 0 < risk < 1):
-            raise Refusal("no_mechanism", draft.step.name)
-        if (promise.unit == "site") != (isinstance(answer, Update) and answer.whole_site):
-            raise Refusal("no_mechanism", draft.step.name)
-        deviation = noise * sensitivity
-        stored = self._site.state / "noised" / f"{self._site.run}.msgpack"
-        kept = unpack(stored.read_bytes()) if stored.exists() else {}
-        resent = request in kept
-        if not resent:
-            risk = risk if isinstance(answer, Labels) else 0.0
-            charge = Charge(self._dataset, self._site.run, draft.step.name, promise.unit, noise**-2, risk)
-            spent = self._ledger.charge(charge, promise, self._site.policy.budget)
-            kept[request] = {"noised": _noised(answer, deviation, risk), "epsilon": spent}
-            write_file(stored, pack(dict(list(kept.items())[-_ANSWERS_KEPT:])))
-        noised = kept[request]["noised"]
-        answer = replace(answer, counts=noised) if isinstance(answer, Labels) else replace(answer, values=noised)
-        log = {"noise": deviation, "epsilon_so_far": kept[request]["epsilon"], "resent": resent}
-        return replace(draft, answer=answer, log=log)
+    def protect(self, draft: Draft, request: Request) -> Draft:
+        """Apply the job's mechanism. That comes before the site's own filters, which could break the sensitivity."""
+        answer, mechanism = draft.answer, self._site.mechanism
+        match answer:
+            case Labels():
+                counts, log = mechanism.protect_labels(request, answer.counts)
+                return replace(draft, answer=replace(answer, counts=counts), log=log)
+            case Sum() | Update():
+                values, log = mechanism.protect(request, answer.values)
+                return replace(draft, answer=replace(answer, values=values), log=log)
+            case Figures() if mechanism.promise:
+                raise Refusal("no_mechanism", draft.step.name)
+        return draft
 
     def release(self, draft: Draft) -> Message:
         """The reply to the server. Nothing is returned that is not in the disclosure log."""
@@ -117,11 +89,12 @@ class Gate:
         step = draft.step
         values = {name: np.asarray(value, np.float64) for name, value in answer.values.items()}
         if isinstance(answer, Update):
-            values = _weighted(values, answer.weightings(values) if callable(answer.weightings) else answer.weightings)
+            values = _weighted_products(
+                values, answer.weightings(values) if callable(answer.weightings) else answer.weightings
+            )
         elif not _has_shape(values, step.shape):
             raise Refusal("wrong_shape", step.name)
-        # A small group answers with zeros. Under noise it need not, and that very choice would depend on one person.
-        withheld = (np.asarray(answer.people) < self._site.policy.min_group) & (self._site.promise is None)
+        withheld = self._site.mechanism.withholds(answer.people)  # such a group answers with zeros
         values = {name: np.where(withheld, 0.0, value.T).T for name, value in values.items()}
         flat = np.concatenate([value.ravel() for value in values.values()])
         if not np.isfinite(flat).all():
@@ -144,26 +117,16 @@ class Gate:
         append_line(self._site.state / "disclosures.jsonl", json.dumps(entry | facts | draft.log))
 
 
-def _noised(answer: Sum | Update | Labels, deviation: float, risk: float) -> dict[str, Any]:
-    if not isinstance(answer, Labels):
-        return {name: np.asarray(value + gaussian(np.shape(value), deviation)) for name, value in answer.values.items()}
-    threshold = naming_threshold(deviation, len(answer.counts), risk)
-    noised = {}
-    for column, counts in answer.counts.items():
-        noisy = np.fromiter(counts.values(), float) + gaussian((len(counts),), deviation)
-        noised[column] = {label: count for label, count in zip(counts, noisy, strict=True) if count > threshold}
-    return noised
-
-
 def _has_shape(values: Arrays, declared: Mapping[str, str]) -> bool:
-    if values.keys() != declared.keys() or any(values[n].ndim != len(axes.split()) for n, axes in declared.items()):
+    """Whether each value is declared, with as many axes, and axes of one name have one length."""
+    if any(name not in declared or value.ndim != len(declared[name].split()) for name, value in values.items()):
         return False
-    sizes = {pair for name, axes in declared.items() for pair in zip(axes.split(), values[name].shape, strict=True)}
+    sizes = {pair for name, value in values.items() for pair in zip(declared[name].split(), value.shape, strict=True)}
     return len(sizes) == len(dict(sizes))
 
 
-def _weighted(change: Arrays, weightings: Factors) -> Arrays:
-    """The numerator and the denominator of each weighted mean."""
+def _weighted_products(change: Arrays, weightings: Factors) -> Arrays:
+    """Return the numerator and the denominator of each weighted mean."""
     products = {}
     for weighting, factors in weightings.items():
         for name, value in change.items():

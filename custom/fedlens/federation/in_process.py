@@ -7,14 +7,20 @@ from fedlens.arrays import pack, unpack
 from fedlens.federation.agent import Agent
 from fedlens.federation.gate import Message
 from fedlens.federation.protocols import Means
+from fedlens.federation.site import DemoWriter
 from fedlens.federation.site_config import SiteConfig
 
 
 class InProcess:
     """Messages are encoded and decoded as on a wire, so the server and the sites share no object."""
 
-    def __init__(self, configs: Mapping[str, SiteConfig], network: Any = None) -> None:
-        self.agents = {name: _agent(name, config, network) for name, config in configs.items()}
+    def __init__(
+        self, configs: Mapping[str, SiteConfig], network: Any = None, demos: Mapping[str, DemoWriter] | None = None
+    ) -> None:
+        def agent(name: str) -> Agent:
+            return Agent(name, lambda: configs[name], configs[name].state, demos or {}, network)
+
+        self.agents = {name: agent(name) for name in configs}
 
     def exchange(self, sites: Sequence[str], message: Message) -> dict[str, Message]:
         sent, replies = pack(message), {}
@@ -27,7 +33,3 @@ class InProcess:
 
     def filter_means(self, means: Means) -> Means:
         return means
-
-
-def _agent(name: str, config: SiteConfig, network: Any) -> Agent:
-    return Agent(name, lambda: config, config.state, simulated=True, network=network)

@@ -1,16 +1,19 @@
 """What a step can see of the site at which it runs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property, wraps
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import numpy as np
 
 from fedlens.arrays import fingerprint
 from fedlens.federation.site_config import Dataset
-from fedlens.privacy.policy import Policy, Promise
+from fedlens.privacy.mechanisms import Mechanism
+from fedlens.privacy.policy import Policy
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -18,27 +21,60 @@ T = TypeVar("T")
 class DemoShare:
     """A simulated site's part of the job's demo data."""
 
-    job: str
     index: int
     sites: int
+    private: bool = False  # whether the job has differential privacy, for which some rows stay outside the sites
+
+
+DemoWriter = Callable[[Path, DemoShare], Path]
+"""Writes a site's share to a path that lacks its suffix, and returns the whole path."""
+
+
+@dataclass(frozen=True)
+class DemoData:
+    share: DemoShare
+    write: DemoWriter
 
 
 @dataclass
 class Site:
     name: str
-    source: Dataset | DemoShare
+    source: Dataset | DemoData
     policy: Policy
     state: Path
+    mechanism: Mechanism
     run: str = ""
-    promise: Promise | None = None
     network: Any = None  # the job's own network component, if it has one
-    rng: np.random.Generator = field(default_factory=np.random.default_rng)  # reseeded for each call
-    _cache: dict[str, tuple[str, object]] = field(default_factory=dict)
+    public: bytes = b""  # what the server has sent for later steps, such as a catalogue
+    rng: np.random.Generator = field(default_factory=np.random.default_rng)  # made anew for each call
+    cache: dict[object, tuple[str, Any]] = field(default_factory=dict)
+    stage_cache: dict[object, tuple[str, Any]] = field(default_factory=dict)
 
-    def cached(self, slot: str, key: object, build: Callable[[], T]) -> T:
-        """The value in `slot`, built anew when `key` has changed."""
-        stamp = fingerprint(key)
-        if self._cache.get(slot, ("", None))[0] != stamp:
-            self._cache.pop(slot, None)
-            self._cache[slot] = stamp, build()
-        return cast(T, self._cache[slot][1])
+    @cached_property
+    def path(self) -> Path:
+        """The site's data. Demo data is written first, so that it is read like anyone's."""
+        if isinstance(self.source, Dataset):
+            return self.source.path
+        share = replace(self.source.share, private=self.mechanism.promise is not None)
+        return self.source.write(self.state / "demo", share)
+
+
+def site_cache(
+    compute: Callable[Concatenate[Site, P], T], *, for_one_stage: bool = False
+) -> Callable[Concatenate[Site, P], T]:
+    """Keep a function's latest value at each site, for as long as its other arguments stay the same."""
+
+    @wraps(compute)
+    def cached(site: Site, /, *arguments: P.args, **named: P.kwargs) -> T:
+        cache, key = site.stage_cache if for_one_stage else site.cache, fingerprint(arguments, named)
+        if compute not in cache or cache[compute][0] != key:
+            cache.pop(compute, None)  # first, so that the site never holds both
+            cache[compute] = key, compute(site, *arguments, **named)
+        return cast(T, cache[compute][1])
+
+    return cached
+
+
+def stage_cache(compute: Callable[Concatenate[Site, P], T]) -> Callable[Concatenate[Site, P], T]:
+    """Like `site_cache`, for a large value that no later stage needs."""
+    return site_cache(compute, for_one_stage=True)

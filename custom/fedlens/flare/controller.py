@@ -23,10 +23,11 @@ from fedlens.flare.aggregator import ComponentRule
 from fedlens.flare.internals import make_sites_resident, tidy_after_messages
 from fedlens.flare.job import EVENTS_FILE, job_inputs, read_settings
 from fedlens.flare.persistor import run_folder, server_config
-from fedlens.flare.transport import FlareTransport, opened
+from fedlens.flare.transport import FlareTransport, reply_message
 from fedlens.flare.wire import NETWORK_ID, READY
+from fedlens.learning.components import Components
 from fedlens.methods import method_named
-from fedlens.methods.base import Parts
+from fedlens.methods.base import Job
 from fedlens.methods.running import closing_words, run_method
 from fedlens.progress import Event, Progress
 
@@ -74,7 +75,7 @@ class MethodController(Controller):
         method, app = method_named(self.job), Path(fl_ctx.get_workspace().get_app_dir(fl_ctx.get_job_id())) / "config"
         settings = method.configured(read_settings(app))
         persistor = self._component(self.persistor_id, fl_ctx)
-        parts = Parts(
+        components = Components(
             ComponentRule(self._component(self.aggregator_id, fl_ctx), method.aggregator(settings), fl_ctx),
             self._component(self.explainer_id, fl_ctx),
             fl_ctx.get_engine().get_component(NETWORK_ID),
@@ -85,7 +86,9 @@ class MethodController(Controller):
         transport = FlareTransport(fl_ctx, abort_signal, settings.federation, self._simulated)
         federation = Federation(transport, sites, persistor.journal(fl_ctx), progress, settings.federation)
         inputs = job_inputs(app, server_config(fl_ctx).test)
-        summary = run_method(method, settings, federation, parts, inputs, lambda files: persistor.save(files, fl_ctx))
+        summary = run_method(
+            method, Job(federation, settings, components, inputs), lambda files: persistor.save(files, fl_ctx)
+        )
         for line in closing_words(summary, persistor.folder(fl_ctx)):
             _log.info(line)
         self._record({"kind": "done"}, fl_ctx)
@@ -107,7 +110,7 @@ class MethodController(Controller):
         task = Task(READY, Shareable(), timeout=limit, result_received_cb=received)
         self.broadcast_and_wait(task, fl_ctx, sites, min_responses=len(sites), abort_signal=abort_signal)
         for site, reply in sorted(replies.items()):
-            if "error" in (answer := opened(site, reply)):
+            if "error" in (answer := reply_message(site, reply)):
                 raise SiteFailure(site, answer["error"], answer["subject"])
         if absent := [site for site in sites if site not in replies]:
             raise SitesLost(absent, f"it did not start within {limit} s; check that it has fedlens and allows the job")

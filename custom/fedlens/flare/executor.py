@@ -1,6 +1,7 @@
 """The site's executor: it hands each message to the site's agent, and its answer to the filters."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pyarrow
@@ -12,7 +13,6 @@ from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import Shareable, make_reply
 from nvflare.apis.signal import Signal
 
-import fedlens.methods  # noqa: F401 (registers the steps)
 from fedlens import hardware
 from fedlens.errors import Refusal
 from fedlens.federation.agent import Agent
@@ -22,6 +22,7 @@ from fedlens.federation.site_config import CONFIG_FILE, SiteConfig, read_site_co
 from fedlens.flare.gate import PENDING, GateFilter
 from fedlens.flare.internals import configured_filters, tidy_after_messages
 from fedlens.flare.wire import NETWORK_ID, PING_TOPIC, READY, unwrap, wrap
+from fedlens.methods import DEMOS
 from fedlens.privacy.policy import Policy
 
 
@@ -40,21 +41,19 @@ class SiteExecutor(Executor):
         name, workspace, engine = fl_ctx.get_identity_name(), fl_ctx.get_workspace(), fl_ctx.get_engine()
         simulated = bool(fl_ctx.get_prop(FLContextKey.SIMULATE_MODE))
         local, state = Path(workspace.get_site_config_dir()), Path(workspace.get_root_dir()) / "fedlens"
-        self._agent = Agent(
-            name, lambda: _config(local, name, state, simulated), state, simulated, engine.get_component(NETWORK_ID)
-        )
+        config, demos = partial(_config, local, name, state, simulated), DEMOS if simulated else {}
+        self._agent = Agent(name, config, state, demos, engine.get_component(NETWORK_ID))
         # Answered on another thread, so a site that is busy with a long step still shows that it lives.
         engine.register_aux_message_handler(PING_TOPIC, lambda topic, request, fl_ctx: make_reply(ReturnCode.OK))
 
     def execute(self, task_name: str, shareable: Shareable, fl_ctx: FLContext, abort_signal: Signal) -> Shareable:
         chain = configured_filters(fl_ctx, "task_result_filters").get(task_name + FilterKey.DELIMITER + FilterKey.OUT)
-        prepared: Draft | Message
+        prepared: Draft | Message = {}
         try:
             if not chain or type(chain[-1]) is not GateFilter:
                 raise Refusal("no_gate")
-            prepared = (
-                {} if task_name == READY else self._worker.submit(self._agent.prepare, unwrap(shareable)).result()
-            )
+            if task_name != READY:
+                prepared = self._worker.submit(self._agent.prepare, unwrap(shareable)).result()
         except Exception as error:
             prepared = self._agent.failure(error, task_name)
         fl_ctx.set_prop(PENDING, (self._agent, prepared), private=True, sticky=False)
@@ -68,9 +67,9 @@ class SiteExecutor(Executor):
 
 def _config(local: Path, name: str, state: Path, simulated: bool) -> SiteConfig:
     """The simulator gives all sites the same local/ folder, so there fedlens.NAME.json comes first."""
-    candidates = [local / f"fedlens.{name}.json"] * simulated + [local / CONFIG_FILE]
-    path = next((path for path in candidates if path.exists()), None)
-    config = read_site_config(path) if path else SiteConfig(state=state, policy=Policy(site_figures=simulated))
+    own = local / f"fedlens.{name}.json"
+    path = own if simulated and own.exists() else local / CONFIG_FILE
+    config = read_site_config(path) if path.exists() else SiteConfig(state=state, policy=Policy(site_figures=simulated))
     if config.threads:
         hardware.limit_threads(config.threads)
     return config.model_copy(update={"policy": simulated_policy(config.policy)}) if simulated else config

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from fedlens.errors import FedlensError
+from fedlens.files import Files
 from fedlens.flare.wire import EXCHANGE, NETWORK_ID, READY, TASKS, TRAIN
-from fedlens.methods.base import Files, Inputs, Method
-from fedlens.storage.result_folder import SUMMARY, read_result, to_json
+from fedlens.methods.base import Inputs, Method
+from fedlens.results.folder import SUMMARY, read_result, to_json
 
 SETTINGS_FILE, EVENTS_FILE = "settings.json", "progress.jsonl"
 _START, _START_WEIGHTS, _PUBLIC = "start", "start.safetensors", "public"
@@ -55,14 +56,13 @@ class JobFolder:
 
     def _meta(self) -> dict[str, Any]:
         min_sites = self.settings.get("federation", {}).get("min_sites")
+        resources = {site: {"num_of_gpus": self.gpus} for site in self.sites or ["@default"]}
         return {
             "name": self.job,
             "deploy_map": {"app": ["server", *self.sites] if self.sites else ["@ALL"]},
             "min_clients": int(min_sites or len(self.sites) or 1),
             **({"mandatory_clients": list(self.sites)} if self.sites and not min_sites else {}),
-            "resource_spec": {site: {"num_of_gpus": self.gpus} for site in self.sites or ["@default"]}
-            if self.gpus
-            else {},
+            "resource_spec": resources if self.gpus else {},
         }
 
     def _server(self) -> dict[str, Any]:

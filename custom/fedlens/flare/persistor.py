@@ -7,9 +7,9 @@ from nvflare.apis.fl_component import FLComponent
 from nvflare.apis.fl_context import FLContext
 
 from fedlens.config import Section, validated
-from fedlens.methods.base import Files
-from fedlens.storage.journal import FileJournal
-from fedlens.storage.result_folder import write_result
+from fedlens.federation.journal import FileJournal
+from fedlens.files import Files
+from fedlens.results.folder import write_result
 
 SERVER_CONFIG_FILE = "fedlens_server.json"
 

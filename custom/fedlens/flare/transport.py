@@ -38,7 +38,7 @@ def means_in(shareable: Shareable, sole_weighting: str) -> Means:
     return {weighting: {name: np.asarray(value) for name, value in dxo.data.items()} for weighting, dxo in dxos.items()}
 
 
-def opened(site: str, reply: Shareable) -> Message:
+def reply_message(site: str, reply: Shareable) -> Message:
     if (code := reply.get_return_code()) != ReturnCode.OK:
         raise FedlensError(f"NVFLARE at site '{site}' answered {code}. See that site's log, and check its filters.")
     return unwrap(reply)
@@ -99,7 +99,7 @@ class FlareTransport:
                 watch.waiting[site] = time.monotonic()
             else:
                 del watch.waiting[site]
-                replies[site] = opened(site, reply)
+                replies[site] = reply_message(site, reply)
                 if "error" in replies[site]:
                     return replies
         if watch.lost:

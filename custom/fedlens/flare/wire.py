@@ -17,15 +17,15 @@ def wrap(message: Message) -> Shareable:
     """A training request shows its weights as a DXO, so that data filters act on them. All else is packed."""
     if not message.get("update"):
         return Shareable({_KEY: pack(message)})
-    arguments = dict(message["arguments"])
-    weights = {name: value.copy() for name, value in arguments.pop("weights").items()}
+    model = dict(message["arguments"]["model"])
+    weights = {name: value.copy() for name, value in model.pop("weights").items()}
     shareable = DXO(DataKind.WEIGHTS, weights).to_shareable()
-    shareable.set_header(_KEY, pack(message | {"arguments": arguments}))
+    shareable.set_header(_KEY, pack(message | {"arguments": message["arguments"] | {"model": model}}))
     return shareable
 
 
 def unwrap(shareable: Shareable) -> Message:
     message: Message = unpack(shareable.get(_KEY) or shareable.get_header(_KEY))
     if message.get("update"):
-        message["arguments"]["weights"] = from_shareable(shareable).data
+        message["arguments"]["model"]["weights"] = from_shareable(shareable).data
     return message

@@ -1,1 +1,1 @@
-"""Networks, federated training and metrics."""
+"""What the kinds of data share in training: models as values, FedAvg, optimisers, clipping and resampling."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from fedlens.learning.table_networks import MLP
+from fedlens.learning.perceptron import MLP
 
 RowLoss = Callable[[Tensor, Tensor], Tensor]
 """From logits and targets to each row's loss."""

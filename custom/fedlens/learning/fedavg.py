@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 from pydantic import Field
@@ -11,9 +11,13 @@ from fedlens.arrays import Arrays
 from fedlens.errors import FedlensError
 from fedlens.federation.federation import Federation
 from fedlens.federation.protocols import Means
+from fedlens.federation.steps import Call
 from fedlens.learning.local_training import LocalTraining
+from fedlens.learning.model import Model
 from fedlens.learning.networks import is_batch_statistic
-from fedlens.learning.optimisers import ServerOptimiser, server_step
+from fedlens.learning.optimisers import ServerOptimiser, first_moments, server_step
+
+M = TypeVar("M", bound=Model)
 
 BY_ROWS = "rows"
 _STALL = 5  # rounds without a better one
@@ -52,8 +56,28 @@ class RowMean:
         return means[BY_ROWS]
 
 
+@dataclass(frozen=True)
+class Criterion:
+    """The validation figure that chooses the best round."""
+
+    name: str
+    greater_is_better: bool = False
+
+
+LEAST_LOSS = Criterion("validation_loss")
+History = list[dict[str, int | float]]
+
+
+@dataclass(frozen=True)
+class Trained(Generic[M]):
+    model: M
+    best_round: int = 0
+    history: History = field(default_factory=list)
+    kept: Arrays = field(default_factory=dict)  # what validation has put aside
+
+
 @dataclass
-class Training:
+class _State:
     """The loop's whole state, which is also its checkpoint."""
 
     weights: Arrays
@@ -62,62 +86,67 @@ class Training:
     best_round: int = 0
     best_loss: float = float("inf")
     pace: float = 1.0  # the factor on the learning rate
-    kept: Arrays = field(default_factory=dict)  # whatever else the caller needs back after a resumption
-    history: list[dict[str, float]] = field(default_factory=list)
+    kept: Arrays = field(default_factory=dict)
+    history: History = field(default_factory=list)
 
 
 def fedavg(
     federation: Federation,
-    weights: Arrays,
-    train: Callable[[Training], Means],
-    validate: Callable[[Training], dict[str, float]],
+    start: M,
     settings: TrainingSettings,
     aggregator: Aggregator,
-    name: str = "training",
-    measure: str = "validation_loss",
-) -> Training:
-    """Train from `weights`. The best round has the least `measure`, or with `-` before its name the greatest.
+    *,
+    update: Callable[[M, float], Call],
+    validate: Callable[[M, Arrays], dict[str, float]],
+    best_by: Criterion | None = LEAST_LOSS,
+) -> Trained[M]:
+    """Train from `start`, as the one loop of a stage. Without a figure for `best_by`, the best round is the last.
 
-    Where `validate` gives no such figure, the best round is the last.
+    `update` makes the sites' step from the model and the factor on the learning rate. `validate` returns the model's
+    figures, and may put arrays aside in its second argument, which outlasts an interruption.
     """
-    saved = federation.restore(name)
-    kept = {"average": 0, "momentum": 1}.get(settings.server_optimiser, 2)
-    moments = {key: np.zeros((kept, *value.shape), np.float32) for key, value in weights.items()}
-    state = Training(**saved) if saved else Training(weights, weights, moments)
-    rounds, sign = settings.rounds or 0, -1 if measure.startswith("-") else 1
+    if saved := federation.restore():
+        state = _State(**saved)
+    else:
+        moments = {name: first_moments(settings.server_optimiser, value) for name, value in start.weights.items()}
+        federation.checkpoint(state := _State(start.weights, start.weights, moments))
+    rounds = settings.rounds or 0
     for number in range(len(state.history) + 1, rounds + 1):
         if settings.patience and number - state.best_round > settings.patience:
             break
-        federation.progress.current_round = number
+        federation.begin_round(number)
         if settings.anneal and number > rounds / 2 + 1:
             state.pace *= (rounds - number + 1) / (rounds - number + 2)
-        change = aggregator.change(train(state), number)
-        state.weights = {
-            key: np.asarray(value + _step(key, settings, change, state), value.dtype)
-            for key, value in state.weights.items()
-        }
+        means = federation.average(update(start.with_weights(state.weights), state.pace))
+        state.weights = _next_weights(state, aggregator.change(means, number), settings)
         if not all(np.isfinite(value).all() for value in state.weights.values()):
             raise FedlensError(f"The weights are no longer finite in round {number}. Lower training.server_rate.")
-        figures = validate(state)
-        found = figures.get(measure.removeprefix("-"))
-        if found is None or sign * found <= state.best_loss:
-            state.best, state.best_round = state.weights, number
-            state.best_loss = state.best_loss if found is None else sign * found
+        figures = validate(start.with_weights(state.weights), state.kept)
+        loss = state.best_loss
+        if best_by and best_by.name in figures:
+            loss = -figures[best_by.name] if best_by.greater_is_better else figures[best_by.name]
+        if loss <= state.best_loss:
+            state.best, state.best_round, state.best_loss = state.weights, number, loss
         elif (number - state.best_round) % _STALL == 0:
             state.pace *= settings.decay
         state.history.append({"round": number, "sites": len(federation.sites), **figures})
-        federation.checkpoint(name, vars(state))
+        federation.checkpoint(state)
         federation.progress.round(number, rounds, figures)
-    return state
+    federation.begin_round(rounds + 1)
+    return Trained(start.with_weights(state.best), state.best_round, state.history, state.kept)
 
 
-def validation_means(sums: Arrays, classified: bool) -> dict[str, float]:
-    """From the sites' sums of `rows`, `loss` and `right` answers."""
-    totals = {"validation_loss": sums["loss"]} | ({"validation_accuracy": sums["right"]} if classified else {})
-    return {name: float(total / sums["rows"]) for name, total in totals.items() if sums["rows"]}
+def validation_means(sums: Arrays) -> dict[str, float]:
+    """Divide the sites' summed `loss`, and their `right` answers if they count any, by their `rows`."""
+    names = {"loss": "validation_loss", "right": "validation_accuracy"}
+    return {names[name]: float(sums[name] / sums["rows"]) for name in names if name in sums and sums["rows"]}
 
 
-def _step(key: str, settings: TrainingSettings, change: Arrays, state: Training) -> np.ndarray:
-    if is_batch_statistic(key):
-        return change[key]  # batch normalisation's statistics are averaged, never optimised
-    return server_step(settings.server_optimiser, settings.rate_at_server, change[key], state.moments[key])
+def _next_weights(state: _State, change: Arrays, settings: TrainingSettings) -> Arrays:
+    weights = {}
+    for name, value in state.weights.items():
+        step = change[name]
+        if not is_batch_statistic(name):  # those are averaged, never optimised
+            step = server_step(settings.server_optimiser, settings.rate_at_server, step, state.moments[name])
+        weights[name] = np.asarray(value + step, value.dtype)
+    return weights

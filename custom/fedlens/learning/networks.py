@@ -1,77 +1,56 @@
-"""Building a network for a table, users' own networks, and weights as named arrays."""
+"""Models that are torch modules, users' own networks, and weights as named arrays."""
 
 import copy
+from abc import abstractmethod
 from collections.abc import Callable
-from itertools import pairwise
-from typing import Annotated, Literal, TypeVar
+from typing import Self, TypeVar
 
 import numpy as np
 import torch
-from pydantic import Field
 from torch import nn
 
 from fedlens import hardware
 from fedlens.arrays import Arrays, seeded
-from fedlens.config import Section, Several
 from fedlens.errors import FedlensError, Refusal
-from fedlens.federation.summing import MAX_MESSAGE
+from fedlens.federation.site import Site, site_cache
 from fedlens.learning.local_training import seeded_torch
-from fedlens.learning.table_networks import MLP, Autoencoder, Convolutional, Recurrent, Stacked
+from fedlens.learning.model import Model
 
 OwnNetwork = nn.Module | Callable[[int, int], nn.Module]
 """A module, or a callable that makes one from the numbers of inputs (for images, channels) and outputs."""
 
 N = TypeVar("N", bound=nn.Module)
 
-MAX_WEIGHTS = MAX_MESSAGE // 16  # as many as a round can send
+
+class NetworkModel(Model):
+    """A model whose weights are the state of a torch module, which FedAvg can train."""
+
+    @abstractmethod
+    def build(self, own: OwnNetwork | None) -> nn.Module:
+        """Make the module, without these weights. An `own` one comes from the job's component, never from a name."""
+
+    def initialised(self, own: OwnNetwork | None, seed: int) -> Self:
+        """Return this model with its weights checked or, if it has none, drawn from `seed`."""
+        network = self.network(own) if self.weights else build_seeded(lambda: self.build(own), seed)
+        return self.with_weights(weights_of(network))
+
+    def network(self, own: OwnNetwork | None) -> nn.Module:
+        return load_weights(build_seeded(lambda: self.build(own)), self.weights)
+
+    def network_at(self, site: Site) -> nn.Module:
+        """A site reuses one module, so the next call overwrites its weights."""
+        return load_weights(_site_module(site, self.with_weights({})), self.weights).eval()
 
 
-class NetworkSettings(Section):
-    hidden: Several[Annotated[int, Field(ge=1, le=8192)]] = Field(
-        (128, 128), max_length=16, description="Widths of the hidden layers; none is a linear model."
-    )
-    dropout: float = Field(0.0, ge=0, lt=1, description="The dropout rate after each hidden layer.")
+@site_cache
+def _site_module(site: Site, model: NetworkModel) -> nn.Module:
+    return build_seeded(lambda: model.build(site.network))
 
 
-class Architecture(NetworkSettings):
-    """What a site needs to build the network. An `own` one comes from the job's component, never from a name."""
-
-    inputs: int
-    outputs: int
-    kind: Literal["mlp", "cnn", "lstm", "autoencoder", "stacked", "own"] = "mlp"
-    calibration: tuple[float, float] | None = None  # the slope and the shift that are applied to the logit
-
-    @property
-    def in_words(self) -> str:
-        return "A neural network" if self.hidden or self.kind != "mlp" else "A linear model"
-
-
-def drawn(make: Callable[[], N], seed: int) -> N:
-    """A network on this machine's device, with weights drawn from `seed`."""
+def build_seeded(make: Callable[[], N], seed: int = 0) -> N:
+    """Make a network on this machine's device, with weights drawn from `seed`."""
     with seeded_torch(seeded("network", seed)):
         return make().to(hardware.device()).eval()
-
-
-def build_network(architecture: Architecture, own: OwnNetwork | None = None, seed: int = 0) -> nn.Module:
-    inputs, outputs, hidden = architecture.inputs, architecture.outputs, architecture.hidden
-    sizes = [inputs, *hidden, outputs] if architecture.kind in ("mlp", "stacked") else []
-    if (weights := sum((a + 1) * b for a, b in pairwise(sizes))) > MAX_WEIGHTS:
-        raise FedlensError(
-            f"The network would have {weights:,} weights, and the limit is {MAX_WEIGHTS:,}. Lower network.hidden."
-        )
-    makers: dict[str, Callable[[], nn.Module]] = {
-        "mlp": lambda: MLP(inputs, hidden, outputs, architecture.dropout),
-        "cnn": lambda: Convolutional(inputs),
-        "lstm": lambda: Recurrent(inputs),
-        "autoencoder": lambda: Autoencoder(inputs),
-        "stacked": lambda: Stacked(inputs, hidden),
-        "own": lambda: own_network(own, (inputs,), outputs),
-    }
-    network = drawn(makers[architecture.kind], seed)
-    if architecture.calibration:
-        slope, shift = architecture.calibration
-        network.register_forward_hook(lambda _network, _inputs, logits: slope * logits + shift)
-    return network
 
 
 def own_network(own: OwnNetwork | None, inputs: tuple[int, ...], outputs: int) -> nn.Module:

@@ -1,17 +1,16 @@
-"""Optimisers for a site's local steps and for the server's step.
+"""Optimisers for a site's local steps and for the server's step."""
 
-They are written out because importing torch.optim costs every site process about two seconds.
-"""
-
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.adam import adam
 
 from fedlens.arrays import Array
 
 ServerOptimiser = Literal["average", "momentum", "adam", "yogi"]
+_PLAIN_ADAM: dict[str, Any] = {"eps": 1e-8, "weight_decay": 0, "amsgrad": False, "maximize": False}
 
 
 def flatten_parameters(network: nn.Module) -> tuple[Tensor, Tensor]:
@@ -26,23 +25,25 @@ def flatten_parameters(network: nn.Module) -> tuple[Tensor, Tensor]:
 
 
 class Adam:
+    """Steps one contiguous tensor by torch's Adam. The class torch.optim.Adam would add 1.5 s to each site's start."""
+
     def __init__(self, values: Tensor, betas: tuple[float, float] = (0.9, 0.999)) -> None:
-        self._values, self._betas, self._steps = values.detach(), betas, 0
-        self._mean, self._square = torch.zeros_like(self._values), torch.zeros_like(self._values)
+        self._values, self._betas = values.detach(), betas
+        self._mean, self._square, self._steps = torch.zeros_like(values), torch.zeros_like(values), values.new_zeros(())
 
     def step(self, gradient: Tensor, rate: float) -> None:
+        tensors = [self._values], [gradient.contiguous()], [self._mean], [self._square]
         first, second = self._betas
-        self._steps += 1
-        self._mean.lerp_(gradient, 1 - first)
-        self._square.mul_(second).addcmul_(gradient, gradient, value=1 - second)
-        correction = (1 - second**self._steps) ** 0.5
-        # The floor keeps the root of a dead unit's moment clear of denormal numbers, which are slow.
-        size = self._square.clamp_min(1e-30).sqrt_().add_(1e-8 * correction)
-        self._values.addcdiv_(self._mean, size, value=-rate * correction / (1 - first**self._steps))
+        adam(*tensors, [], [self._steps], fused=True, lr=rate, beta1=first, beta2=second, **_PLAIN_ADAM)
+
+
+def first_moments(kind: ServerOptimiser, weights: Array) -> Array:
+    count = {"average": 0, "momentum": 1, "adam": 2, "yogi": 2}[kind]
+    return np.zeros((count, *weights.shape), np.float32)
 
 
 def server_step(kind: ServerOptimiser, rate: float, change: Array, moments: Array) -> Array:
-    """The step that follows the sites' mean `change` (Reddi et al. 2021). Updates `moments` in place."""
+    """Return the step that follows the sites' mean `change` (Reddi et al. 2021). Updates `moments` in place."""
     if kind == "average":
         return rate * change
     if kind == "momentum":

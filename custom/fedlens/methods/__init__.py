@@ -7,12 +7,14 @@ from typing import Any
 from fedlens.errors import FedlensError, suggestion
 from fedlens.learning.networks import OwnNetwork
 from fedlens.methods import ears_xtsk, fedshap_fcm, fedshap_gan, fedxai_dp, fraud_fedavg
-from fedlens.methods.base import Method
-from fedlens.storage.result_folder import read_result
+from fedlens.methods.base import AnyResult, Method
+from fedlens.results.folder import read_result
 
 METHODS: dict[str, Method[Any]] = {
     module.METHOD.name: module.METHOD for module in (fedshap_fcm, fedshap_gan, fedxai_dp, ears_xtsk, fraud_fedavg)
 }
+
+DEMOS = {name: method.demo.write for name, method in METHODS.items()}
 
 
 def method_named(name: str) -> Method[Any]:
@@ -21,6 +23,6 @@ def method_named(name: str) -> Method[Any]:
     return METHODS[name]
 
 
-def load_result(folder: str | PathLike[str], network: OwnNetwork | None = None) -> Any:
+def load_result(folder: str | PathLike[str], network: OwnNetwork | None = None) -> AnyResult:
     summary, files = read_result(Path(folder))
-    return method_named(summary["job"]).load(summary, files, network)
+    return method_named(summary["job"]).result(summary, files, network)

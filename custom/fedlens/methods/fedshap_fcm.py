@@ -1,15 +1,9 @@
 """FedSHAP-FCM: FedAvg trains a network, and a federated background makes its Shapley values the same everywhere."""
 
-from fedlens.federation.federation import Federation
-from fedlens.learning.fedavg import RowMean
-from fedlens.methods.base import Inputs, Method, Outcome, Parts
-from fedlens.methods.tables.evidence import Evidence, inspect
-from fedlens.methods.tables.files import CANCER_DEMO, check_table, split_into_sites
-from fedlens.methods.tables.result import TableResult
-from fedlens.methods.tables.settings import TableSettings
-from fedlens.methods.tables.start import start_on_tables
-from fedlens.methods.tables.steps import table_steps
-from fedlens.methods.tables.training import train
+from fedlens.methods import table_jobs
+from fedlens.methods.base import Job, Method, Outcome
+from fedlens.methods.table_settings import TableSettings
+from fedlens.tables.result import TableResult
 
 PAPER = {
     "data": {"scaling": "minmax", "validation": 0},
@@ -27,27 +21,24 @@ PAPER = {
 }
 
 
-def run(federation: Federation, settings: TableSettings, parts: Parts, inputs: Inputs) -> Outcome:
-    if settings.preset:
-        federation.progress.note(
+def run(job: Job[TableSettings]) -> Outcome:
+    if job.settings.preset:
+        job.federation.progress.note(
             "Departures from the paper: ranges end at the smallest group, not at the extremes, and a centroid that "
             "copies a row or stands for fewer than the smallest group is moved or dropped."
         )
-    start = start_on_tables(federation, settings, parts.network, inputs)
-    findings = inspect(federation, settings, start)
-    training = train(federation, settings, start, parts.aggregator)
-    return Evidence(federation, settings, parts, start, training).gather(findings)
+    start = table_jobs.prepare(job)
+    return table_jobs.conclude(job, start, table_jobs.train(job, start))
 
 
 METHOD = Method(
     name="fedshap_fcm",
     settings=TableSettings,
     run=run,
-    load=TableResult,
-    steps=table_steps,
-    aggregator=lambda _settings: RowMean(),
-    split=split_into_sites,
-    check=check_table,
-    demo=CANCER_DEMO,
+    stages=table_jobs.table_stages,
+    result=TableResult,
+    split=table_jobs.split,
+    check=table_jobs.check,
+    demo=table_jobs.CANCER_DEMO,
     paper=PAPER,
 )

@@ -3,18 +3,12 @@
 from pydantic import Field
 
 from fedlens.arrays import seeded
-from fedlens.background.tables import random_rows
 from fedlens.config import Section
-from fedlens.federation.federation import Federation
-from fedlens.learning.shap_weighting import EXPLAINED_ROWS, ShapWeighted
-from fedlens.methods.base import Inputs, Method, Outcome, Parts
-from fedlens.methods.tables.evidence import Evidence, inspect
-from fedlens.methods.tables.files import CANCER_DEMO, check_table, split_into_sites
-from fedlens.methods.tables.result import TableResult
-from fedlens.methods.tables.settings import TableSettings
-from fedlens.methods.tables.start import start_on_tables
-from fedlens.methods.tables.steps import table_steps
-from fedlens.methods.tables.training import train
+from fedlens.methods import table_jobs
+from fedlens.methods.base import Job, Method, Outcome
+from fedlens.methods.table_settings import TableSettings
+from fedlens.tables.models.shap_weighting import EXPLAINED_ROWS, ShapWeighted
+from fedlens.tables.result import TableResult
 
 
 class AggregationSettings(Section):
@@ -41,32 +35,30 @@ PAPER = {
 }
 
 
-def run(federation: Federation, settings: Settings, parts: Parts, inputs: Inputs) -> Outcome:
-    if settings.promise and settings.promise.unit == "site":
-        federation.progress.note(
+def run(job: Job[Settings]) -> Outcome:
+    if job.federation.protection == "site":
+        job.federation.progress.note(
             "Each site's whole update is clipped and noised, as in the paper. Unlike there, sites count equally, and "
             "importances come from the noised model on public rows, so that nothing leaves outside the guarantee."
         )
-    start = start_on_tables(federation, settings, parts.network, inputs)
-    findings, reference = inspect(federation, settings, start), None
-    if settings.aggregation.shap_weight:
-        rng = seeded("reference", settings.seed)
-        rows = random_rows(start.plan.columns, EXPLAINED_ROWS, rng) if start.public is None else start.public
+    start, reference = table_jobs.prepare(job), None
+    if job.settings.aggregation.shap_weight:
+        rng, schema = seeded("reference", job.settings.seed), start.agreement.plan.columns
+        rows = schema.random_rows(EXPLAINED_ROWS, rng) if start.public is None else start.public
         reference = rng.permutation(rows)[:EXPLAINED_ROWS]
-    training = train(federation, settings, start, parts.aggregator, reference)
-    return Evidence(federation, settings, parts, start, training).gather(findings)
+    return table_jobs.conclude(job, start, table_jobs.train(job, start, reference))
 
 
 METHOD = Method(
     name="fedxai_dp",
     settings=Settings,
     run=run,
-    load=TableResult,
-    steps=table_steps,
+    stages=table_jobs.table_stages,
+    result=TableResult,
     aggregator=lambda settings: ShapWeighted(settings.aggregation.shap_weight),
-    split=split_into_sites,
-    check=check_table,
-    demo=CANCER_DEMO,
+    split=table_jobs.split,
+    check=table_jobs.check,
+    demo=table_jobs.CANCER_DEMO,
     defaults=DEFAULTS,
     paper=PAPER,
     simulation=(4, "dirichlet"),

@@ -1,1 +1,1 @@
-"""Site policy, masks, noise and the budget ledger."""
+"""Site policy, masks, mechanisms, the budget and its ledger."""

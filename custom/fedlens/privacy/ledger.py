@@ -14,7 +14,7 @@ from fedlens.files import append_line
 from fedlens.privacy.noise import affordable_cost, epsilon_of
 from fedlens.privacy.policy import Budget, Promise
 
-FORMAT = 1
+_FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Ledger:
             return []
         try:
             lines = [json.loads(line) for line in self._path.read_text("utf-8").splitlines()]
-            if any(line["format"] != FORMAT for line in lines):
+            if any(line["format"] != _FORMAT for line in lines):
                 raise ValueError("it is of a newer format")
             return [Charge(**line["charge"]) for line in lines if line["charge"]["dataset"] == dataset]
         except (ValueError, KeyError, TypeError) as error:
@@ -84,7 +84,7 @@ class Ledger:
             total = sum(entry.record_cost for entry in charges), sum(entry.risk for entry in charges)
             if _exceeds(promise, cost, risk) or (budget and _exceeds(budget, *total)):
                 raise Refusal("budget")
-            line = {"format": FORMAT, "time": datetime.now(UTC).isoformat(), "charge": asdict(charge)}
+            line = {"format": _FORMAT, "time": datetime.now(UTC).isoformat(), "charge": asdict(charge)}
             append_line(self._path, json.dumps(line), durable=True)
         return _epsilon(cost, risk, promise.delta)
 

@@ -7,6 +7,8 @@ from pydantic import Field
 from fedlens.config import Section
 
 Unit = Literal["record", "person", "site"]
+Protection = Literal["none", "record", "site"]
+"""What a job's differential privacy protects, if it has any. A person's rows count as one record."""
 
 
 class Budget(Section):
@@ -18,6 +20,10 @@ class Promise(Budget):
     """The guarantee of one whole job."""
 
     unit: Unit
+
+    @property
+    def protection(self) -> Protection:
+        return "site" if self.unit == "site" else "record"
 
 
 class Policy(Section):

@@ -10,7 +10,7 @@ from matplotlib.colors import LinearSegmentedColormap
 
 from fedlens.arrays import Array
 from fedlens.report.drawing import BLUE, GREY, RED, drawing, short
-from fedlens.report.page import Figure
+from fedlens.report.page import Plot
 from fedlens.report.words import shown
 
 _FEATURES, _ROWS = 14, 400
@@ -26,7 +26,7 @@ class Explained:
     kind: str  # what the rows are, in words
 
 
-def importance_plot(importance: Mapping[str, float], measure: str) -> Figure:
+def importance_plot(importance: Mapping[str, float], measure: str) -> Plot:
     top = dict(list(importance.items())[:20])
     with drawing(8, 0.7 + 0.27 * len(top)) as canvas:
         bars = canvas.axes.barh(range(len(top)), list(top.values()), color=BLUE, height=0.68)
@@ -35,10 +35,10 @@ def importance_plot(importance: Mapping[str, float], measure: str) -> Figure:
         canvas.axes.set(xlabel=measure, ylim=(len(top) - 0.4, -0.6))
         canvas.axes.margins(x=0.09)
     rest = f" The {len(importance) - len(top)} others are in results.json." if len(top) < len(importance) else ""
-    return Figure(canvas.svg, f"Global importance.{rest}", wide=True)
+    return Plot(canvas.svg, f"Global importance.{rest}", wide=True)
 
 
-def explanation_plots(explained: Explained) -> list[Figure]:
+def explanation_plots(explained: Explained) -> list[Plot]:
     chosen = np.unique(np.linspace(0, len(explained.rows) - 1, _ROWS).astype(int))
     rows, values = explained.rows.iloc[chosen], explained.values[chosen]
     order = np.argsort(-np.abs(values).mean(axis=0))
@@ -59,7 +59,7 @@ def _with_rest(values: Array, names: list[str], order: Array) -> tuple[Array, li
     return np.concatenate([values[..., order[:_FEATURES]], rest], axis=-1), labels
 
 
-def _beeswarm(explained: Explained, rows: pd.DataFrame, values: Array, order: Array) -> Figure:
+def _beeswarm(explained: Explained, rows: pd.DataFrame, values: Array, order: Array) -> Plot:
     order = order[: _FEATURES + 1]
     width = max(np.ptp(values), 1e-12) / 70
     with drawing(8, 0.9 + 0.36 * len(order)) as canvas:
@@ -84,10 +84,10 @@ def _beeswarm(explained: Explained, rows: pd.DataFrame, values: Array, order: Ar
         f"Beeswarm of {len(rows)} {explained.kind}. Colour is the feature's value; grey is a category or a missing "
         "cell."
     )
-    return Figure(canvas.svg, caption, wide=True)
+    return Plot(canvas.svg, caption, wide=True)
 
 
-def _decision(explained: Explained, values: Array, order: Array) -> Figure:
+def _decision(explained: Explained, values: Array, order: Array) -> Plot:
     values, names = _with_rest(values[:: len(values) // 100 + 1], list(map(str, explained.rows.columns)), order)
     paths = explained.base + np.hstack([np.zeros((len(values), 1)), values[:, ::-1].cumsum(axis=1)])
     with drawing(8, 0.9 + 0.3 * len(names)) as canvas:
@@ -97,10 +97,10 @@ def _decision(explained: Explained, values: Array, order: Array) -> Figure:
         canvas.axes.set_yticks(np.arange(len(names)) + 0.5, map(short, names[::-1]))
         canvas.axes.set(xlabel=short(explained.output), ylim=(0, len(names)))
     caption = f"Decision plot of {len(values)} {explained.kind}. Each line climbs from the base value to a prediction."
-    return Figure(canvas.svg, caption, wide=True)
+    return Plot(canvas.svg, caption, wide=True)
 
 
-def _waterfall(explained: Explained, row: int) -> Figure:
+def _waterfall(explained: Explained, row: int) -> Plot:
     labels = [
         f"{short(str(name))} = {short(shown(cell))}" for name, cell in explained.rows.astype(object).iloc[row].items()
     ]
@@ -117,4 +117,4 @@ def _waterfall(explained: Explained, row: int) -> Figure:
     caption = (
         f"Waterfall for the highest of the {explained.kind}: from the base value {explained.base:.4g} to {ends[0]:.4g}."
     )
-    return Figure(canvas.svg, caption, wide=True)
+    return Plot(canvas.svg, caption, wide=True)

@@ -11,7 +11,7 @@ _SITE_SLOT = "<!-- a site's own figures -->"
 
 
 @dataclass(frozen=True)
-class Figure:
+class Plot:
     svg: str
     caption: str
     wide: bool = False
@@ -25,7 +25,7 @@ class Grid:
     folded: str = ""  # a label under which the table starts closed
 
 
-Block = str | Grid | Sequence[Figure]
+Block = str | Grid | Sequence[Plot]
 
 
 @dataclass(frozen=True)

@@ -6,47 +6,41 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator
 
 from fedlens.arrays import Array
-from fedlens.learning.metrics import RESIDUAL_EDGES, bin_logits
+from fedlens.data.score_sums import RESIDUAL_EDGES, bin_logits
 from fedlens.report.drawing import BLUE, GREY, drawing, short
-from fedlens.report.page import Figure
+from fedlens.report.page import Plot
 from fedlens.report.words import spelled
+
+_FEW_ROUNDS = 15  # below which each gets a marker
 
 
 def cuts(counts: Array, least: float) -> Array:
-    """Where to cut `counts` into runs of at least `least` each, for `np.add.reduceat`."""
-    starts, reached = [0], np.cumsum(counts)
-    while (start := int(np.searchsorted(reached, (reached[starts[-1] - 1] if starts[-1] else 0) + least)) + 1) < len(
-        counts
-    ):
-        if reached[-1] - reached[start - 1] < least:
+    """Find where to cut `counts` into runs of at least `least` each, for `np.add.reduceat`."""
+    starts, before = [0], np.cumsum([0, *counts])
+    while (start := int(before.searchsorted(before[starts[-1]] + least))) < len(counts):
+        if before[-1] - before[start] < least:
             break
         starts.append(start)
     return np.array(starts)
 
 
-def history_plots(history: Sequence[Mapping[str, float]], best: int | None) -> list[Figure]:
-    figures = []
+def history_plots(history: Sequence[Mapping[str, float]], best: int | None) -> list[Plot]:
+    plots = []
     for name in dict.fromkeys(name for entry in history for name in entry if name not in ("round", "sites")):
-        words = spelled(name)
+        words, values = spelled(name), {entry["round"]: entry[name] for entry in history if name in entry}
+        caption = f"{words[0].upper()}{words[1:]} by round."
         with drawing(3.9, 2.7) as canvas:
-            canvas.axes.plot(
-                *zip(*((entry["round"], entry[name]) for entry in history if name in entry), strict=True),
-                marker="." * (len(history) < 15),
-            )
+            canvas.axes.plot(list(values), list(values.values()), marker="." if len(history) < _FEW_ROUNDS else "")
             if best:
                 canvas.axes.axvline(best, color=GREY, linestyle=":")
+                caption += " The dotted line is the round kept."
             canvas.axes.set(xlabel="round", ylabel=words)
             canvas.axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-        figures.append(
-            Figure(
-                canvas.svg,
-                f"{words[0].upper()}{words[1:]} by round." + " The dotted line is the round kept." * bool(best),
-            )
-        )
-    return figures
+        plots.append(Plot(canvas.svg, caption))
+    return plots
 
 
-def ranking_plots(scores: Array, classes: Sequence[str], min_group: int) -> list[Figure]:
+def ranking_plots(scores: Array, classes: Sequence[str], min_group: int) -> list[Plot]:
     """`scores` is `(outputs, 2, bins)`. Up to six classes are drawn, each against the rest."""
     curves = {}
     for name, counts in list(zip(classes[-len(scores) :], scores[:, :, ::-1], strict=True))[:6]:
@@ -67,12 +61,12 @@ def ranking_plots(scores: Array, classes: Sequence[str], min_group: int) -> list
             precision.axes.plot([0, *true / true[-1]], [share[0], *share])
         precision.axes.set(xlabel="recall", ylabel="precision", ylim=(0, 1.04))
     return [
-        Figure(roc.svg, "ROC curve. The dotted line is guessing."),
-        Figure(precision.svg, "Precision against recall, as the threshold falls."),
+        Plot(roc.svg, "ROC curve. The dotted line is guessing."),
+        Plot(precision.svg, "Precision against recall, as the threshold falls."),
     ]
 
 
-def calibration_plot(scores: Array, min_group: int) -> list[Figure]:
+def calibration_plot(scores: Array, min_group: int) -> list[Plot]:
     others, members = scores.sum(axis=0)
     rows, bins = others + members, scores.shape[-1]
     predicted = 1 / (1 + np.exp(-bin_logits(bins)))
@@ -88,10 +82,10 @@ def calibration_plot(scores: Array, min_group: int) -> list[Figure]:
             np.add.reduceat(rows * predicted, starts) / total, np.add.reduceat(members, starts) / total, "o-"
         )
         canvas.axes.set(xlabel="predicted probability", ylabel="observed share")
-    return [Figure(canvas.svg, "Calibration. On the dotted line, probabilities mean what they say.")]
+    return [Plot(canvas.svg, "Calibration. On the dotted line, probabilities mean what they say.")]
 
 
-def residual_plot(counts: Array, scale: float, target: str, min_group: int) -> list[Figure]:
+def residual_plot(counts: Array, scale: float, target: str, min_group: int) -> list[Plot]:
     starts = cuts(counts, max(min_group, counts.sum() / 40))
     if len(starts) < 4:
         return []
@@ -101,10 +95,10 @@ def residual_plot(counts: Array, scale: float, target: str, min_group: int) -> l
         canvas.axes.stairs(heights / np.diff(edges), edges, fill=True, color=BLUE, alpha=0.85)
         canvas.axes.axvline(0, color=GREY, linestyle=":")
         canvas.axes.set(xlabel=f"actual less predicted {short(target)}", ylabel="density")
-    return [Figure(canvas.svg, f"Residuals, without the outermost {1 - heights.sum():.0%} of rows.")]
+    return [Plot(canvas.svg, f"Residuals, without the outermost {1 - heights.sum():.0%} of rows.")]
 
 
-def comparison_plot(sites: Mapping[str, tuple[float, float]], metric: str) -> Figure:
+def comparison_plot(sites: Mapping[str, tuple[float, float]], metric: str) -> Plot:
     with drawing(8, 1.1 + 0.3 * len(sites)) as canvas:
         places, (together, alone) = np.arange(len(sites)), np.array(list(sites.values())).T
         canvas.axes.hlines(places, alone, together, color=GREY, linewidth=1)
@@ -115,4 +109,4 @@ def comparison_plot(sites: Mapping[str, tuple[float, float]], metric: str) -> Fi
         canvas.axes.set_yticks(places, map(short, sites))
         canvas.axes.set(xlabel=metric, ylim=(len(sites) - 0.5, -0.5))
         canvas.axes.figure.legend(loc="outside upper right", ncols=2)
-    return Figure(canvas.svg, f"{metric} on each site's own test rows.", wide=True)
+    return Plot(canvas.svg, f"{metric} on each site's own test rows.", wide=True)

@@ -26,22 +26,20 @@ def spelled(name: str) -> str:
 
 
 def shown(cell: object) -> str:
-    """A cell in the user's units."""
-    if isinstance(cell, float):
-        return "missing" if math.isnan(cell) else f"{cell:.6g}" if abs(cell) < 1e6 else f"{cell:.0f}"
-    return str(cell)
+    """Write a cell in the user's units."""
+    if not isinstance(cell, float):
+        return str(cell)
+    if math.isnan(cell):
+        return "missing"
+    return f"{cell:.6g}" if abs(cell) < 1e6 else f"{cell:.0f}"
 
 
 def figure(value: float | None) -> str:
     if value is None:
         return "–"
-    return (
-        f"{value:,.0f}"
-        if abs(value) >= 1000
-        else f"{value:.3f}"
-        if 0.01 <= abs(value) < 10 or not value
-        else f"{value:.3g}"
-    )
+    if abs(value) >= 1000:
+        return f"{value:,.0f}"
+    return f"{value:.3f}" if 0.01 <= abs(value) < 10 or not value else f"{value:.3g}"
 
 
 def span(interval: Sequence[float] | None) -> str:
@@ -52,5 +50,6 @@ def listed(items: Sequence[str]) -> str:
     return items[0] if len(items) == 1 else f"{', '.join(items[:-1])} and {items[-1]}"
 
 
-def counted(number: float, noun: str) -> str:
-    return f"{number:,.0f} {noun}{'s' * (number != 1)}"
+def counted(number: float, noun: str, *, about: bool = False) -> str:
+    words = f"{number:,.0f} {noun}" if number == 1 else f"{number:,.0f} {noun}s"
+    return f"about {words}" if about else words

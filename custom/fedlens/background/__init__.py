@@ -1,1 +1,0 @@
-"""Backgrounds for Shapley values, built from sums over the sites."""

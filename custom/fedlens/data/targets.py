@@ -1,0 +1,239 @@
+"""What a model predicts. A target owns its link, its loss and its metric sums, so nothing else asks for the task.
+
+A model's margins are `(rows, outputs)`: logits for classes, or the standardised value.
+"""
+
+import math
+import operator
+import re
+from abc import abstractmethod
+from typing import Annotated, ClassVar, Literal
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional
+
+from fedlens import hardware
+from fedlens.arrays import Array, Arrays
+from fedlens.config import Section
+from fedlens.data.features import Numeric
+from fedlens.data.score_sums import class_sums, logit, value_sums
+from fedlens.errors import FedlensError
+from fedlens.reading.cells import label_key, positions
+from fedlens.reading.table import Table
+from fedlens.reading.words import NO_OUTCOME
+
+Task = Literal["binary", "multiclass", "regression"]
+Output = Literal["probability", "log_odds"]
+RULE = re.compile(r"(>=|<=|>|<)\s*([-+]?\d*\.?\d+(?:[eE][-+]?\d+)?)")
+
+_COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
+_COARSE_EDGES = np.array([-3, -1.5, -0.5, 0, 0.5, 1.5, 3])  # log-odds above the threshold's
+_COARSE_LIMIT = 3.0  # standard deviations of the target
+
+
+class Target(Section):
+    """`y` is a class's position, or a value in the user's units."""
+
+    name: str
+    task: Task
+    classes: tuple[str, ...] = ()
+
+    headline: ClassVar[tuple[str, ...]] = ("accuracy", "auroc")  # the metrics that a report opens with
+    explainable: ClassVar[tuple[Output, ...]] = ("probability", "log_odds")
+    prior: ClassVar[float] = 1.0  # the default weight decay, times the number of rows
+    loss_scale: ClassVar[float] = 1.0  # so that one learning rate suits every loss
+
+    @property
+    def outputs(self) -> int:
+        return 1
+
+    @property
+    def unit(self) -> float:
+        """What divides an explained output to bring it near 1 in size."""
+        return 1.0
+
+    @property
+    @abstractmethod
+    def in_words(self) -> str:
+        """What is predicted, to follow "It predicts"."""
+
+    def output_name(self, output: Output, index: int) -> str:
+        return f"{output.replace('_', '-')} of {self.classes[index - self.outputs]}"
+
+    def check_output(self, output: str) -> None:
+        if output not in self.explainable:
+            raise FedlensError(f"This model has no output '{output}'. A classifier has probability and log_odds.")
+
+    def values(self, table: Table, lenient: bool = False) -> Array:
+        """Return each row's `y`, or NaN where it is missing or no class."""
+        labels = table.labels(self.name)
+        found = positions(self.classes, labels.names)
+        return labels.mapped(np.where(found < 0, np.nan, found), np.nan)
+
+    @abstractmethod
+    def link(self, margins: Tensor, output: Output) -> Tensor:
+        """Return what is explained, `(rows, outputs)`: the positive class, every class, or the value."""
+
+    def predictions(self, margins: Array) -> Array:
+        """Return `(rows, classes)` probabilities, or `(rows,)` values in the user's units."""
+        return self.link(torch.from_numpy(margins), "probability").numpy()
+
+    @abstractmethod
+    def losses(self, margins: Tensor, y: Tensor) -> Tensor:
+        """Return each row's loss. `y` comes from `tensor`."""
+
+    def tensor(self, y: Array) -> Tensor:
+        return hardware.tensor(y.astype(np.float32))
+
+    def validation_sums(self, margins: Array, y: Array) -> dict[str, float]:
+        loss = self.losses(hardware.tensor(margins).float(), self.tensor(y)).double().sum().item()
+        return {"rows": len(y), "loss": loss} | self._right_answers(margins, y)
+
+    def _right_answers(self, margins: Array, y: Array) -> dict[str, float]:
+        return {"right": np.sum(self.predictions(margins).argmax(axis=1) == y)}
+
+    def variance_terms(self, y: Array) -> list[Array]:
+        """Return the coordinates of each row's outcome, and last their squared length."""
+        return [*(y == number for number in range(len(self.classes))), np.ones(len(y))]
+
+    def metric_sums(self, margins: Array, y: Array, threshold: float = 0.5, *, clipped: bool = True) -> Arrays:
+        """At a site, values are `clipped` to the target's limits, so that no outlier shows in a sum."""
+        return class_sums(margins, y, logit(threshold))
+
+    @abstractmethod
+    def coarse_table(self, margins: Array, y: Array, threshold: float, weights: Array) -> Array:
+        """Return a table that is small enough for privacy noise. A row moves it by at most its weight."""
+
+    @abstractmethod
+    def from_coarse(self, table: Array) -> tuple[Arrays, float]:
+        """Return metric sums, and how many times the table's noise each of their entries has."""
+
+
+class Binary(Target):
+    """The positive class comes last. With `positive` set, other labels are negative, but for such as "unknown"."""
+
+    task: Literal["binary"] = "binary"
+    positive: tuple[str, ...] = ()
+
+    @property
+    def in_words(self) -> str:
+        return f"whether “{self.name}” is “{self.classes[1]}”"
+
+    def values(self, table: Table, lenient: bool = False) -> Array:
+        if not self.positive:
+            return super().values(table)
+        if rule := RULE.fullmatch(self.positive[0]):
+            numbers = table.numbers(self.name, lenient=lenient)
+            return np.where(np.isnan(numbers), np.nan, _COMPARISONS[rule[1]](numbers, float(rule[2])))
+        labels = table.labels(self.name)
+        otherwise = [np.nan if label_key(name) in NO_OUTCOME else 0.0 for name in labels.names]
+        return labels.mapped(np.where(positions(self.positive, labels.names) < 0, otherwise, 1.0), np.nan)
+
+    def link(self, margins: Tensor, output: Output) -> Tensor:
+        return margins if output == "log_odds" else margins.sigmoid()
+
+    def predictions(self, margins: Array) -> Array:
+        positive = super().predictions(margins)
+        return np.hstack([1 - positive, positive])
+
+    def losses(self, margins: Tensor, y: Tensor) -> Tensor:
+        return functional.binary_cross_entropy_with_logits(margins[:, 0], y, reduction="none")
+
+    def coarse_table(self, margins: Array, y: Array, threshold: float, weights: Array) -> Array:
+        bins, position = len(_COARSE_EDGES) + 1, _COARSE_EDGES.searchsorted(margins[:, 0] - logit(threshold), "right")
+        return np.bincount(y.astype(int) * bins + position, weights, 2 * bins).reshape(2, bins)
+
+    def from_coarse(self, table: Array) -> tuple[Arrays, float]:
+        confusion = table.reshape(2, 2, -1).sum(-1)  # each cell adds four, which doubles the noise
+        return {"confusion": np.maximum(confusion, 0), "scores": np.maximum(table, 0)[None]}, 2.0
+
+
+class Multiclass(Target):
+    task: Literal["multiclass"] = "multiclass"
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classes)
+
+    @property
+    def in_words(self) -> str:
+        return f"which of {len(self.classes)} classes “{self.name}” is"
+
+    def link(self, margins: Tensor, output: Output) -> Tensor:
+        if output == "probability":
+            return margins.softmax(dim=1)
+        own_class = torch.eye(self.outputs, dtype=torch.bool, device=margins.device)
+        return margins - margins[:, None, :].masked_fill(own_class, -torch.inf).logsumexp(dim=2)
+
+    def losses(self, margins: Tensor, y: Tensor) -> Tensor:
+        return functional.cross_entropy(margins, y.long(), reduction="none")
+
+    def coarse_table(self, margins: Array, y: Array, threshold: float, weights: Array) -> Array:
+        cells = y.astype(int) * self.outputs + margins.argmax(axis=1)
+        return np.bincount(cells, weights, self.outputs**2).reshape(self.outputs, -1)
+
+    def from_coarse(self, table: Array) -> tuple[Arrays, float]:
+        return {"confusion": np.maximum(table, 0), "scores": np.zeros((self.outputs, 2, 1))}, 1.0
+
+
+class Regression(Target):
+    task: Literal["regression"] = "regression"
+    numeric: Numeric
+
+    headline = ("r2", "rmse")
+    explainable = ("probability",)  # the default output, which here is the value
+    prior = 0.3
+    loss_scale = 0.5
+
+    @property
+    def unit(self) -> float:
+        return self.numeric.scale
+
+    @property
+    def in_words(self) -> str:
+        return f"“{self.name}”"
+
+    def output_name(self, output: Output, index: int) -> str:
+        return self.name
+
+    def values(self, table: Table, lenient: bool = False) -> Array:
+        return table.numbers(self.name, lenient=lenient)
+
+    def link(self, margins: Tensor, output: Output) -> Tensor:
+        return margins.double() * self.numeric.scale + self.numeric.centre
+
+    def predictions(self, margins: Array) -> Array:
+        return super().predictions(margins)[:, 0]
+
+    def losses(self, margins: Tensor, y: Tensor) -> Tensor:
+        return functional.mse_loss(margins[:, 0], y, reduction="none")
+
+    def tensor(self, y: Array) -> Tensor:
+        return super().tensor(self.numeric.standardise(y))
+
+    def _right_answers(self, margins: Array, y: Array) -> dict[str, float]:
+        return {}
+
+    def variance_terms(self, y: Array) -> list[Array]:
+        standard = self.numeric.within_range(y)
+        return [standard, standard**2]
+
+    def metric_sums(self, margins: Array, y: Array, threshold: float = 0.5, *, clipped: bool = True) -> Arrays:
+        standard = self.numeric.standardise(y) if clipped else (y - self.numeric.centre) / self.numeric.scale
+        return value_sums(margins[:, 0], standard)
+
+    def coarse_table(self, margins: Array, y: Array, threshold: float, weights: Array) -> Array:
+        y = np.clip(self.numeric.standardise(y) / _COARSE_LIMIT, -1, 1)
+        error = np.minimum(np.abs(np.nan_to_num(y - margins[:, 0] / _COARSE_LIMIT)), 1)
+        return np.asarray(np.stack([np.ones_like(y), y, y**2, error**2, error]) @ weights / math.sqrt(5))[None]
+
+    def from_coarse(self, table: Array) -> tuple[Arrays, float]:
+        products, factors = np.zeros((5, 5)), math.sqrt(5) * _COARSE_LIMIT ** np.array([0, 1, 2, 2, 1])
+        products[0] = np.maximum(table[0] * factors, [0, -np.inf, 0, 0, 0])
+        return {"products": products}, factors.max()
+
+
+AnyTarget = Annotated[Binary | Multiclass | Regression, Field(discriminator="task")]

@@ -1,0 +1,73 @@
+"""Metrics from statistics that add up over sites."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fedlens.arrays import Array, Arrays
+
+Metrics = dict[str, float | None]
+
+
+def rows_in(sums: Arrays) -> int:
+    if not sums:
+        return 0
+    return round(float(sums["products"][0, 0] if "products" in sums else sums["confusion"].sum()))
+
+
+def metrics_from(sums: Arrays, unit: float = 1.0) -> Metrics:
+    """A metric that these rows do not define is None. `unit` is that of the target."""
+    if not rows_in(sums):
+        return {}
+    if "products" in sums:
+        values = value_metrics(sums["products"][0] / sums["products"][0, 0], unit)
+    else:
+        values = class_metrics(sums)
+    return {name: float(value) if np.isfinite(value) else None for name, value in values.items()}
+
+
+def value_metrics(means: Array, scale: float) -> Arrays:
+    """`means` is `(..., 5)`: the means of the terms in `value_sums`."""
+    _, y, square, squared_error, absolute_error = np.moveaxis(means, -1, 0)
+    variance = np.where(square - y**2 > 1e-12, square - y**2, 0)
+    squared_error = np.maximum(squared_error, 0)
+    return {
+        "rmse": scale * np.sqrt(squared_error),
+        "mae": scale * absolute_error,
+        "r2": 1 - ratio(squared_error, variance),
+    }
+
+
+def class_metrics(sums: Arrays) -> Arrays:
+    return decision_metrics(sums["confusion"]) | ranking_metrics(sums["scores"])
+
+
+def decision_metrics(confusion: Array) -> Arrays:
+    """Of the positive class if there are two, else means over the classes that occur. Leading axes are kept."""
+    right, true, predicted = np.diagonal(confusion, axis1=-2, axis2=-1), confusion.sum(-1), confusion.sum(-2)
+    by_class = {
+        "precision": ratio(right, predicted),
+        "recall": ratio(right, true),
+        "f1": ratio(2 * right, true + predicted),
+    }
+    if confusion.shape[-1] == 2:
+        figures = {name: values[..., 1] for name, values in by_class.items()}
+    else:
+        occurs = true + predicted > 0
+        figures = {name: ratio(np.nan_to_num(values).sum(-1), occurs.sum(-1)) for name, values in by_class.items()}
+    return {"accuracy": ratio(right.sum(-1), true.sum(-1)), **figures}
+
+
+def ranking_metrics(scores: Array) -> Arrays:
+    """Areas under the ROC and precision-recall curves, as means over the outputs that define them."""
+    others, members = scores[..., 0, ::-1], scores[..., 1, ::-1]
+    false, true = others.cumsum(-1), members.cumsum(-1)
+    pairs = false[..., -1] * true[..., -1]
+    auroc = ratio((others * (true - members / 2)).sum(-1), pairs)
+    auprc = ratio((members * np.nan_to_num(ratio(true, true + false))).sum(-1), true[..., -1] * (pairs > 0))
+    defined = (pairs > 0).sum(-1)
+    return {"auroc": ratio(np.nansum(auroc, -1), defined), "auprc": ratio(np.nansum(auprc, -1), defined)}
+
+
+def ratio(top: ArrayLike, bottom: ArrayLike) -> Array:
+    """NaN where `bottom` is zero."""
+    return np.asarray(np.divide(top, np.where(np.equal(bottom, 0), np.nan, bottom)))

@@ -1,0 +1,83 @@
+"""Building the image backgrounds, checking them for copies, auditing them, and keeping the closest."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import nn
+
+from fedlens.arrays import Array, seeded
+from fedlens.config import Section
+from fedlens.evaluation.fidelity import relative_error
+from fedlens.federation.federation import Federation
+from fedlens.federation.stages import stage
+from fedlens.images.audit import ImageAudit, audit_images, image_audit_sums, two_estimates
+from fedlens.images.copies import image_copies, without_image_copies
+from fedlens.images.gan import TrainedGan
+from fedlens.images.moments import Moments
+from fedlens.images.networks import Classifier
+from fedlens.images.quality import RealFeatures
+from fedlens.results.summary import Fidelity, TriedMethod
+
+_IN_WORDS = {"moments": "the moments", "gan": "the GAN"}
+_SHOWN, _JUDGED = 10, 2000  # images
+
+
+class ImageBackgroundSettings(Section):
+    method: Literal["best", "gan", "moments"] = Field("best", description="`best` builds both and keeps the closer.")
+    size: int = Field(2000, ge=50, le=20_000, description="Its number of images.")
+    probes: int = Field(8, ge=1, le=64, description="The synthetic images that the audit and the report explain.")
+    audit_samples: int = Field(600, ge=16, description="Gradients for each probe, in each of the audit's estimates.")
+
+
+@dataclass(frozen=True)
+class ImageBackground:
+    pixels: Array
+    audit: ImageAudit
+    fidelity: Fidelity
+    samples: dict[str, Array]  # for the report, by label
+
+
+@stage("background", [image_copies, image_audit_sums], title="Checking for copies, and auditing")
+def choose_image_background(
+    federation: Federation,
+    network: nn.Module,
+    *,
+    model: Classifier,
+    sources: dict[str, Moments | TrainedGan],
+    real: RealFeatures,
+    rows: int,
+    settings: ImageBackgroundSettings,
+) -> ImageBackground:
+    backgrounds, probes, samples = {}, [], dict[str, Array]()
+    for name, source in sources.items():
+        rng, rounds = (
+            seeded("background", federation.seed, name),
+            source.by_round if isinstance(source, TrainedGan) else {},
+        )
+        images = federation.once("images", partial(source.sample, settings.size + 2 * settings.probes, rng))
+        sets = [*np.split(images, [settings.size]), *rounds.values()]
+        cleared = without_image_copies(federation, model.plan, np.concatenate(sets), _IN_WORDS[name])
+        flags = np.split(cleared, np.cumsum([len(some) for some in sets]))
+        backgrounds[name], own_probes, *early = (some[kept] for some, kept in zip(sets, flags, strict=False))
+        probes.append(own_probes[: math.ceil(settings.probes / len(sources))])
+        samples |= {f"GAN, round {number}": some for number, some in zip(rounds, early, strict=True)}
+        samples[f"from {_IN_WORDS[name]}"] = backgrounds[name][:_SHOWN]
+    audit, tried = audit_images(federation, model, np.concatenate(probes), settings.audit_samples / rows), {}
+    for name, pixels in backgrounds.items():
+        rng = seeded("audit", federation.seed, name)
+        values = two_estimates(network, audit.probes, torch.from_numpy(pixels), settings.audit_samples, rng)
+        error = relative_error(values, audit.pooled)
+        tried[name] = TriedMethod(relative_error=error, frechet_distance=real.distance(network, pixels[:_JUDGED]))
+        found = "nothing above its own noise" if error is None else f"a relative error of {error:.3f}"
+        federation.progress.say(f"For {_IN_WORDS[name]}, the audit finds {found}.")
+    best = min(tried, key=lambda name: (tried[name]["relative_error"] or 0, tried[name]["frechet_distance"]))
+    fidelity = Fidelity(
+        relative_error=tried[best]["relative_error"], method=best, background_size=len(backgrounds[best])
+    )
+    fidelity.update({"probes": len(audit.probes), "noise_floor": audit.noise_floor, "tried": tried})
+    return ImageBackground(backgrounds[best], audit, fidelity, samples)

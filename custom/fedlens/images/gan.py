@@ -1,0 +1,164 @@
+"""The federated GAN: each round averages the sites' generators and discriminators, BatchNorm's buffers too."""
+
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn.functional import softplus
+
+from fedlens import hardware
+from fedlens.arrays import Array, Arrays, seeded
+from fedlens.config import Section
+from fedlens.data.holdout import TRAIN
+from fedlens.errors import FedlensError
+from fedlens.federation.answers import Sum, Update
+from fedlens.federation.federation import Federation
+from fedlens.federation.site import Site
+from fedlens.federation.stages import stage
+from fedlens.federation.steps import step
+from fedlens.images.networks import GAN, LATENT, GeneratorKind
+from fedlens.images.quality import RealFeatures
+from fedlens.images.site_images import ImagePlan, as_pixels, image_part, scaled
+from fedlens.learning.fedavg import BY_ROWS, Criterion, RowMean, Trained, TrainingSettings, fedavg
+from fedlens.learning.local_training import LocalTraining, batches, seeded_torch
+from fedlens.learning.networks import NetworkModel, OwnNetwork, change_since, load_weights
+from fedlens.learning.optimisers import Adam, flatten_parameters
+from fedlens.privacy.ring import WEIGHTS
+
+_BETAS = (0.5, 0.999)
+_JUDGED, _SHOWN = 512, 10  # images in each round
+_ROUNDS_SHOWN = 6
+
+
+class GanSettings(Section):
+    generator: GeneratorKind | None = Field(None, description="By default dense for grey images, else convolutional.")
+    rounds: int = Field(40, ge=1, description="The most rounds.")
+    patience: int | None = Field(15, ge=1, description="Stop after this many rounds without a lower Fréchet distance.")
+    steps: int = Field(20, ge=1, description="Local steps in each round.")
+    epochs: int | None = Field(None, ge=1, description="Passes over a site's images in each round, in place of steps.")
+    batch_size: int = Field(64, ge=2, description="Images in each local step.")
+    generator_rate: float = Field(0.001, gt=0, description="Adam's learning rate for the generator.")
+    discriminator_rate: float = Field(0.0005, gt=0, description="Adam's learning rate for the discriminator.")
+    share: float = Field(1.0, gt=0, le=1, description="The share of each site's training images that it sees.")
+    matching: float = Field(2, ge=0, description="The weight of the energy distance in the generator's loss.")
+    conditional: bool = Field(True, description="Generate by class, starting from each class's mean image.")
+
+
+class GanModel(NetworkModel):
+    family: str = "gan"
+    plan: ImagePlan
+    settings: GanSettings
+
+    def build(self, own: OwnNetwork | None) -> GAN:
+        kind = self.settings.generator or ("dense" if self.plan.shape[2] == 1 else "convolutional")
+        return GAN(kind, self.plan.shape, len(self.plan.classes) if self.settings.conditional else 1)
+
+
+@step("for each class, the sum of the training images", {"total": "classes height width channels", "rows": "classes"})
+def class_totals(site: Site, *, plan: ImagePlan) -> Sum:
+    images = image_part(site, plan, TRAIN)
+    members = [images.pixels[images.y == label].cpu().numpy() for label in range(len(plan.classes))]
+    sums = {"total": [some.sum(axis=0) / 255 for some in members], "rows": list(map(len, members))}
+    return Sum(sums, images.by_class)
+
+
+@step("the change of the GAN's weights after training, times the number of images", ring=WEIGHTS)
+def gan_update(site: Site, *, model: GanModel) -> Update:
+    images, settings, gan = image_part(site, model.plan, TRAIN), model.settings, cast(GAN, model.network_at(site))
+    count = max(round(settings.share * len(images)), min(len(images), 2 * site.policy.min_group))
+    used = hardware.tensor(seeded("gan share", model.plan.seed).permutation(len(images))[:count])
+    local = LocalTraining(steps=settings.steps, epochs=settings.epochs, batch_size=settings.batch_size)
+    steps = [used[batch] for batch in batches(count, local, site.rng)]
+    hardware.reuse_freed_memory()
+    generator, discriminator = _Player(gan.generator.train()), _Player(gan.discriminator.train())
+    with seeded_torch(site.rng):
+        for batch in steps:
+            real = scaled(images.pixels[batch])
+            labels = images.y[batch] if settings.conditional else torch.zeros_like(batch)
+            fake = gan.generate(torch.randn(len(batch), LATENT, device=batch.device), labels)
+            loss = softplus(-gan.judge(real, labels)).mean() + softplus(gan.judge(fake.detach(), labels)).mean()
+            discriminator.lower(loss, settings.discriminator_rate)
+            loss = softplus(-gan.judge(fake, labels)).mean() + settings.matching * _energy_distance(fake, real, labels)
+            generator.lower(loss, settings.generator_rate)
+    return Update(change_since(gan, model.weights), images.people, {BY_ROWS: len(images)}, len(steps))
+
+
+def _energy_distance(fake: Tensor, real: Tensor, labels: Tensor) -> Tensor:
+    """Between the two batches, class by class (Székely and Rizzo 2013), less its constant term."""
+    same = (labels[:, None] == labels).float().fill_diagonal_(0)
+    weights, fake = same / same.sum(1, keepdim=True).clamp_min(1), fake.flatten(1)
+    across, within = (
+        (fake.square().sum(1, keepdim=True) + other.square().sum(1) - 2 * fake @ other.T).clamp_min(1e-4).sqrt()
+        for other in (real.flatten(1), fake)
+    )
+    return (weights * (2 * across - within)).sum(1).mean()
+
+
+class _Player:
+    def __init__(self, network: nn.Module) -> None:
+        flat, self._gradient = flatten_parameters(network)
+        self._parameters, self._adam = list(network.parameters()), Adam(flat, _BETAS)
+
+    def lower(self, loss: Tensor, rate: float) -> None:
+        self._gradient.zero_()
+        loss.backward(inputs=self._parameters)
+        self._adam.step(self._gradient, rate)
+
+
+@dataclass(frozen=True)
+class TrainedGan:
+    trained: Trained[GanModel]  # it keeps a few images from the same noise for each round
+    shares: Array  # of the classes
+
+    def sample(self, count: int, rng: np.random.Generator) -> Array:
+        return _sample(cast(GAN, self.trained.model.network(None)), self.shares, count, rng)
+
+    @property
+    def by_round(self) -> dict[int, Array]:
+        rounds = np.unique(np.geomspace(1, self.trained.best_round, _ROUNDS_SHOWN).round().astype(int)).tolist()
+        return {number: self.trained.kept[str(number)] for number in rounds}
+
+
+@torch.no_grad()
+def _sample(gan: GAN, shares: Array, count: int, rng: np.random.Generator) -> Array:
+    noise = hardware.tensor(rng.normal(size=(count, LATENT))).float()
+    labels = hardware.tensor(rng.permutation(np.searchsorted(shares.cumsum(), (np.arange(count) + 0.5) / count)))
+    blocks = zip(noise.split(128), labels.split(128), strict=True)
+    return np.concatenate([as_pixels(gan.eval().generate(*block)) for block in blocks])
+
+
+@stage("gan", [class_totals, gan_update], title="Training the GAN")
+def train_gan(
+    federation: Federation, judge: nn.Module, *, plan: ImagePlan, settings: GanSettings, real: RealFeatures
+) -> TrainedGan:
+    """The round is kept whose images are nearest to the `real` ones, in the features of the classifier `judge`."""
+    start, shares = GanModel(plan=plan, settings=settings).initialised(None, federation.seed), np.ones(1)
+    if settings.conditional:
+        sums = federation.sum(class_totals(plan=plan))
+        if not sums["rows"].any():
+            raise FedlensError("No site has enough training images of any one class. Set gan.conditional=false.")
+        means, shares = sums["total"] / sums["rows"].clip(1)[:, None, None, None], sums["rows"] / sums["rows"].sum()
+        start.weights["start"][:] = np.arctanh(np.clip(2 * means - 1, -0.98, 0.98)).transpose(0, 3, 1, 2)
+    gan = start.network(None)
+
+    def validate(model: GanModel, kept: Arrays) -> dict[str, float]:
+        images = _sample(
+            cast(GAN, load_weights(gan, model.weights)), shares, _JUDGED, seeded("judged", federation.seed)
+        )
+        kept[str(federation.position.round)] = images[:_SHOWN]
+        return {"frechet_distance": real.distance(judge, images)}
+
+    loop = TrainingSettings(rounds=settings.rounds, patience=settings.patience, server_optimiser="average")
+    trained = fedavg(
+        federation,
+        start,
+        loop,
+        RowMean(),
+        update=lambda model, _pace: gan_update(model=model),
+        validate=validate,
+        best_by=Criterion("frechet_distance"),
+    )
+    return TrainedGan(trained, shares)

@@ -1,0 +1,93 @@
+"""The image job's report."""
+
+from collections.abc import Mapping
+from typing import cast
+
+from fedlens.arrays import Array, Arrays, slices
+from fedlens.explain.expected_gradients import Maps
+from fedlens.images.plots import heat_map, sheet
+from fedlens.report.page import Block, Chapter, Grid, Page, Plot
+from fedlens.report.performance_plots import calibration_plot, history_plots, ranking_plots
+from fedlens.report.words import METRICS, counted, figure
+from fedlens.results import chapters
+from fedlens.results.summary import Summary, TriedMethod
+
+_HEADLINE = ("accuracy", "f1")
+_NETWORKS = {"cnn": "A convolutional network", "resnet20": "A ResNet-20", "own": "A neural network"}
+_BACKGROUNDS = {"gan": "Federated GAN", "moments": "Class moments"}
+_READING = "Red pixels speak for the predicted class, which is named below, and blue ones against it."
+
+
+def image_page(summary: Summary, sums: Arrays, samples: Mapping[str, Array], probes: Array, maps: Maps) -> Page:
+    verb = chapters.trained_on(summary)
+    opening = [
+        f"{_NETWORKS[summary['network']]} {verb} {counted(summary['rows']['train'], 'image')} at "
+        f"{counted(len(summary['participation']), 'site')}. It tells {len(summary['classes'])} classes apart. "
+        + chapters.quality_sentence(summary, _HEADLINE),
+        f"Heat maps show which pixels drive each prediction. {chapters.fidelity_sentence(summary)}",
+    ]
+    drivers: list[Block] = [
+        "These are synthetic images, which are no one's data. A site draws its own with fedlens explain.",
+        _heat_maps(summary, probes, maps),
+    ]
+    own = [
+        _performance(summary, sums),
+        chapters.sites_chapter(summary, list(METRICS)),
+        Chapter("What drives it", drivers),
+        _backgrounds(summary, samples),
+    ]
+    return chapters.whole_page(summary, "A federated image classifier", opening, _HEADLINE, own)
+
+
+def maps_page(summary: Summary, pixels: Array, maps: Maps) -> Page:
+    """The page that `fedlens explain --report` draws of a site's own images."""
+    return Page(
+        "What drives each prediction",
+        chapters.subtitle(summary),
+        [f"This page shows {min(len(pixels), 64)} of {len(pixels):,} images. {chapters.fidelity_sentence(summary)}"],
+        [Chapter("Heat maps", [_heat_maps(summary, pixels[:64], maps)])],
+        warnings=["It shows real images. Keep it wherever their files may be kept."],
+    )
+
+
+def _heat_maps(summary: Summary, pixels: Array, maps: Maps) -> list[Plot]:
+    heat = [heat_map(image, values) for image, values in zip(pixels, maps.values, strict=False)]
+    titles = [summary["classes"][label] for label in maps.classes[: len(pixels)]]
+    rows = slices(len(pixels), 8)
+    return [sheet({"image": pixels[row], "heat map": heat[row]}, _READING, titles[row]) for row in rows]
+
+
+def _performance(summary: Summary, sums: Arrays) -> Chapter:
+    blocks: list[Block] = []
+    if summary["metrics"]:
+        least = summary["privacy"]["min_group"]
+        blocks = [
+            "Metrics with 95% intervals, on images that neither trained the model nor chose its round.",
+            chapters.metrics_grid("Group", {"Everyone": chapters.overall_group(summary)}, list(METRICS), "image"),
+            ranking_plots(sums["scores"], summary["classes"], least) + calibration_plot(sums["scores"], least),
+        ]
+    return Chapter("How good the model is", [*blocks, history_plots(summary["history"], summary["best_round"])])
+
+
+def _backgrounds(summary: Summary, samples: Mapping[str, Array]) -> Chapter:
+    fidelity, gan = summary["fidelity"], summary.get("gan")
+    rows = [
+        [
+            f"{_BACKGROUNDS[name]} (kept)" if name == fidelity["method"] else _BACKGROUNDS[name],
+            "–" if tried["relative_error"] is None else f"{tried['relative_error']:.1%}",
+            figure(tried["frechet_distance"]),
+        ]
+        for name, tried in cast(dict[str, TriedMethod], fidelity["tried"]).items()
+    ]
+    return Chapter(
+        "How faithful the explanations are",
+        [
+            f"Explanations are measured against one shared background of {fidelity['background_size']:,} synthetic "
+            f"images. For the audit, each site explained {fidelity['probes']} synthetic probes against its own images. "
+            f"Two such estimates differ by {fidelity['noise_floor']:.1%} through sampling alone, and the errors are "
+            "corrected for that. The Fréchet distance is in this classifier's own features.",
+            Grid(["Background", "Relative error", "Fréchet distance"], rows),
+            [sheet(samples, "Synthetic images. Every site checked that none is a near copy of one of its own.")],
+            history_plots(gan["history"], gan["best_round"]) if gan else [],
+        ],
+    )

@@ -1,0 +1,177 @@
+"""Sites agree on the size and the classes of their images, and hold some out."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from fedlens import hardware
+from fedlens.arrays import Array
+from fedlens.config import Section, Several
+from fedlens.data.holdout import TEST, TRAIN, VALIDATION, parts_by, row_totals, uniform_draws
+from fedlens.data.labels import MAX_CLASSES, label_counts, united
+from fedlens.errors import FedlensError, Refusal, quoted
+from fedlens.federation.answers import Labels, Sum
+from fedlens.federation.federation import Federation
+from fedlens.federation.site import Site, site_cache
+from fedlens.federation.stages import stage
+from fedlens.federation.steps import step
+from fedlens.images.reading import MAX_SIDE, Images, read_images
+from fedlens.privacy.ring import COUNTS
+from fedlens.reading.cells import positions
+
+_DEFAULT_SIDE, _LEAST_SIDE = 64, 4
+
+
+class ImageSettings(Section):
+    dataset: str = Field("default", description="The name that each site's own config maps to its images.")
+    size: Several[int] = Field((), max_length=2, description="HEIGHT,WIDTH to scale to; by default the mean, up to 64.")
+    validation: float = Field(0.1, ge=0, le=0.45, description="The share of images that chooses the best round.")
+    test: float = Field(0.1, ge=0, le=0.45, description="The share of images that scores the model.")
+
+
+class ImagePlan(Section):
+    shape: tuple[int, int, int]  # height, width, channels
+    classes: tuple[str, ...]
+    seed: int
+    validation: float
+    test: float
+
+    def codes(self, images: Images) -> Array:
+        """Each image's position in `classes`, or -1."""
+        return images.labels.mapped(positions(self.classes, images.labels.names), -1)
+
+    def labelled(self, images: Images) -> tuple[Array, Array]:
+        """Return the pixels and the classes of those `images` that have one of ours."""
+        if not (known := self.codes(images) >= 0).any():
+            raise FedlensError(f"No image has one of the classes {quoted(self.classes)}.")
+        return images.shaped(self.shape)[known], self.codes(images)[known]
+
+    def parts(self, pixels: Array, codes: Array) -> Array:
+        """By a hash of the pixels, so that copies of an image stay together. -1 for an image without a class."""
+        return np.where(
+            codes < 0, -1, parts_by(uniform_draws(image_hashes(pixels), self.seed), self.validation, self.test)
+        )
+
+
+@dataclass(frozen=True)
+class ImagePart:
+    """Kept on the site's device between rounds."""
+
+    pixels: Tensor  # uint8 (images, height, width, channels)
+    y: Tensor
+    by_class: Array  # how many distinct images each class has
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    @property
+    def people(self) -> int:
+        return int(self.by_class.sum())
+
+
+def image_hashes(pixels: Iterable[Array]) -> Array:
+    return np.frombuffer(b"".join(hashlib.blake2b(image.tobytes(), digest_size=8).digest() for image in pixels), "<u8")
+
+
+def distinct_images(pixels: Iterable[Array]) -> Array:
+    """Return the position of one copy of each image."""
+    return np.unique(image_hashes(pixels), return_index=True)[1]
+
+
+def scaled(pixels: Tensor | Array) -> Tensor:
+    """As the networks take them: `(images, channels, height, width)` in [0, 1], with channels last in memory."""
+    tensor = pixels if isinstance(pixels, Tensor) else torch.tensor(pixels)
+    return tensor.to(hardware.device()).permute(0, 3, 1, 2) / 255
+
+
+def as_pixels(images: Tensor) -> Array:
+    return (images.detach().clamp(0, 1) * 255).round().byte().permute(0, 2, 3, 1).contiguous().cpu().numpy()
+
+
+@site_cache
+def site_images(site: Site) -> Images:
+    return read_images(site.path)
+
+
+def image_part(site: Site, plan: ImagePlan, part: int) -> ImagePart:
+    return _image_parts(site, plan)[part]
+
+
+@site_cache
+def _image_parts(site: Site, plan: ImagePlan) -> list[ImagePart]:
+    pixels, codes = site_images(site).shaped(plan.shape), plan.codes(site_images(site))
+    parts, distinct = plan.parts(pixels, codes), np.isin(np.arange(len(codes)), distinct_images(pixels))
+    members = (parts == number for number in (TRAIN, VALIDATION, TEST))
+    return [
+        ImagePart(
+            hardware.tensor(pixels[chosen]),
+            hardware.tensor(codes[chosen]),
+            np.bincount(codes[chosen & distinct], minlength=len(plan.classes)),
+        )
+        for chosen in members
+    ]
+
+
+@step("the number of images, their median height and width, and how many have colour", {"sums": "4"}, COUNTS)
+def image_sizes(site: Site) -> Sum:
+    images = site_images(site)
+    if len(images) < site.policy.min_group:
+        raise Refusal("too_few_rows")
+    shapes = np.array([image.shape for image in images.pixels])
+    sums = [len(images), *len(images) * np.median(shapes[:, :2], axis=0), np.sum(shapes[:, 2] == 3)]
+    return Sum({"sums": sums}, len(images))
+
+
+@step("the classes of which this site has at least the smallest group of images")
+def image_classes(site: Site) -> Labels:
+    images = site_images(site)
+    return Labels({"class": label_counts(images.labels, distinct_images(images.pixels))}, len(images))
+
+
+@step("counts of images by part", {"parts": "4"}, COUNTS)
+def image_counts(site: Site, *, plan: ImagePlan) -> Sum:
+    sizes = [len(image_part(site, plan, part)) for part in range(3)]
+    if (people := image_part(site, plan, TRAIN).people) < site.policy.min_group:
+        raise Refusal("too_few_rows")
+    return Sum({"parts": [*sizes, len(site_images(site)) - sum(sizes)]}, people)
+
+
+def _new_plan(federation: Federation, settings: ImageSettings) -> ImagePlan:
+    images, *sides, coloured = federation.sum(image_sizes())["sums"]
+    size = np.array(sides) / images
+    size = np.resize(settings.size, 2) if settings.size else np.round(size * min(_DEFAULT_SIDE / size.max(), 1))
+    if size.min() < _LEAST_SIDE or size.max() > MAX_SIDE:
+        raise FedlensError(f"Images are used at {_LEAST_SIDE} to {MAX_SIDE} pixels a side. Set data.size within that.")
+    classes = united(federation.each(image_classes()), "class")
+    if not 2 <= len(classes) <= MAX_CLASSES:
+        raise FedlensError(
+            f"The sites have {len(classes)} classes with enough images, and the job takes 2 to {MAX_CLASSES}. Give "
+            "labels as y, as an IDX file of labels, or as a folder for each class."
+        )
+    shape = (int(size[0]), int(size[1]), 3 if coloured >= federation.min_group else 1)
+    return ImagePlan(
+        shape=shape, classes=classes, seed=federation.seed, validation=settings.validation, test=settings.test
+    )
+
+
+@stage("images", [image_sizes, image_classes, image_counts], title="Agreeing on images")
+def agree_on_images(
+    federation: Federation, *, settings: ImageSettings, earlier: ImagePlan | None = None, tested_outside: bool = False
+) -> tuple[ImagePlan, dict[str, int]]:
+    """Return the plan and the counts by part. An `earlier` result keeps its size, its classes and its hold-out."""
+    plan = earlier or _new_plan(federation, settings)
+    if tested_outside:
+        plan = plan.model_copy(update={"test": 0.0})
+    rows, (height, width, channels) = row_totals(federation.sum(image_counts(plan=plan))["parts"]), plan.shape
+    kind = "colour" if channels == 3 else "grey"
+    federation.progress.say(f"The task has {len(plan.classes)} classes of {kind} images, at {height}×{width} pixels.")
+    if rows["without_target"]:
+        federation.progress.note(
+            f"Left out: {rows['without_target']:,} images without a class, or of one too rare to name."
+        )
+    return plan, rows

@@ -1,0 +1,169 @@
+"""Fraud detection: FedAvg on rows that each site resamples, a calibrated threshold, and LIME."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from fedlens.arrays import plain
+from fedlens.config import Section, Several
+from fedlens.data.targets import Binary
+from fedlens.errors import FedlensError, quoted
+from fedlens.evaluation.decisions import ThresholdSettings
+from fedlens.explain.game import Background
+from fedlens.explain.local_fit import LimeSettings
+from fedlens.methods import table_jobs
+from fedlens.methods.base import Demo, Job, Method, Outcome
+from fedlens.methods.table_settings import TableSettings
+from fedlens.report.page import Chapter
+from fedlens.results.folder import to_json
+from fedlens.results.summary import JobDetails, Summary
+from fedlens.simulation.demo import write_card_rows
+from fedlens.tables.fraud.candidates import (
+    Candidate,
+    NetworkName,
+    calibrate,
+    comparison,
+    named_network,
+    train_candidate,
+)
+from fedlens.tables.fraud.lime_columns import column_distributions, lime_by_feature
+from fedlens.tables.fraud.report import choice_chapter, lime_chapter, suspicious_rows
+from fedlens.tables.fraud.result import LIME, FraudResult
+from fedlens.tables.fraud.training import Recipe, ResamplingSettings
+from fedlens.tables.models.model import Predictor
+from fedlens.tables.models.network import Network
+
+
+class FraudSettings(Section):
+    networks: Several[NetworkName] = Field(("dnn",), min_length=1, description="Those to train; the best is kept.")
+    focus: bool = Field(True, description="Draw frauds, and the rows that the model gets wrong, more often.")
+    rate: float | None = Field(None, gt=0, lt=1, description="The true fraud rate, if the files are downsampled.")
+
+
+class Settings(TableSettings):
+    fraud: FraudSettings = FraudSettings()
+    resampling: ResamplingSettings = ResamplingSettings()
+    threshold: ThresholdSettings = ThresholdSettings()
+    lime: LimeSettings = LimeSettings()
+
+    after_training = (*TableSettings.after_training, "threshold", "lime")
+
+    @model_validator(mode="after")
+    def _fits_the_job(self) -> Self:
+        if self.privacy.epsilon:
+            raise ValueError("resampling has no privacy mechanism. For privacy.epsilon, use fedshap_fcm or fedxai_dp")
+        if self.task not in (None, "binary"):
+            raise ValueError("fraud_fedavg takes a binary target")
+        if not self.data.validation:
+            raise ValueError("fraud_fedavg needs data.validation above 0, to calibrate and to choose its threshold")
+        return self
+
+
+DEFAULTS = {
+    "network": {"hidden": [128, 64, 32], "dropout": 0.3},
+    "training": {
+        "rounds": 40,
+        "patience": None,
+        "anneal": True,
+        "steps": 40,
+        "batch_size": 256,
+        "optimiser": "adam",
+        "learning_rate": 0.004,
+        "server_optimiser": "average",
+    },
+    "background": {"max_size": 50},
+}
+PAPER = {
+    "training": {
+        "rounds": 50,
+        "anneal": False,
+        "epochs": 1,
+        "learning_rate": 0.001,
+        "weight_decay": 0,
+    },
+    "resampling": {"ratios": [1], "correct": False},
+    "fraud": {"focus": False},
+    "lime": {"quartiles": True},
+}
+TABLE_I: dict[str, tuple[float, float]] = {"dnn": (1, 0.3), "cnn": (0.1, 0.2), "lstm": (1, 0.2)}
+"""Under the preset: a network's factor on the learning rate, and its decay."""
+
+
+def _prepare(job: Job[Settings]) -> table_jobs.Start:
+    start = table_jobs.prepare(job)
+    if not isinstance(target := start.agreement.plan.columns.target, Binary):
+        found = f"has the classes {quoted(target.classes)}" if target.classes else "holds numbers"
+        raise FedlensError(f"The target '{target.name}' {found}. Say which rows are fraud with --positive.")
+    return start
+
+
+def _train_candidates(job: Job[Settings], start: table_jobs.Start) -> Iterator[Candidate]:
+    """With given weights or the user's own network there is one network, and `fraud.networks` does not apply."""
+    settings, (given, training) = job.settings, table_jobs.first_network(job, start)
+    networks: dict[str, Network] = {"given": given}
+    if not job.inputs.start and job.components.network is None:
+        networks = {name: named_network(name, given.architecture) for name in settings.fraud.networks}
+    # Ratios come first, so that a site resamples once for all the networks.
+    for ratio, name in product(dict.fromkeys(settings.resampling.ratios if training.rounds else [0.0]), networks):
+        schedule = training
+        if settings.preset and name in TABLE_I:
+            factor, decay = TABLE_I[name]
+            schedule = training.model_copy(update={"learning_rate": factor * training.learning_rate, "decay": decay})
+        recipe = Recipe(ratio=ratio, resampling=settings.resampling, focus=settings.fraud.focus, seed=settings.seed)
+        yield train_candidate(
+            job.federation,
+            job.components,
+            agreement=start.agreement,
+            name=name,
+            start=networks[name],
+            settings=schedule,
+            recipe=recipe,
+        )
+
+
+def run(job: Job[Settings]) -> Outcome:
+    federation, settings = job.federation, job.settings
+    if settings.preset:
+        federation.progress.note(
+            "Departures from the paper: the round with the best validation AUPRC is kept, probabilities are "
+            "recalibrated, and precision, recall and F1 are the fraud class's own."
+        )
+    start = _prepare(job)
+    candidates = list(_train_candidates(job, start))
+    best = max(candidates, key=lambda candidate: candidate.auprc or 0)
+    model = calibrate(
+        federation, agreement=start.agreement, best=best, true_rate=settings.fraud.rate, settings=settings.threshold
+    )
+    columns = column_distributions(federation, plan=start.agreement.plan)
+
+    def chapters(summary: Summary, predictor: Predictor, background: Background) -> list[Chapter]:
+        x = suspicious_rows(predictor, background)
+        found = lime_by_feature(
+            predictor, x, columns, settings.lime, settings.seed, explain=job.components.explainer.lime
+        )
+        return [choice_chapter(summary), lime_chapter(predictor.schema.decode(x), predictor.predict(x)[:, 1], found)]
+
+    trained, headline = replace(best.trained, model=model), ("auprc", "precision", "recall")
+    outcome = table_jobs.conclude(job, start, trained, output="log_odds", headline=headline, chapters=chapters)
+    details = JobDetails(fraud={"threshold": model.threshold, "candidates": comparison(candidates, best)})
+    lime = to_json(plain({"settings": settings.lime, "columns": columns}))
+    return replace(outcome, details=details, files=outcome.files | {LIME: lime})
+
+
+METHOD = Method(
+    name="fraud_fedavg",
+    settings=Settings,
+    run=run,
+    stages=lambda settings: table_jobs.table_stages(settings, [train_candidate, calibrate, column_distributions]),
+    result=FraudResult,
+    split=table_jobs.split,
+    check=partial(table_jobs.check, first_stages=_prepare),
+    demo=Demo("synthetic card transactions, which are no one's data", {"data": {"target": "Class"}}, write_card_rows),
+    defaults=DEFAULTS,
+    paper=PAPER,
+    simulation=(3, "iid"),
+)

@@ -1,0 +1,240 @@
+"""What the jobs on tables share: the stages before training and after it, in order."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from fedlens.arrays import Array
+from fedlens.data.targets import Output
+from fedlens.errors import FedlensError
+from fedlens.explain.game import Background
+from fedlens.explain.shapley import ShapleySettings
+from fedlens.federation.stages import Stage
+from fedlens.learning.fedavg import Trained, TrainingSettings
+from fedlens.methods.base import Demo, Inputs, Job, Outcome
+from fedlens.methods.table_settings import TableSettings
+from fedlens.privacy.budget import published_noise
+from fedlens.reading.reader import read_table
+from fedlens.reading.table import Table
+from fedlens.report.page import Chapter, Page
+from fedlens.results.model_files import starting_point
+from fedlens.results.summary import DataSummary, Summary
+from fedlens.simulation.demo import CANCER, CANCER_TARGET, outside_rows, write_cancer_rows
+from fedlens.simulation.splitting import Cut
+from fedlens.simulation.tables import SHARD, split_into_sites
+from fedlens.tables.background.sketch import measure_sketch
+from fedlens.tables.checks.giveaways import examine
+from fedlens.tables.checks.preview import announce, column_readings
+from fedlens.tables.columns.agreement import Agreement, adopt_columns, agree_on_columns
+from fedlens.tables.evidence.audit import run_audit
+from fedlens.tables.evidence.choosing import choose_background
+from fedlens.tables.evidence.importance import ROUGH, measure_importance
+from fedlens.tables.evidence.scores import held_out_scores, labelled_rows, noise_warnings, noisy_scores, score_model
+from fedlens.tables.evidence.site_metrics import keep_table_result
+from fedlens.tables.evidence.subgroups import Subgroups, agree_on_subgroups
+from fedlens.tables.models.model import Predictor, TableModel
+from fedlens.tables.models.network import Architecture, Network
+from fedlens.tables.models.private_training import train_privately
+from fedlens.tables.models.training import train_network, validation_sums
+from fedlens.tables.result import TableCard, table_files
+
+_PAPER_ROUNDS = {"binary": 20, "multiclass": 20, "regression": 60}
+
+T = TypeVar("T", bound=TableSettings)
+
+
+@dataclass(frozen=True)
+class Start:
+    """All that is known before training. By then the data has passed every check."""
+
+    agreement: Agreement
+    warnings: list[str]
+    subgroups: Subgroups | None
+    model: TableModel  # the one given with --start, or else the settings' network without weights
+    public: Array | None  # encoded
+    test: Table | None  # rows outside the run, which the server scores
+
+
+def table_stages(
+    settings: TableSettings, training: Sequence[Stage[..., Any]] = (train_network, train_privately)
+) -> list[Stage[..., Any]]:
+    optional = [
+        (agree_on_subgroups, settings.report.subgroup),
+        (measure_sketch, settings.sketched),
+        (run_audit, settings.audited),
+    ]
+    always = [agree_on_columns, examine, *training, score_model, choose_background, measure_importance]
+    return cast(list[Stage[..., Any]], always + [one for one, wanted in optional if wanted])
+
+
+def prepare(job: Job[T]) -> Start:
+    federation, settings, own = job.federation, job.settings, job.components.network
+    earlier, weights = starting_point(job.inputs.start, TableCard, settings.training.rounds)
+    public, test = _outside_rows(job)
+    # No rows are held out for a step that the sites will not run.
+    scored = not test and (federation.allows(held_out_scores) or federation.allows(noisy_scores))
+    validation = settings.data.validation if federation.allows(validation_sums) else 0.0
+    data = settings.data.model_copy(update={"validation": validation, "test": settings.data.test if scored else 0.0})
+    if federation.accountant:
+        federation.accountant.keep_back(scored=data.test > 0, audit=settings.privacy.audit)
+    if earlier:
+        agreement = adopt_columns(federation, plan=earlier.plan, data=data)
+    else:
+        agreement = agree_on_columns(federation, data=data, task=settings.task, public=public)
+    announce(federation.progress, agreement)
+    plan, schema, column = agreement.plan, agreement.plan.columns, settings.report.subgroup
+    federation.progress.warn(warnings := [*agreement.warnings, *examine(federation, plan=plan)])
+    subgroups = agree_on_subgroups(federation, plan=plan, column=column) if column else None
+    if test:  # so that a fault in the test rows shows now
+        labelled_rows(schema, test, subgroups)
+    shape = {"inputs": schema.inputs, "outputs": schema.target.outputs, "kind": "mlp" if own is None else "own"}
+    network = Network(architecture=Architecture(**settings.network.model_dump(), **shape), weights=weights)
+    encoded = schema.encode(public, lenient=True) if public and all(name in public for name in schema.names) else None
+    return Start(agreement, warnings, subgroups, earlier.model if earlier else network, encoded, test)
+
+
+def _outside_rows(job: Job[T]) -> tuple[Table | None, Table | None]:
+    """Read the public rows and the test rows, and note what a privacy guarantee does not cover."""
+    data, inputs, note = job.settings.data, job.inputs, job.federation.progress.note
+    public, test = (
+        read_table(path, data.reading, [data.target or ""]) if path else None for path in (inputs.public, inputs.test)
+    )
+    if job.federation.protection == "none":
+        return public, test
+    if inputs.start:
+        note("The model that this job started from is outside its privacy guarantee.")
+    if job.federation.demo:
+        note("Of the demo table, 50 rows serve as public rows and a fifth as test rows outside the run.")
+        shard, held_back, _ = (Table(rows, data.missing) for rows in outside_rows())
+        return public or shard, test or held_back
+    if public and inputs.public and inputs.public.name.endswith(SHARD):
+        note(
+            f"{len(public)} rows were set aside as public rows, outside the guarantee. They are not stored or plotted."
+        )
+    if test:
+        note("The test rows were scored outside the run, without noise and outside its guarantee.")
+    return public, test
+
+
+def first_network(job: Job[T], start: Start) -> tuple[Network, TrainingSettings]:
+    """Return the network to train, and how. A calibration and a threshold do not outlast further training."""
+    if not isinstance(start.model, Network):
+        raise FedlensError(f"This job trains networks, and --start holds a model of the family '{start.model.family}'.")
+    settings = job.settings.training
+    if settings.rounds is None:
+        settings = settings.model_copy(update={"rounds": _PAPER_ROUNDS[start.agreement.plan.columns.target.task]})
+    return Network(architecture=start.model.architecture, weights=start.model.weights), settings
+
+
+def train(job: Job[T], start: Start, reference: Array | None = None) -> Trained[Any]:
+    """With `reference` rows, sites also weight their updates by their importances against them."""
+    if job.settings.training.rounds == 0:
+        return Trained(start.model)
+    (network, settings), privacy = first_network(job, start), job.settings.privacy
+    reads: dict[str, Any] = {
+        "agreement": start.agreement,
+        "start": network,
+        "settings": settings,
+        "reference": reference,
+    }
+    if privacy.epsilon is None:
+        return train_network(job.federation, job.components, **reads)
+    as_published = job.settings.preset and privacy.unit == "site"
+    least_noise = published_noise(privacy.epsilon, privacy.delta, settings.rounds or 1) if as_published else 0.0
+    return train_privately(job.federation, job.components, **reads, privacy=privacy, least_noise=least_noise)
+
+
+def conclude(
+    job: Job[T],
+    start: Start,
+    trained: Trained[Any],
+    *,
+    output: Output = "probability",
+    headline: Sequence[str] = (),
+    chapters: Callable[[Summary, Predictor, Background], Sequence[Chapter]] = lambda *_: (),
+) -> Outcome:
+    """Score and explain a model of any family. The report opens with the `headline` metrics and adds `chapters`."""
+    federation, settings, agreement = job.federation, job.settings, start.agreement
+    plan, schema, target = agreement.plan, agreement.plan.columns, agreement.plan.columns.target
+    predictor: Predictor = trained.model.predictor(schema, job.components.network)
+    scores = score_model(federation, plan=plan, predictor=predictor, groups=start.subgroups, test=start.test)
+    federation.progress.warn(warnings := noise_warnings(scores))
+    sketch = audit = None
+    if settings.sketched:
+        count = settings.background.frequencies
+        sketch = measure_sketch(federation, agreement=agreement, predictor=predictor, count=count, public=start.public)
+    if settings.audited:
+        audit = run_audit(federation, agreement=agreement, predictor=predictor, sketch=sketch, output=output)
+    people = agreement.counts.people or (0 if start.public is None else len(start.public))
+    background, fidelity = choose_background(
+        federation,
+        plan=plan,
+        predictor=predictor,
+        sketch=sketch,
+        people=people,
+        audit=audit,
+        settings=settings.background,
+    )
+    importance = measure_importance(
+        federation,
+        agreement=agreement,
+        predictor=predictor,
+        background=background,
+        output=output,
+        rows=settings.explain.importance_rows,
+    )
+
+    def page(summary: Summary) -> Page:
+        from fedlens.tables.report import TableReport, plotted_output
+
+        function, points = predictor.function(output), background.points
+        values = job.components.explainer.shapley(function, points, background, schema.owners, ROUGH, settings.seed)
+        examples = plotted_output(target, output, schema.decode(points), values, "synthetic rows")
+        extra = chapters(summary, predictor, background)
+        report = TableReport(
+            schema, scores.sums, examples, headline or target.headline, predictor.model.in_words, extra
+        )
+        return report.page(summary)
+
+    shapley = ShapleySettings(**settings.explain.model_dump(include=set(ShapleySettings.model_fields)))
+    card = TableCard(plan=plan, model=trained.model, shapley=shapley, output=output, seed=settings.seed)
+    data = DataSummary(
+        task=target.task,
+        target=target.name,
+        classes=target.classes,
+        rows=agreement.counts.rows,
+        scored_unit="row",
+        set_aside=agreement.set_aside,
+        warnings=start.warnings + warnings,
+    )
+    return Outcome(
+        data,
+        scores,
+        trained,
+        {"importance": importance, "fidelity": fidelity},
+        table_files(card, background),
+        page,
+        lambda files: keep_table_result(plan=plan, model=trained.model, audit=audit, files=files),
+    )
+
+
+def split(settings: TableSettings, cut: Cut, inputs: Inputs) -> tuple[dict[str, Path], Inputs]:
+    """Under differential privacy a few rows become public, unless something else describes the columns."""
+    with_shard = bool(settings.promise and not inputs.public and not inputs.start)
+    files = split_into_sites(cut, settings.data, with_shard=with_shard)
+    return files, replace(inputs, public=cut.folder / SHARD) if with_shard else inputs
+
+
+def check(job: Job[T], path: Path, first_stages: Callable[[Job[T]], Start] = prepare) -> list[dict[str, str]]:
+    if job.settings.data.target is None:
+        raise FedlensError("Name the column to predict with --target.")
+    table = read_table(path, job.settings.data.reading, [job.settings.data.target])
+    agreement = first_stages(job).agreement
+    if rows := agreement.counts.rows:
+        parts = f"{rows['train']:,} to train, {rows['validation']:,} to validate, {rows['test']:,} to test"
+        job.federation.progress.say(f"{len(table):,} rows: {parts}.")
+    return column_readings(agreement, table)
+
+
+CANCER_DEMO = Demo(CANCER, {"data": {"target": CANCER_TARGET}}, write_cancer_rows)

@@ -1,0 +1,66 @@
+"""The settings that all jobs on tables have."""
+
+from typing import ClassVar, Self
+
+from pydantic import Field, model_validator
+
+from fedlens.config import Section
+from fedlens.data.targets import Task
+from fedlens.explain.shapley import ShapleySettings
+from fedlens.learning.fedavg import TrainingSettings
+from fedlens.methods.base import JobSettings
+from fedlens.privacy.budget import PrivacySettings
+from fedlens.privacy.policy import Promise
+from fedlens.tables.background.building import BackgroundSettings
+from fedlens.tables.columns.settings import DataSettings
+from fedlens.tables.models.network import NetworkSettings
+
+
+class ExplainSettings(ShapleySettings):
+    importance_rows: int | None = Field(
+        None, ge=1, description="Rows for global importance; by default 600, or down to 100 if wide."
+    )
+
+
+class ReportSettings(Section):
+    subgroup: str | None = Field(None, description="A column by which metrics are broken down.")
+
+
+class TableSettings(JobSettings):
+    task: Task | None = Field(None, description="binary, multiclass or regression; by default inferred.")
+    data: DataSettings = DataSettings()
+    network: NetworkSettings = NetworkSettings()
+    training: TrainingSettings = TrainingSettings()
+    background: BackgroundSettings = BackgroundSettings()
+    explain: ExplainSettings = ExplainSettings()
+    privacy: PrivacySettings = PrivacySettings()
+    report: ReportSettings = ReportSettings()
+
+    after_training: ClassVar[tuple[str, ...]] = ("background", "explain", "report")
+
+    @model_validator(mode="after")
+    def _has_mechanisms(self) -> Self:
+        if self.privacy.epsilon and self.background.method == "fcm":
+            raise ValueError("background.method=fcm has no privacy mechanism. With privacy.epsilon, use sketch")
+        for name, value in {"report.subgroup": self.report.subgroup, "data.time": self.data.time}.items():
+            if self.privacy.epsilon and value:
+                raise ValueError(f"{name} has no privacy mechanism. With privacy.epsilon, leave it out")
+        return self
+
+    @property
+    def dataset(self) -> str:
+        return self.data.dataset
+
+    @property
+    def promise(self) -> Promise | None:
+        return self.privacy.promise(grouped=self.data.group is not None)
+
+    @property
+    def audited(self) -> bool:
+        """Under differential privacy the audit needs a share of the budget, and records to spend it on."""
+        affordable = self.promise is None or (self.promise.protection == "record" and self.privacy.audit > 0)
+        return self.background.audit and affordable
+
+    @property
+    def sketched(self) -> bool:
+        return self.background.method != "fcm" or self.audited

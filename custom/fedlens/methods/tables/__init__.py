@@ -1,1 +1,0 @@
-"""The stages that the jobs on tables share."""

@@ -1,0 +1,86 @@
+"""How a job divides its privacy budget among its stages."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import Field
+
+from fedlens.config import Section
+from fedlens.privacy.ledger import allowance
+from fedlens.privacy.policy import Promise
+
+
+class PrivacySettings(Section):
+    epsilon: float | None = Field(
+        None, gt=0, le=100, description="The whole job's ε; null for no differential privacy."
+    )
+    delta: float = Field(1e-5, gt=0, le=0.01, description="The whole job's δ.")
+    unit: Literal["record", "site"] = Field(
+        "record", description="What is protected; with data.group, a record is a person."
+    )
+    clip: float = Field(1.0, gt=0, description="The norm to which a row's gradient, or a site's update, is clipped.")
+    learning_rate: float | None = Field(None, gt=0, description="Of private training; by default set by the noise.")
+    audit: float = Field(0.0, ge=0, le=0.2, description="The share of the budget for the fidelity audit.")
+
+    def promise(self, grouped: bool) -> Promise | None:
+        if self.epsilon is None:
+            return None
+        return Promise(
+            epsilon=self.epsilon, delta=self.delta, unit="person" if grouped and self.unit == "record" else self.unit
+        )
+
+
+@dataclass(frozen=True)
+class Share:
+    """One use of the budget. It gets what it asks for within these bounds, or else the most that is left for it."""
+
+    name: str
+    least: float = 0.0
+    most: float = 1.0
+    per_column: float = 0.0
+
+
+TYPES = Share("types", least=0.015, most=0.08, per_column=0.005)
+CATEGORIES = Share("categories", most=0.15, per_column=0.05)
+COUNTS_SHARE = Share("counts", per_column=0.02)
+SCALING = Share("scaling", least=0.05, most=0.4)
+TRAINING = Share("training")
+SCORES = Share("metrics", most=0.08)
+SKETCH = Share("background")
+AUDIT = Share("audit")
+
+_ORDER = (TYPES, CATEGORIES, COUNTS_SHARE, SCALING, TRAINING, SCORES, SKETCH, AUDIT)
+_KEPT_FOR_TRAINING, _KEPT_FOR_SKETCH = 0.3, 0.08  # the audit's share comes out of training's
+_NAMING_RISK = 0.1  # of δ: the chance of naming a category that one person has
+
+
+class Accountant:
+    """The server's books under differential privacy. The sites keep their own, and refuse a job that overspends."""
+
+    def __init__(self, promise: Promise) -> None:
+        self._by_record = promise.protection == "record"
+        self.risk = _NAMING_RISK * promise.delta if self._by_record else 0.0
+        self._whole = allowance(promise, self.risk)
+        self._kept: dict[Share, float] = {}
+
+    def keep_back(self, *, scored: bool, audit: float) -> None:
+        """Hold back what the later stages need. Where whole sites are protected, only training releases anything."""
+        if self._by_record:
+            self._kept = {TRAINING: _KEPT_FOR_TRAINING - audit, SKETCH: _KEPT_FOR_SKETCH, AUDIT: audit}
+            self._kept[SCORES] = SCORES.most if scored else 0.0
+
+    def grant(self, share: Share, wanted: float, spent: float) -> float:
+        """Return the part of the budget that `share` gets, when earlier stages have `spent` theirs."""
+        later = sum(self._kept.get(other, 0.0) for other in _ORDER[_ORDER.index(share) + 1 :])
+        return min(max(wanted, share.least), share.most, 1 - spent - later)
+
+    def noise(self, part: float, releases: int) -> float:
+        """Return the multiplier at which `releases` releases together spend this `part` of the budget."""
+        return math.sqrt(releases / (part * self._whole))
+
+
+def published_noise(epsilon: float, delta: float, rounds: int) -> float:
+    """FedXAI-DP's σ (Table 4): the classic conversion of Rényi privacy at whole orders. Exact accounting needs less."""
+    slack = {order: epsilon - math.log(1 / delta) / (order - 1) for order in range(2, 4097)}
+    return min((math.sqrt(rounds * order / (2 * rest)) for order, rest in slack.items() if rest > 0), default=math.inf)

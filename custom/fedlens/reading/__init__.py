@@ -1,0 +1,1 @@
+"""From a file to cells. It knows nothing of federation."""

@@ -1,0 +1,14 @@
+"""The words that cells use for a missing value, and for yes and no. All are in lower case."""
+
+MISSING = ("", "?", "na", "n/a", "nan", "null", "#n/a", "<na>", "nat", "\\n")
+"""Missing in any column."""
+
+NO_NUMBER = (*MISSING, "none", "-", "--", "–", "—", ".", "n.a.", "#div/0!", "#value!", "#num!", "inf", "-inf", "+inf")
+"""Missing among numbers. Among text the further ones are labels, as "none" is for a medication."""
+
+NO_OUTCOME = ("unknown", "unlabelled", "unlabeled", "pending", "missing", ".")
+"""Not a negative outcome, where the user has named the positive ones."""
+
+YES = ("1", "true", "yes", "y", "positive", "pos", "wahr", "ja", "vrai", "oui")
+NO = ("0", "false", "no", "n", "negative", "neg", "falsch", "nein", "faux", "non")
+"""Where sites say the same in different words, the earliest one here is shown."""

@@ -1,0 +1,1 @@
+"""The typed result, its folder and its delivery."""

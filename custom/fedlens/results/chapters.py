@@ -1,0 +1,197 @@
+"""The parts of a report that every job has, written from its results.json."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from fedlens.evaluation.groups import GroupMetrics
+from fedlens.evaluation.metrics import Metrics
+from fedlens.federation.run_record import Release
+from fedlens.report.page import Block, Chapter, Grid, Page
+from fedlens.report.words import METRICS, counted, figure, listed, span
+from fedlens.results.summary import Summary, demo_notice
+
+
+def subtitle(summary: Summary) -> str:
+    parts = [
+        summary["job"],
+        counted(len(summary["participation"]), "site"),
+        f"fedlens {summary['versions']['fedlens']}",
+    ]
+    return " · ".join([*parts, "demo data"] if summary["demo"] else parts)
+
+
+def metric_tiles(summary: Summary, names: Sequence[str]) -> list[tuple[str, str, str]]:
+    found = [name for name in names if summary["metrics"].get(name) is not None]
+    return [(METRICS[name], figure(summary["metrics"][name]), span(summary["intervals"].get(name))) for name in found]
+
+
+def evidence_tiles(summary: Summary) -> list[tuple[str, str, str]]:
+    privacy, error = summary["privacy"], summary["fidelity"]["relative_error"]
+    tiles = [] if error is None else [("Explanation error", f"{error:.1%}", "against pooled data")]
+    if privacy["epsilon"]:
+        return [*tiles, ("Privacy", f"ε = {privacy['epsilon']:g}", f"for each {privacy['unit']}")]
+    return [
+        *tiles,
+        ("Privacy", "Sums only" if privacy["secure_aggregation"] else "Unmasked", "no differential privacy"),
+    ]
+
+
+def trained_on(summary: Summary) -> str:
+    return "was trained on" if summary["history"] else "that was trained earlier is explained here with"
+
+
+def quality_sentence(summary: Summary, names: Sequence[str]) -> str:
+    tiles = metric_tiles(summary, names)
+    if not tiles:
+        return "It was not scored: there were too few test rows, or none."
+    reached = [f"{label} {value} ({interval})" if interval else f"{label} {value}" for label, value, interval in tiles]
+    rows = counted(summary["rows"]["scored"], f"test {summary['scored_unit']}", about=summary["noised_metrics"])
+    return f"On {rows} it reached {listed(reached)}, with 95% intervals."
+
+
+def fidelity_sentence(summary: Summary) -> str:
+    fidelity = summary["fidelity"]
+    if fidelity["relative_error"] is None:
+        return "Every site gets the same explanations. How far they are from those of pooled data was not measured."
+    return (
+        f"Every site gets the same explanations, and they are about {fidelity['relative_error']:.1%} away from those "
+        "that pooling all training data would give."
+    )
+
+
+def privacy_sentence(summary: Summary) -> str:
+    privacy = summary["privacy"]
+    if privacy["secure_aggregation"]:
+        sentence = (
+            "No row left a site. The server saw masked sums, of which it could open only the total over the sites"
+        )
+    else:
+        sentence = "No row left a site. The server saw each site's sums unmasked"
+    if any(not release["summed"] for release in privacy["released"].values()):
+        sentence += f", and the {'names and figures' if summary['sites'] else 'names'} that the privacy summary lists"
+    if not privacy["epsilon"]:
+        return f"{sentence}. Differential privacy was not used."
+    return (
+        f"{sentence}. All of it is differentially private for each {privacy['unit']}, at ε = "
+        f"{privacy['epsilon']:g} and δ = {privacy['delta']:g}."
+    )
+
+
+def metrics_grid(first: str, groups: Mapping[str, GroupMetrics], order: Sequence[str], unit: str = "row") -> Grid:
+    names = [name for name in order if any(name in group["metrics"] for group in groups.values())]
+    rows = []
+    for label, group in groups.items():
+        cells = [
+            f"{figure(group['metrics'].get(name))}\n{span(group['intervals'].get(name))}".strip() for name in names
+        ]
+        rows.append([label, f"{group['rows']:,.0f}" if group["metrics"] else "too few", *cells])
+    return Grid([first, f"Test {unit}s", *(METRICS[name] for name in names)], rows)
+
+
+def site_group(figures: Mapping[str, Any], prefix: str = "") -> GroupMetrics:
+    """Undo `flat_metrics`."""
+    metrics = {name: figures[prefix + name] for name in METRICS if prefix + name in figures}
+    bounded = [name for name in metrics if f"{prefix}{name}_low" in figures]
+    intervals = {name: (figures[f"{prefix}{name}_low"], figures[f"{prefix}{name}_high"]) for name in bounded}
+    return GroupMetrics(rows=figures.get("test_rows", 0), metrics=metrics, intervals=intervals)
+
+
+def overall_group(summary: Summary) -> GroupMetrics:
+    return {"rows": summary["rows"]["scored"], "metrics": summary["metrics"], "intervals": summary["intervals"]}
+
+
+def sites_chapter(summary: Summary, order: Sequence[str], more: Sequence[Block] = ()) -> Chapter:
+    if not summary["sites"]:
+        return Chapter(
+            "By site", ["No site publishes its own figures. Each finds them in its own copy of this report."]
+        )
+    groups = {site: site_group(figures) for site, figures in in_order(summary["sites"]).items()}
+    return Chapter("By site", [metrics_grid("Site", groups, order, summary["scored_unit"]), *more])
+
+
+def in_order(sites: Mapping[str, Metrics]) -> dict[str, Metrics]:
+    """Sort the sites so that site-2 comes before site-10."""
+    return dict(sorted(sites.items(), key=lambda item: (len(item[0]), item[0])))
+
+
+def whole_page(
+    summary: Summary, title: str, opening: Sequence[str], headline: Sequence[str], own: Sequence[Chapter]
+) -> Page:
+    """A job's report, around its `opening` sentences and its `own` chapters."""
+    notes: list[Block] = [note for note in summary["notes"] if note not in demo_notice(summary)]
+    if set_aside := summary["set_aside"]:
+        notes.append(Grid(["Column set aside", "Why"], [[name, f"It {why}."] for name, why in set_aside.items()], None))
+    chapters = [*own, Chapter("Notes on the data", notes), privacy_chapter(summary), repeat_chapter(summary)]
+    return Page(
+        title,
+        subtitle(summary),
+        [*opening, privacy_sentence(summary)],
+        [chapter for chapter in chapters if chapter.blocks],
+        [*metric_tiles(summary, headline), *evidence_tiles(summary)],
+        [*demo_notice(summary), *summary["warnings"], *lost_sites(summary)],
+    )
+
+
+def privacy_chapter(summary: Summary) -> Chapter:
+    privacy = summary["privacy"]
+    rows = [
+        [release["what"][0].upper() + release["what"][1:], _form(release), str(release["times"])]
+        for release in privacy["released"].values()
+    ]
+    blocks: list[str | Grid] = [
+        "Each site released the following and nothing else, and keeps its own log of it. No category or background "
+        f"point stands for fewer than {privacy['min_group']} people, and no plotted point for fewer rows.",
+        Grid(["What left each site", "Form", "Times"], rows, numeric_from=2),
+    ]
+    if privacy["budget"]:
+        blocks.append(
+            f"The budget went to {listed([f'{stage} ({share:.0%})' for stage, share in privacy['budget'].items()])}."
+        )
+    if not privacy["epsilon"]:
+        blocks.append(
+            "Without differential privacy, the model and the totals carry no formal guarantee about any one person."
+        )
+    if len(summary["participation"]) == 2:
+        blocks.append("With two sites, each could subtract its own share from a total and learn the other's.")
+    return Chapter("What left the sites", blocks)
+
+
+def _form(release: Release) -> str:
+    form = "sum" if release["summed"] else "by site"
+    if release["masked"]:
+        form = "masked sum"
+    return f"{form}, noised" if release["noised"] else form
+
+
+def repeat_chapter(summary: Summary) -> Chapter:
+    losses = {site: entry["lost"] for site, entry in summary["participation"].items()}
+    sites = [
+        [site, f"until {loss['stage'].lower()}, round {loss['round']}" if loss else "every stage"]
+        for site, loss in losses.items()
+    ]
+    versions = ", ".join(f"{name} {version}" for name, version in summary["versions"].items())
+    return Chapter(
+        "Repeating the run",
+        [
+            f"The same data and settings give the same result, privacy noise aside. Versions: {versions}.",
+            Grid(["Setting", "Value"], list(_setting_rows(summary["settings"])), None, folded="All settings"),
+            Grid(["Site", "Took part"], sites, None, folded="Who took part"),
+        ],
+    )
+
+
+def lost_sites(summary: Summary) -> list[str]:
+    return [
+        f"Site '{site}' was lost in round {loss['round']}, and took no part after that."
+        for site, entry in summary["participation"].items()
+        if (loss := entry["lost"])
+    ]
+
+
+def _setting_rows(settings: Mapping[str, Any], prefix: str = "") -> Iterator[list[str]]:
+    for name, value in settings.items():
+        if isinstance(value, dict) and value:
+            yield from _setting_rows(value, f"{prefix}{name}.")
+        else:
+            yield [prefix + name, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)]

@@ -1,0 +1,142 @@
+"""results.json, as the typed parts from which it is built. Every job has every key but those of `JobDetails`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NotRequired
+
+import numpy as np
+from typing_extensions import TypedDict
+
+from fedlens.arrays import Array, Arrays
+from fedlens.evaluation.groups import GroupMetrics
+from fedlens.evaluation.intervals import Intervals
+from fedlens.evaluation.metrics import Metrics
+from fedlens.federation.run_record import Loss, Release
+from fedlens.learning.fedavg import History
+from fedlens.privacy.policy import Unit
+
+
+class DataSummary(TypedDict):
+    task: str
+    target: str | None
+    classes: Sequence[str]
+    rows: dict[str, int]  # by part; the summary adds those that were scored
+    scored_unit: str  # what a row is: a row, an image or a user
+    set_aside: dict[str, str]  # the reason, by column
+    warnings: list[str]
+
+
+class ScoreSummary(TypedDict):
+    metrics: Metrics
+    intervals: Intervals
+    noised_metrics: bool
+    subgroup: str | None  # the column
+    subgroups: dict[str, GroupMetrics]
+    sites: dict[str, Metrics]
+
+
+class TrainingSummary(TypedDict):
+    best_round: int
+    history: History
+
+
+class TriedSize(TypedDict):
+    size: int
+    relative_error: float
+
+
+class TriedMethod(TypedDict):
+    relative_error: float | None
+    frechet_distance: float
+
+
+class Fidelity(TypedDict):
+    relative_error: float | None
+    background_size: NotRequired[int]
+    probes: NotRequired[int]
+    tried: NotRequired[list[TriedSize] | dict[str, TriedMethod]]  # for tables, or for images
+    audit_noise: NotRequired[float]
+    method: NotRequired[str]
+    noise_floor: NotRequired[float]
+    rules_r2: NotRequired[float | None]
+    rules_r2_users: NotRequired[float | None]
+
+
+class ExplanationSummary(TypedDict):
+    importance: dict[str, float]  # the greatest first
+    fidelity: Fidelity
+
+
+class CandidateSummary(TypedDict):
+    network: str
+    ratio: float
+    validation_auprc: float | None
+    gain: float | None
+    kept: bool
+
+
+class FraudSummary(TypedDict):
+    threshold: float
+    candidates: list[CandidateSummary]
+
+
+class JobDetails(TypedDict, total=False):
+    fraud: FraudSummary
+    network: str
+    gan: TrainingSummary
+    items: int
+    users: int
+    popularity: GroupMetrics
+    weight_drift: dict[str, float]
+
+
+class PrivacySummary(TypedDict):
+    epsilon: float | None
+    delta: float | None
+    unit: Unit | None
+    secure_aggregation: bool
+    min_group: int
+    released: dict[str, Release]
+    budget: dict[str, float]
+
+
+class Summary(DataSummary, ScoreSummary, TrainingSummary, ExplanationSummary, JobDetails):
+    format: int
+    job: str
+    demo: bool
+    notes: list[str]  # in a demo, the first says so
+    participation: dict[str, dict[Literal["lost"], Loss | None]]
+    privacy: PrivacySummary
+    settings: dict[str, Any]
+    versions: dict[str, str]
+    files: dict[str, str]  # checksums
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What a scoring stage finds."""
+
+    sums: Arrays
+    overall: GroupMetrics
+    sites: dict[str, Metrics] = field(default_factory=dict)
+    noised: bool = False
+    subgroup: str | None = None
+    subgroups: dict[str, GroupMetrics] = field(default_factory=dict)
+
+    def summary(self) -> ScoreSummary:
+        return {
+            "metrics": self.overall["metrics"],
+            "intervals": self.overall["intervals"],
+            "noised_metrics": self.noised,
+            "subgroup": self.subgroup,
+            "subgroups": self.subgroups,
+            "sites": self.sites,
+        }
+
+
+def by_size(names: Sequence[str], sizes: Array) -> dict[str, float]:
+    return {names[index]: float(sizes[index]) for index in np.argsort(-sizes)}
+
+
+def demo_notice(summary: Summary) -> list[str]:
+    return summary["notes"][:1] if summary["demo"] else []

@@ -1,0 +1,1 @@
+"""Simulated sites: one file split among them, or demo data."""

@@ -1,0 +1,77 @@
+"""Splitting one table among simulated sites."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from fedlens.arrays import Array, seeded
+from fedlens.data.holdout import persons
+from fedlens.errors import FedlensError
+from fedlens.privacy.policy import Policy
+from fedlens.reading.reader import read_table
+from fedlens.reading.table import Table
+from fedlens.simulation.splitting import Cut, assign
+from fedlens.tables.columns.profile import named_as_identifier
+from fedlens.tables.columns.settings import DataSettings
+
+SHARD = "shard.parquet"
+"""The name of public rows that a simulation sets aside from its one table."""
+
+SHARD_ROWS = 50
+
+
+def split_into_sites(cut: Cut, data: DataSettings, *, with_shard: bool) -> dict[str, Path]:
+    """Write each site's file and, if asked, the `SHARD` beside them."""
+    if data.target is None:
+        raise FedlensError("Name the column to predict with --target.")
+    table = read_table(cut.path, data.reading, [data.target])
+    target, group = table.resolve(data.target), data.group and table.resolve(data.group)
+    if with_shard:
+        shard, remaining = carve_shard(table, group, Policy().min_group, cut.seed)
+        shard.to_parquet(cut.folder / SHARD, index=False)
+        table = Table(table.frame[remaining].reset_index(drop=True), data.missing)
+    assigned = split_table(table, target, group, cut)
+    files = {site: cut.folder / f"{site}.parquet" for site in cut.sites}
+    for number, path in enumerate(files.values()):
+        table.frame[assigned == number].to_parquet(path, index=False)
+    return files
+
+
+def split_table(table: Table, target: str, group: str | None, cut: Cut) -> Array:
+    """The site of each row. One person's rows, and duplicates of a row in a table that has few, go to one site."""
+    copies = pd.factorize(table.row_hashes())[0]
+    units = copies if group is None and copies.max() >= len(table) / 2 else persons(table, group)
+    return assign(units, _ordinal(table, target), lambda: _skewing_feature(table, target, group), cut)
+
+
+def _ordinal(table: Table, name: str) -> Array:
+    parsed = table.parse(name)
+    if np.isfinite(parsed.values).sum() > parsed.text.sum():
+        return np.nan_to_num(parsed.values, nan=np.nanmedian(parsed.values))
+    labels = table.labels(name)
+    return labels.mapped(np.argsort(np.argsort([label.casefold() for label in labels.names])), -1)
+
+
+def _skewing_feature(table: Table, target: str, group: str | None) -> Array:
+    """The first numeric column that is no identifier."""
+    for name in table.names:
+        is_feature = name not in (target, group) and not named_as_identifier(name)
+        if is_feature and np.isfinite(table.parse(name).values).any():
+            return _ordinal(table, name)
+    return np.zeros(len(table))
+
+
+def carve_shard(table: Table, group: str | None, min_group: int, seed: int) -> tuple[pd.DataFrame, Array]:
+    """Public rows for a simulation, and which of `table`'s rows remain. Labels that few share are blanked in them."""
+    person = persons(table, group)
+    chosen = seeded("shard", seed).permutation(np.unique(person))[: min(SHARD_ROWS, len(table) // 4)]
+    rows = [int(np.argmax(person == one)) for one in chosen]
+    shard = table.frame.iloc[rows].copy()
+    for name in table.names:
+        if (text := table.parse(name).text).any():
+            labels = table.labels(name)
+            pairs = pd.DataFrame({"person": person, "label": labels.codes}).drop_duplicates()
+            shared = pairs["label"].value_counts().reindex(labels.codes[rows]).to_numpy()
+            shard[name] = shard[name].mask(text[rows] & (shared < min_group))
+    return shard, ~np.isin(person, chosen)

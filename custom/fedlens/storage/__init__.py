@@ -1,1 +1,0 @@
-"""The result folder and the journal as files."""

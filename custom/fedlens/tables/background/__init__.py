@@ -1,0 +1,1 @@
+"""Synthetic backgrounds for Shapley values, built from sums over the sites."""

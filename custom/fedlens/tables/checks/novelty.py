@@ -1,0 +1,56 @@
+"""What in new rows is unlike the rows that a model was trained on."""
+
+import numpy as np
+
+from fedlens.arrays import Array
+from fedlens.data.features import Categorical, Numeric
+from fedlens.data.schema import Schema
+from fedlens.data.targets import Binary, Target
+from fedlens.errors import quoted
+from fedlens.reading.cells import label_key
+from fedlens.reading.table import Table
+from fedlens.reading.words import NO_OUTCOME
+
+_MOST = 0.8  # of the rows; where fewer lie outside a range, only those far outside are named
+_FEWEST = 10  # rows, of which most may lie outside a range by chance
+
+
+def novelties(schema: Schema, table: Table) -> list[str]:
+    found = (
+        _range_warning(feature, table) if isinstance(feature, Numeric) else _unseen_warning(feature, table)
+        for feature in schema.features
+    )
+    return [warning for warning in found if warning]
+
+
+def unknown_classes(target: Target, table: Table) -> list[str]:
+    if not target.classes:
+        return []
+    y, labels = target.values(table), table.labels(target.name)
+    labelled = labels.mapped(np.array([label_key(name) not in NO_OUTCOME for name in labels.names], bool), False)
+    if (unknown := labelled & np.isnan(y)).any():
+        what = "a class that the model does not know"
+        return [f"{_rows_sentence(target.name, what, table, unknown)} They are not scored."]
+    if isinstance(target, Binary) and target.positive and not np.any(y == 1):
+        return [f"No row's '{target.name}' is {quoted(target.positive)}, so all count as negative."]
+    return []
+
+
+def _unseen_warning(feature: Categorical, table: Table) -> str | None:
+    rows = feature.codes(table) == len(feature.categories)
+    what = "a category that the model does not know"
+    return f"{_rows_sentence(feature.name, what, table, rows)} It counts as a rare one." if rows.any() else None
+
+
+def _range_warning(feature: Numeric, table: Table) -> str | None:
+    values, (least, most) = feature.values(table), feature.limits
+    rows = (values < feature.low) | (values > feature.high)
+    if rows.sum() < max(np.isfinite(values).sum() * _MOST, _FEWEST):
+        rows = (values < least) | (values > most)
+    what = f"a value well outside the usual {feature.low:g} to {feature.high:g}"
+    return f"{_rows_sentence(feature.name, what, table, rows)} Check its unit and decimal mark." if rows.any() else None
+
+
+def _rows_sentence(name: str, what: str, table: Table, rows: Array) -> str:
+    example = table.column(name).iloc[int(rows.argmax())]
+    return f"In {rows.sum():,} of {len(table):,} rows, '{name}' has {what}, such as {str(example)!r}."

@@ -1,0 +1,1 @@
+"""The sites' agreement on their columns: types, categories and scale."""

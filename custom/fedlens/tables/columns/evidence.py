@@ -1,0 +1,60 @@
+"""What the agreement on columns asks, whether the answers are exact, noised or public."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from fedlens.data.features import Numeric
+from fedlens.data.labels import Named
+from fedlens.data.site_rows import Plan, Source
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What the evidence shows of one column. The defaults are those of an ordinary measurement."""
+
+    filled: bool = True
+    numeric: bool = True
+    dates: bool = False
+    identifier: bool = False
+    repeats: bool = False  # one value stands in rows that otherwise differ
+    free_text: bool = False  # it has so many labels that five rows of one may well be one person's
+    codes: bool = False  # it is named as an identifier and has few values, like admission_type_id
+    mixed_flag: bool = False  # it has two values, which are numbers at some sites and words at others
+    many_valued: bool = True  # as a target, it is a value and no set of classes
+    values: float = math.inf  # about how many it takes, where that is known
+
+
+@dataclass(frozen=True)
+class Levels:
+    """What a categorical column has beside the categories that were named."""
+
+    other: bool = True
+    missing: bool = True
+    mostly_rare: bool = False
+
+
+@dataclass(frozen=True)
+class Counts:
+    rows: dict[str, int]  # train, validation, test, and those without a usable target
+    people: int  # behind the training rows
+    classes: dict[str, float] = field(default_factory=dict)  # training rows by class, where they were counted
+    levels: dict[str, Levels] = field(default_factory=dict)
+
+
+class Evidence(Protocol):
+    too_sparse: str
+    """Why a column is set aside of which the evidence shows nothing."""
+
+    def facts(self, source: Source, names: list[str]) -> dict[str, Facts]: ...
+
+    def labels(self, source: Source, names: list[str]) -> Named: ...
+
+    def is_coarse(self, combinations: float) -> bool:
+        """Whether equal rows are different people, in a table whose columns allow so many `combinations`."""
+
+    def counts(self, plan: Plan, *, by_class: bool) -> Counts:
+        """Classes need to be counted only if `by_class`."""
+
+    def scales(self, plan: Plan, names: list[str], counts: Counts) -> dict[str, Numeric]:
+        """Describe those of the numeric columns `names` that enough rows fill."""

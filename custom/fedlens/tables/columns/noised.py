@@ -1,0 +1,192 @@
+"""Evidence about the columns under differential privacy, from noised counts."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedlens.arrays import Array, Arrays
+from fedlens.data.features import Numeric
+from fedlens.data.holdout import TRAIN, count_people, row_totals
+from fedlens.data.labels import Named
+from fedlens.data.site_rows import Plan, Source, person_shares, site_parts, site_persons, site_table
+from fedlens.federation.answers import Sum
+from fedlens.federation.federation import Federation
+from fedlens.federation.site import Site
+from fedlens.federation.stages import Stage, stage
+from fedlens.federation.steps import BY_RECORD, step
+from fedlens.privacy.budget import CATEGORIES, COUNTS_SHARE, TYPES
+from fedlens.privacy.ring import COUNTS
+from fedlens.reading.cells import DATE
+from fedlens.reading.table import Table
+from fedlens.tables.columns.evidence import Counts, Facts, Levels
+from fedlens.tables.columns.labels import common_labels
+from fedlens.tables.columns.noised_scaling import scale_privately
+from fedlens.tables.columns.profile import (
+    FEW_CODES,
+    FEW_VALUES,
+    most_labels,
+    named_as_identifier,
+    names_contact,
+    names_person,
+)
+
+_SURE = 3.0  # deviations of the noise, beyond which a count is no chance
+_COARSE = 2000  # combinations of values and classes, up to which equal rows are taken for different people
+_NEAR = 64  # whole numbers in one block of this length are near each other
+_MOST_UNSEEN = 0.15  # a column counts as constant only if the noise could hide no greater share of other values
+
+# A column's cells: numbers less text, dates, people whose value another has too, people whose value is only near
+# another's, and people without the commonest value. One person moves one of the first two, one of the next two, and
+# the last, each by at most 1. Weights favour what decides the type or, where a column names people, their repeats.
+_SQUARED_NORM = 1.5
+_WEIGHTS, _PERSON_WEIGHTS = np.array([1, 1, 0.5, 0.5, 0.5]), np.array([0, 0, math.sqrt(_SQUARED_NORM), 0, 0])
+
+
+def _column_cells(table: Table, name: str, votes: Array) -> Array:
+    """Count the cells of one column, over the rows `votes`."""
+    parsed, labels = table.parse(name), table.labels(name)
+    numbers = np.isfinite(parsed.values[votes]) & (not pd.api.types.is_bool_dtype(table.column(name)))
+    codes = labels.codes[votes]
+    dates = labels.mapped(pd.Series(labels.names, dtype="str").str.fullmatch(DATE).to_numpy(bool), False)[votes]
+    text = (parsed.text | np.isfinite(parsed.values))[votes] & ~numbers & ~dates
+    values = np.unique(parsed.values[votes][numbers])
+    whole = values[values % 1 == 0]
+    repeats = numbers.sum() + text.sum() - len(values) - len(np.unique(codes[text]))
+    near = len(whole) - len(np.unique(whole // _NEAR))
+    differing = len(votes) - np.bincount(codes + 1).max()
+    cells = numbers.sum() - text.sum(), np.sum(dates & ~numbers), repeats, near, differing
+    return np.asarray(cells * (_PERSON_WEIGHTS if names_person(name) else _WEIGHTS))
+
+
+@step(
+    "noised counts for each column: of numbers, text and dates, and of repeated values",
+    {"cells": "columns 5", "people": "", "small_target": ""},
+    COUNTS,
+    under=BY_RECORD,
+    sensitivity=lambda arguments: math.sqrt(_SQUARED_NORM * len(arguments["columns"]) + 2),
+)
+def noisy_types(site: Site, *, source: Source, columns: list[str]) -> Sum:
+    """A person votes with their first row."""
+    table, votes = site_table(site, source), np.unique(site_persons(site, source), return_index=True)[1]
+    small = np.isin(table.parse(source.target).values[votes], np.arange(-1, FEW_VALUES + 1)).sum()
+    cells = [_column_cells(table, name, votes) for name in columns]
+    return Sum({"cells": cells, "people": len(votes), "small_target": small}, len(votes))
+
+
+@step(
+    "noised counts of people by part, and of training people by class",
+    {"parts": "4", "classes": "classes"},
+    COUNTS,
+    under=BY_RECORD,
+    sensitivity=lambda arguments: math.sqrt(2 if arguments["by_class"] else 1),
+)
+def noisy_counts(site: Site, *, plan: Plan, by_class: bool) -> Sum:
+    parts, persons, target = site_parts(site, plan), site_persons(site, plan.source), plan.columns.target
+    shares = person_shares(persons)
+    classes: Array = np.zeros(0)
+    if by_class:
+        y = target.values(site_table(site, plan.source), lenient=True)[parts == TRAIN]
+        classes = np.bincount(y.astype(int), shares[parts == TRAIN], len(target.classes))
+    return Sum({"parts": np.roll(np.bincount(parts + 1, shares, 4), -1), "classes": classes}, count_people(persons))
+
+
+@stage("types", [noisy_types], share=TYPES)
+def _count_types(federation: Federation, *, source: Source, names: list[str]) -> tuple[Arrays, float]:
+    federation.allot(columns=len(names) + 2)
+    call = noisy_types(source=source, columns=names)
+    return federation.sum(call), federation.deviation(call)
+
+
+@stage("categories", [common_labels], share=CATEGORIES)
+def _name_labels(federation: Federation, *, source: Source, names: list[str]) -> Named:
+    federation.allot(columns=len(names))
+    return federation.each(common_labels(source=source, columns=names))
+
+
+@stage("counts", [noisy_counts], share=COUNTS_SHARE)
+def _count_people(federation: Federation, *, plan: Plan, by_class: bool) -> Counts:
+    federation.allot(columns=2 if by_class else 1)
+    call = noisy_counts(plan=plan, by_class=by_class)
+    sums, deviation = federation.sum(call), federation.deviation(call)
+    rows = row_totals(sums["parts"]) | {"validation": 0}
+    rows["train"] = max(rows["train"], round(deviation), 2 * federation.min_group)
+    if not plan.holdout.test:
+        rows["test"] = 0
+    if rows["without_target"] <= (_SURE + 0.5) * deviation:
+        rows["without_target"] = 0
+    return Counts(rows, rows["train"], dict(zip(plan.columns.target.classes, sums["classes"], strict=False)))
+
+
+NOISED_STAGES: list[Stage[..., Any]] = [_count_types, _name_labels, _count_people, scale_privately]
+
+
+class NoisedEvidence:
+    too_sparse = "is too sparse to describe under privacy noise; public rows or data.ranges would keep it"
+
+    def __init__(self, federation: Federation) -> None:
+        self._federation = federation
+        self._uniform: set[str] = set()  # the columns that have one value at each site, as far as can be seen
+        self._with_gaps: set[str] = set()
+
+    def facts(self, source: Source, names: list[str]) -> dict[str, Facts]:
+        sums, deviation = _count_types(self._federation, source=source, names=names)
+        found = {}
+        for name, cells in zip(names, sums["cells"], strict=True):
+            found[name] = self._column_facts(name, cells, float(sums["people"]), _SURE * deviation)
+            if name == source.target:
+                few_values = sums["small_target"] > 0.95 * cells[0] - _SURE * deviation
+                found[name] = Facts(numeric=cells[0] > 0, many_valued=not few_values)
+        return found
+
+    def _column_facts(self, name: str, cells: Array, people: float, doubt: float) -> Facts:
+        """Apply the rules of `Profile` to counts that may be off by `doubt`, before their weights are undone."""
+        if names_person(name):
+            return Facts(identifier=True, repeats=cells[2] > 4 / 3 * doubt)
+        balance, dates, repeats, near, differing = cells / _WEIGHTS
+        filled, sites, wide_doubt = abs(balance), len(self._federation.sites), doubt / _WEIGHTS[-1]
+        if differing < wide_doubt < _MOST_UNSEEN * people:
+            self._uniform.add(name)
+        if people - filled > wide_doubt:
+            self._with_gaps.add(name)
+
+        def has_more_values_than(limit: float) -> bool:
+            """Where the noise is great, the nearer of "few" and "all different" is taken."""
+            return bool(filled - repeats > max(limit, min(limit + wide_doubt, people / 2)))
+
+        # Whole numbers so close together that chance would repeat them, and yet they do not repeat.
+        chance_repeats = filled * filled / max(filled - near, filled / _NEAR, 1) / (2 * _NEAR)
+        serial = near > 0.8 * filled and repeats < wide_doubt < chance_repeats / 2
+        coded = named_as_identifier(name) and not has_more_values_than(FEW_CODES * sites)
+        contact = names_contact(name) and has_more_values_than(FEW_VALUES * sites)
+        return Facts(
+            filled=max(filled, dates) > 2 / 3 * doubt,
+            numeric=balance > 0,
+            dates=dates > filled,
+            identifier=serial or contact or (named_as_identifier(name) and not coded),
+            repeats=repeats > 4 / 3 * wide_doubt,
+            free_text=balance < 0 and has_more_values_than(most_labels(filled, sites)),
+            codes=coded,
+        )
+
+    def labels(self, source: Source, names: list[str]) -> Named:
+        return _name_labels(self._federation, source=source, names=names)
+
+    def is_coarse(self, combinations: float) -> bool:
+        return combinations <= _COARSE
+
+    def counts(self, plan: Plan, *, by_class: bool) -> Counts:
+        levels = dict.fromkeys(self._uniform, Levels(other=False, missing=False))
+        return replace(_count_people(self._federation, plan=plan, by_class=by_class), levels=levels)
+
+    def scales(self, plan: Plan, names: list[str], counts: Counts) -> dict[str, Numeric]:
+        people = sum(counts.rows.values())
+        scaled = scale_privately(self._federation, source=plan.source, names=names, people=people)
+        return {
+            name: Numeric(name=name)
+            if name in self._uniform and in_one_bin
+            else numeric.model_copy(update={"missing": name in self._with_gaps})
+            for name, (numeric, in_one_bin) in scaled.items()
+        }

@@ -1,0 +1,76 @@
+"""The scale of numeric columns under differential privacy, from noised histograms that narrow round by round."""
+
+import math
+from statistics import NormalDist
+
+import numpy as np
+
+from fedlens.arrays import Array
+from fedlens.data.features import Numeric
+from fedlens.data.holdout import count_people
+from fedlens.data.site_rows import Source, person_shares, site_persons, site_table
+from fedlens.federation.answers import Sum
+from fedlens.federation.federation import Federation
+from fedlens.federation.site import Site
+from fedlens.federation.stages import stage
+from fedlens.federation.steps import BY_RECORD, step
+from fedlens.privacy.budget import SCALING
+from fedlens.privacy.ring import COUNTS
+
+_OCTAVES = 2.0 ** np.arange(-20, 42)
+_FIRST_EDGES = np.concatenate([-_OCTAVES[::-1], _OCTAVES])
+_BINS = 16
+_NOISE_FOR_ONE, _NOISE_FOR_THREE = 1 / 25, 1 / 60  # as shares of the people: what one round needs, and what three do
+
+
+@step(
+    "a noised histogram of each numeric column",
+    {"counts": "columns bins"},
+    COUNTS,
+    under=BY_RECORD,
+    sensitivity=lambda arguments: math.sqrt(len(arguments["names"])),
+)
+def noisy_histograms(site: Site, *, source: Source, names: list[str], edges: Array) -> Sum:
+    table, persons = site_table(site, source), site_persons(site, source)
+    shares, counts = person_shares(persons), []
+    for name, column_edges in zip(names, edges, strict=True):
+        values = table.numbers(name, lenient=True)
+        present = np.isfinite(values)
+        within = np.clip(values[present], column_edges[0], column_edges[-1])
+        counts.append(np.histogram(within, column_edges, weights=shares[present])[0])
+    return Sum({"counts": counts}, count_people(persons))
+
+
+@stage("scaling", [noisy_histograms], share=SCALING)
+def scale_privately(
+    federation: Federation, *, source: Source, names: list[str], people: int
+) -> dict[str, tuple[Numeric, bool]]:
+    """Describe the columns whose values stand out of the noise, and tell whether those fill one bin only.
+
+    Many people allow two finer rounds after the first.
+    """
+    assert federation.accountant
+    least_deviation = federation.accountant.noise(1, 1) * math.sqrt(len(names) * len(federation.sites))
+    rounds, wanted = 3, 3 * (least_deviation / (_NOISE_FOR_THREE * people)) ** 2
+    if wanted > SCALING.most / 2:
+        rounds, wanted = 1, (least_deviation / (_NOISE_FOR_ONE * people)) ** 2
+    federation.allot(rounds, wanted=wanted)
+    edges, scaled = np.tile(_FIRST_EDGES, (len(names), 1)), {}
+    for _ in range(rounds):
+        counts = federation.sum(call := noisy_histograms(source=source, names=names, edges=edges))["counts"]
+        # So that an empty bin passes in about one job of a hundred.
+        counts = np.where(counts > -NormalDist().inv_cdf(0.01 / counts.size) * federation.deviation(call), counts, 0)
+        for name, column_edges, filled in zip(names, edges, counts, strict=True):
+            if filled.any():
+                scaled[name] = _from_histogram(name, column_edges, filled), np.count_nonzero(filled) == 1
+        if not (names := [name for name in names if name in scaled]):
+            break
+        edges = np.array([np.linspace(scaled[name][0].low, scaled[name][0].high, _BINS + 1) for name in names])
+    return scaled
+
+
+def _from_histogram(name: str, edges: Array, counts: Array) -> Numeric:
+    filled, middles = np.flatnonzero(counts), (edges[1:] + edges[:-1]) / 2
+    mean = np.average(middles, weights=counts)
+    variance = np.average((middles - mean) ** 2 + np.diff(edges) ** 2 / 12, weights=counts)
+    return Numeric(name=name, low=edges[filled[0]], high=edges[filled[-1] + 1], centre=mean, scale=math.sqrt(variance))

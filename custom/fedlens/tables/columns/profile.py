@@ -1,0 +1,119 @@
+"""What each column looks like at one site: the evidence from which the sites agree on types."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from fedlens.arrays import Array
+from fedlens.reading.cells import DATE, key
+from fedlens.reading.table import Table
+from fedlens.tables.columns.evidence import Facts
+
+FEW_VALUES = 10
+"""A numeric target with no more distinct whole values than this is taken for classes."""
+
+FEW_CODES = 30  # a column with no more values is a category, even if it is named as an identifier
+_MANY_LABELS, _ROWS_PER_LABEL = 50, 30
+_ID_WORDS = {"id", "ids", "identifier", "uuid", "guid", "mrn", "ssn", "iban", "pid", "uid"}
+_PERSONS = "patient|person|subject|participant|customer|client|user|member|account|employee|student|case|record"
+_PERSON_ID = re.compile(rf"({_PERSONS}) ?(id|no|nr|nbr|num|number|key|code|ref|#)|mrn|ssn|iban|pid|uid")
+_CONTACT = re.compile(
+    rf"((first|last|full|given|family|card|holder|{_PERSONS}) ?(name|holder)|surname|(card|cc) ?(id|no|num|number)"
+    r"|(e ?mail|home|street|ip|postal|billing) ?address|address|street|e ?mail|(tele|cell ?|mobile ?)?phone( "
+    r"?(no|number))?)"
+)
+_WITH_UNIT = r"^-?[0-9]+(?:[.,][0-9]+)? ?([°µ]?[A-Za-z][A-Za-z/²]{0,9}|)$"
+EMAIL = r"[^@\s]+@[^@\s]+\.\w+"
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Counts and votes, each of which adds up over sites."""
+
+    present: int  # cells that are not missing
+    sites: int  # 1
+    numeric: int  # 1 if most cells are numbers, or most of many distinct values
+    dates: int  # 1 if most cells are dates
+    identifier: int  # 1 if the column looks like one
+    repeats: int  # 1 if one value stands in rows that otherwise differ
+    many_valued: int  # 1 if there are more than FEW_VALUES values, or several fractions
+    distinct: int
+
+    def facts(self, name: str) -> Facts:
+        return Facts(
+            filled=self.present > 0,
+            numeric=self.numeric > 0,
+            dates=self.dates > 0 and not self.numeric,
+            identifier=self.identifier > self.sites / 2,
+            repeats=self.repeats > 0,
+            free_text=not self.numeric and self.distinct > most_labels(self.present, self.sites),
+            codes=named_as_identifier(name) and self.distinct <= FEW_CODES * self.sites,
+            mixed_flag=0 < self.numeric < self.sites and self.distinct <= 2 * self.sites,
+            many_valued=self.many_valued > 0,
+            # Where the values are few, the sites have the same ones.
+            values=max(self.distinct / (1 if self.many_valued else max(self.sites, 1)), 1),
+        )
+
+
+def most_labels(cells: float, sites: int) -> float:
+    """Return the number of labels, added up over the sites, beyond which a column is free text."""
+    return max(_MANY_LABELS * sites, cells / _ROWS_PER_LABEL)
+
+
+def words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+|#", key(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)))
+
+
+def named_as_identifier(name: str) -> bool:
+    parts = words(name)
+    return bool(parts) and (parts[0] in _ID_WORDS or parts[-1] in _ID_WORDS or names_person(name))
+
+
+def names_person(name: str) -> bool:
+    return bool(_PERSON_ID.fullmatch(" ".join(words(name)[-2:])))
+
+
+def names_contact(name: str) -> bool:
+    """Such a column names people if it has many values. With few, as in has_phone, it is a flag."""
+    return bool(_CONTACT.fullmatch(" ".join(words(name)[-2:])) or re.fullmatch(f"name|holder|{_PERSONS}", key(name)))
+
+
+def profile(table: Table, name: str, distinct_rows: Array) -> tuple[Profile, Array]:
+    """The column's profile, and which rows have a value. `distinct_rows` marks one copy of each duplicated row."""
+    parsed = table.parse(name)
+    boolean = pd.api.types.is_bool_dtype(table.column(name))  # as in Parquet; other files have words for it
+    numeric = np.isfinite(parsed.values).sum() > parsed.text.sum() and not boolean
+    if numeric:
+        present, values, dates, addresses = np.isfinite(parsed.values), parsed.values, False, False
+    else:
+        labels = table.labels(name)
+        present, values = labels.codes >= 0, labels.codes
+        texts = pd.Series(labels.names, dtype="str")
+        dates, addresses = (bool(texts.str.fullmatch(form).mean() > 0.5) for form in (DATE, EMAIL))
+    seen = values[present & distinct_rows]
+    unique = np.unique(seen)
+    measured = not dates and (numeric or _are_measurements(texts))
+    whole = bool(np.all(unique == np.round(unique)))
+    person = names_person(name) or addresses or (names_contact(name) and len(unique) > FEW_VALUES)
+    named = person or (named_as_identifier(name) and len(unique) > min(FEW_CODES, len(seen) / 4))
+    identifier = whole and (named or (bool(numeric) and _is_serial(unique, len(seen))))
+    many = len(unique) > FEW_VALUES or (len(unique) > 2 and not whole)
+    facts = (present.sum(), 1, measured, dates, identifier, len(unique) < len(seen), many, len(unique))
+    return Profile(*map(int, facts)), present
+
+
+def _are_measurements(texts: pd.Series) -> bool:
+    """Many numbers, bare or with one unit, and few other values, be those as common as <5 is in a laboratory's."""
+    units = texts.str.extract(_WITH_UNIT)[0].value_counts()
+    return len(units) > 0 and units.iloc[0] > max(FEW_VALUES, 0.75 * len(texts))
+
+
+def _is_serial(unique: Array, cells: int) -> bool:
+    """Whole numbers that never repeat, though chance would repeat them, or that are long and all equally so."""
+    if len(unique) < cells or cells < 20:
+        return False
+    chance_repeats = cells**2 / (2 * (unique[-1] - unique[0] + 1))
+    long = unique[0] >= 1e7 and len(f"{unique[0]:.0f}") == len(f"{unique[-1]:.0f}")
+    return bool(chance_repeats >= 10 or long)

@@ -1,0 +1,1 @@
+"""What shows how good a model and its explanations are: scores, the audit and importance."""

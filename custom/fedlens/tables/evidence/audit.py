@@ -1,0 +1,151 @@
+"""The fidelity audit: how far a background's explanations are from those of the pooled rows, without pooling one.
+
+Shapley values are linear in the background, so the sites' values for public probes, with their own rows as the
+background, add up to the pooled answer. Everything is estimated twice, independently. The product of two
+independent estimates has no bias from their noise, be it sampling error or privacy noise.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import Field
+
+from fedlens import hardware
+from fedlens.arrays import Array
+from fedlens.config import Section
+from fedlens.data.encoded import Encoded, row_blocks
+from fedlens.data.holdout import TRAIN
+from fedlens.data.site_rows import Plan, person_shares, site_part
+from fedlens.data.targets import Output
+from fedlens.evaluation.fidelity import relative_error
+from fedlens.explain.game import Background, Function, Game
+from fedlens.explain.sampling import order_gains, orders_in_a_block
+from fedlens.explain.shapley import ShapleySettings
+from fedlens.federation.answers import Sum
+from fedlens.federation.federation import Federation
+from fedlens.federation.site import Site, site_cache
+from fedlens.federation.stages import stage
+from fedlens.federation.steps import BY_RECORD, EXACT, step
+from fedlens.privacy.budget import AUDIT
+from fedlens.tables.background.building import Builder
+from fedlens.tables.background.sketch import Sketch
+from fedlens.tables.columns.agreement import Agreement
+from fedlens.tables.models.model import Predictor, TableModel
+
+PROBES = 32
+_EVALUATIONS = 2_000_000  # of the model, over all sites, for each of the two estimates
+_MOST_PASSES, _LEAST_WHOLE_PASS = 8.0, 0.7  # over a site's rows; for less than that, they are sampled
+_SAMPLES = 4  # groups of probes, each of which meets its own sample of a large site's rows
+_OF_BACKGROUND = ShapleySettings(exact_up_to=9, evaluations=25_000)
+
+
+@torch.inference_mode()
+def summed_values(
+    function: Function,
+    probes: Array,
+    points: Encoded,
+    weights: Array,
+    owners: Array,
+    clip: float | None,
+    rng: np.random.Generator,
+) -> Array:
+    """`(probes, features, outputs)`: Σ weight × a point's values along one order, each point's clipped to a norm."""
+    x, features = hardware.tensor(probes), int(owners.max()) + 1
+    total = torch.zeros(len(x), features, function(x).shape[1], dtype=torch.float64, device=x.device)
+    for block in row_blocks(points, orders_in_a_block(features)):
+        game = Game(function, Background(points[block], weights[block]), owners)
+        every = torch.arange(len(game.points), device=x.device)
+        gains, factors = torch.cat([gains for _, gains in order_gains(game, x, every, rng)]), game.weights
+        if clip:
+            factors = factors * clip / gains.square().sum((0, 2, 3)).sqrt().clamp_min(clip)
+        total += torch.einsum("p,rpfo->rfo", factors, gains)
+    return total.cpu().numpy()
+
+
+class Question(Section):
+    """What the audit asks of every site."""
+
+    probes: list[list[float]]
+    output: Output
+    passes: float  # over a site's rows, for each estimate; below 1, a sample
+    clip: float = Field(ge=0)  # under differential privacy, the norm of one row's values; else 0
+
+
+@site_cache
+def own_values(site: Site, plan: Plan, model: TableModel, question: Question) -> tuple[Array, int]:
+    """Return two estimates of the sum of the probes' values over this site's rows, and how many those count for."""
+    rows, function = site_part(site, plan, TRAIN), model.predictor_at(site, plan.columns).function(question.output)
+    owners, unit, probes = plan.columns.owners, plan.columns.target.unit, np.array(question.probes, np.float32)
+
+    def estimate() -> Array:
+        if question.clip:
+            shares = person_shares(rows.persons)
+            return summed_values(function, probes, rows.x, shares, owners, question.clip * unit, site.rng)
+        estimates = []
+        for some in np.array_split(probes, _SAMPLES):
+            if question.passes >= _LEAST_WHOLE_PASS:
+                chosen = np.tile(np.arange(len(rows)), round(question.passes))
+            else:
+                chosen = rows.sample(round(question.passes * len(rows)), site.policy.min_group, site.rng)
+            weights = np.full(len(chosen), len(rows) / len(chosen))
+            estimates.append(summed_values(function, some, rows.x.among(chosen), weights, owners, None, site.rng))
+        return np.concatenate(estimates)
+
+    return np.stack([estimate(), estimate()]) / unit, rows.people if question.clip else len(rows)
+
+
+@step(
+    "the Shapley values of synthetic probes against this site's rows, summed over the rows",
+    {"values": "2 probes features outputs", "rows": ""},
+    under=EXACT | BY_RECORD,
+    sensitivity=lambda arguments: (clip := arguments["question"]["clip"]) and math.sqrt(2 * clip**2 + 1),
+)
+def audit_sums(site: Site, *, plan: Plan, model: TableModel, question: Question) -> Sum:
+    values, rows = own_values(site, plan, model, question)
+    return Sum({"values": values, "rows": rows}, site_part(site, plan, TRAIN).people)
+
+
+@dataclass(frozen=True)
+class Audit:
+    question: Question
+    pooled: Array  # (2, probes, features, outputs), in the target's standard deviations for a regression
+
+    def error(self, predictor: Predictor, background: Background) -> float | None:
+        probes = np.array(self.question.probes, np.float32)
+        return relative_error(_two_estimates(predictor, self.question.output, probes, background), self.pooled)
+
+    @property
+    def noise(self) -> float:
+        """The relative error of one estimate of the pooled values, which `error` corrects for."""
+        gap, size = np.linalg.norm(self.pooled[0] - self.pooled[1]), np.linalg.norm(self.pooled.mean(0))
+        return float(gap / math.sqrt(2) / max(size, 1e-30))
+
+
+def _two_estimates(predictor: Predictor, output: Output, probes: Array, background: Background) -> Array:
+    first = second = predictor.shapley(probes, background, output, _OF_BACKGROUND, 1)
+    if first.errors.any():
+        second = predictor.shapley(probes, background, output, _OF_BACKGROUND, 2)
+    return np.asarray(np.stack([first.values, second.values]) / predictor.schema.target.unit)
+
+
+@stage("audit", [audit_sums], title="Asking for the explanations of pooled data", share=AUDIT)
+def run_audit(
+    federation: Federation, *, agreement: Agreement, predictor: Predictor, sketch: Sketch | None, output: Output
+) -> Audit:
+    plan, rows, noised = agreement.plan, agreement.counts.rows["train"], bool(federation.allot())
+
+    def ask() -> dict[str, Any]:
+        probes, clip = Builder(federation, plan, sketch, agreement.counts.people).probes(PROBES), 0.0
+        if noised:  # three times the typical norm of one row's values, judged on the probes, clips few rows
+            alone = (_two_estimates(predictor, output, probes, Background.evenly(one[None])) for one in probes[:4])
+            clip = 3 * float(np.mean([np.linalg.norm(values[0]) for values in alone])) + 1e-6
+        walk = 2 * max(len(plan.columns.features) - 1, 1)
+        passes = min(_EVALUATIONS / (PROBES * walk * rows), _MOST_PASSES)
+        return {"probes": probes.tolist(), "output": output, "passes": passes, "clip": clip}
+
+    question = Question(**federation.once("question", ask))
+    sums = federation.sum(audit_sums(plan=plan, model=predictor.model, question=question))
+    return Audit(question, sums["values"] / (rows if noised else sums["rows"]))

@@ -1,0 +1,1 @@
+"""What the fraud job adds: resampled training, a threshold and LIME."""

@@ -1,0 +1,131 @@
+"""Training one network at one ratio of resampling, and deciding how the best such candidate flags a row."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, cast
+
+import numpy as np
+
+from fedlens.arrays import Array, Arrays
+from fedlens.data.holdout import VALIDATION
+from fedlens.data.site_rows import Plan
+from fedlens.evaluation.decisions import ThresholdSettings, choose_threshold, log_loss, platt, shift_for
+from fedlens.evaluation.metrics import ranking_metrics
+from fedlens.federation.federation import Federation
+from fedlens.federation.stages import stage
+from fedlens.federation.steps import Call
+from fedlens.learning.components import Components
+from fedlens.learning.fedavg import Criterion, Trained, TrainingSettings, fedavg
+from fedlens.results.summary import CandidateSummary
+from fedlens.tables.columns.agreement import Agreement
+from fedlens.tables.evidence.scores import held_out_scores
+from fedlens.tables.fraud.training import Recipe, resampled_update
+from fedlens.tables.models.model import TableModel
+from fedlens.tables.models.network import Architecture, Network
+from fedlens.tables.models.training import default_decay
+
+NetworkName = Literal["dnn", "fnn", "cnn", "lstm", "autoencoder", "stacked"]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    network: str
+    ratio: float
+    trained: Trained[Network]
+    scores: Array  # (2, bins), on validation rows
+
+    @property
+    def auprc(self) -> float | None:
+        return _auprc(self.scores)
+
+
+def _auprc(scores: Array) -> float | None:
+    area = float(ranking_metrics(scores[None])["auprc"])
+    return area if math.isfinite(area) else None
+
+
+def named_network(name: NetworkName, dnn: Architecture) -> Network:
+    changes = {"dnn": {}, "fnn": {"hidden": (64,), "dropout": 0.0}}.get(name, {"kind": name})
+    return Network(architecture=Architecture.model_validate(dnn.model_dump() | cast(dict[str, Any], changes)))
+
+
+def _validation_scores(federation: Federation, plan: Plan, model: TableModel) -> Array:
+    call = held_out_scores(plan=plan, model=model, groups=None, part=VALIDATION)
+    return np.asarray(federation.sum(call, training=True)["scores"][0, 0])
+
+
+@stage(
+    "training", [resampled_update, held_out_scores], title="Training the {name} network at a ratio of {recipe.ratio:g}"
+)
+def train_candidate(
+    federation: Federation,
+    components: Components,
+    *,
+    agreement: Agreement,
+    name: str,
+    start: Network,
+    settings: TrainingSettings,
+    recipe: Recipe,
+) -> Candidate:
+    plan = agreement.plan
+
+    def update(model: Network, pace: float) -> Call:
+        return resampled_update(
+            plan=plan, model=model, local=settings.local(default_decay(agreement), pace), recipe=recipe
+        )
+
+    def validate(model: Network, _kept: Arrays) -> dict[str, float]:
+        scores = _validation_scores(federation, plan, model)
+        if (area := _auprc(scores)) is None:
+            return {}
+        return {"validation_loss": log_loss(scores) / scores.sum(), "validation_auprc": area}
+
+    # With few validation frauds the best-looking round is often a lucky one, so an annealed run keeps its last.
+    best_by = None if settings.anneal else Criterion("validation_auprc", greater_is_better=True)
+    start = start.initialised(components.network, federation.seed)
+    trained = fedavg(
+        federation, start, settings, components.aggregator, update=update, validate=validate, best_by=best_by
+    )
+    return Candidate(name, recipe.ratio, trained, _validation_scores(federation, plan, trained.model))
+
+
+@stage("threshold", [held_out_scores], title="Calibrating, and choosing the threshold")
+def calibrate(
+    federation: Federation,
+    *,
+    agreement: Agreement,
+    best: Candidate,
+    true_rate: float | None,
+    settings: ThresholdSettings,
+) -> Network:
+    plan, counts = agreement.plan, agreement.counts
+    shift = shift_for(max(counts.classes[plan.columns.target.classes[1]], 1) / counts.rows["train"], true_rate)
+    slope, offset = federation.once("line", lambda: (1.0, 0.0) if best.auprc is None else platt(best.scores))
+    model = best.trained.model.model_copy(update={"calibration": (slope, offset + shift)})
+    scores = _validation_scores(federation, plan, model)
+    if best.auprc is None and not (settings.alerts and scores.any()):
+        federation.progress.note(
+            "No validation row is a fraud, so the model is not calibrated and no threshold is fitted."
+        )
+        threshold = 1 / (1 + (settings.cost or 1))
+    else:
+        threshold = choose_threshold(scores, settings, shift)
+    federation.progress.say(
+        f"Kept the {best.network} network at a ratio of {best.ratio:g}; the threshold is {threshold:.3g}."
+    )
+    return model.model_copy(update={"threshold": threshold})
+
+
+def comparison(candidates: Sequence[Candidate], best: Candidate) -> list[CandidateSummary]:
+    without_resampling = {candidate.network: candidate.auprc for candidate in candidates if not candidate.ratio}
+    rows = []
+    for one in candidates:
+        base = without_resampling.get(one.network)
+        gain = one.auprc - base if one.ratio and one.auprc and base else None
+        rows.append(
+            CandidateSummary(
+                network=one.network, ratio=one.ratio, validation_auprc=one.auprc, gain=gain, kept=one is best
+            )
+        )
+    return rows

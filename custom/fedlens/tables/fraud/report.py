@@ -1,0 +1,75 @@
+"""The chapters that the fraud job adds to a table's report."""
+
+import numpy as np
+import pandas as pd
+
+from fedlens.arrays import Array
+from fedlens.data.score_sums import logit
+from fedlens.explain.game import Background
+from fedlens.explain.local_fit import LocalFit
+from fedlens.report.page import Chapter, Grid
+from fedlens.report.words import figure
+from fedlens.results.summary import Summary
+from fedlens.tables.models.model import Predictor
+from fedlens.tables.reasons import top_reasons
+
+_EXAMPLES = 4
+_PUSHES, _PUSH = 200, 0.2  # standard deviations
+
+
+def suspicious_rows(predictor: Predictor, background: Background) -> Array:
+    """Make synthetic rows that the model would flag: background rows, pushed uphill until they pass the threshold."""
+    x = background.points[np.argsort(-predictor.margin(background.points)[:, 0])[:_EXAMPLES]]
+    for _ in range(_PUSHES):
+        slopes = predictor.gradient(x, np.zeros(len(x), int))
+        too_low = predictor.margin(x) < logit(predictor.model.threshold) + 1
+        x += np.where(too_low, _PUSH * slopes / np.linalg.norm(slopes, axis=1, keepdims=True).clip(1e-12), 0)
+    return predictor.schema.valid(x)
+
+
+def choice_chapter(summary: Summary) -> Chapter:
+    fraud, settings = summary["fraud"], summary["settings"]
+    rows = [
+        [
+            f"{tried['network']} (kept)" if tried["kept"] else tried["network"],
+            f"{tried['ratio']:g}" if tried["ratio"] else "none",
+            figure(tried["validation_auprc"]),
+            "" if tried["gain"] is None else f"{tried['gain']:+.3f}",
+        ]
+        for tried in fraud["candidates"]
+    ]
+    aims = []
+    if cost := settings["threshold"]["cost"]:
+        aims.append(f"the least cost, with a missed fraud at {cost:g} false alerts")
+    if budget := settings["threshold"]["alerts"]:
+        aims.append(f"alerts on at most {100 * budget:g}% of rows")
+    rule = ", and ".join(aims) or "the best F1"
+    blocks: list[str | Grid] = [
+        f"A row is flagged from a probability of {fraud['threshold']:.3g}, which gave {rule} on validation rows. "
+        "Precision and recall are the fraud class's own, at that threshold. Each site can set another.",
+        "Each site resampled its own training rows with KMeans-SMOTEENN. The candidate with the best AUPRC on "
+        "validation rows was kept. With few frauds among those, small differences are chance.",
+        Grid(["Network", "Resampled to", "Validation AUPRC", "Gained by resampling"], rows),
+    ]
+    if rate := settings["fraud"]["rate"]:
+        blocks.append(
+            f"Probabilities and the threshold are for the stated fraud rate of {100 * rate:g}%. The metrics and the "
+            "calibration plot describe the downsampled files, in which precision is higher than it will be in use."
+        )
+    return Chapter("Threshold and resampling", blocks)
+
+
+def lime_chapter(rows: pd.DataFrame, probabilities: Array, found: LocalFit) -> Chapter:
+    reasons = zip(*top_reasons(rows, found.values, ["the log-odds"] * len(rows), by=found.values).values(), strict=True)
+    cells = [
+        ["; ".join(filter(None, words)), figure(probability), f"{fit:.2f}"]
+        for words, probability, fit in zip(reasons, probabilities, found.fit, strict=True)
+    ]
+    return Chapter(
+        "Reasons by LIME",
+        [
+            "These synthetic transactions were pushed towards fraud. LIME fits a linear model around each, from the "
+            "federation's column statistics and no rows. The fit is the share of the local variation that it explains.",
+            Grid(["Top reasons", "Probability", "Local fit"], cells),
+        ],
+    )

@@ -1,0 +1,113 @@
+"""The fraud job's result: a table result with a threshold, and with LIME beside Shapley values."""
+
+import copy
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Self, cast
+
+import numpy as np
+import pandas as pd
+
+from fedlens.arrays import Array, slices
+from fedlens.data.targets import Output
+from fedlens.errors import FedlensError
+from fedlens.explain.local_fit import Distribution, LimeSettings, LocalFit
+from fedlens.explain.shapley import Attribution
+from fedlens.files import Files
+from fedlens.learning.networks import OwnNetwork
+from fedlens.progress import Advance
+from fedlens.reading.cells import typed_labels
+from fedlens.report.page import Page
+from fedlens.results.result import EvaluatedFile, ExplainedFile, Options
+from fedlens.results.summary import Summary
+from fedlens.tables.fraud.lime_columns import lime_by_feature
+from fedlens.tables.reasons import top_reasons, with_other_columns
+from fedlens.tables.result import Rows, TableResult
+
+LIME = "lime.json"
+_ROWS = 256  # explained at a time
+
+
+class FraudResult(TableResult):
+    """Set `threshold` to flag by a site's own."""
+
+    def __init__(self, summary: Summary, files: Files, network: OwnNetwork | None = None) -> None:
+        super().__init__(summary, files, network)
+        stored = json.loads(files[LIME])
+        self._lime = LimeSettings(**stored["settings"])
+        self._columns = [Distribution(**column) for column in stored["columns"]]
+
+    @property
+    def threshold(self) -> float:
+        return self.predictor.model.threshold
+
+    @threshold.setter
+    def threshold(self, probability: float) -> None:
+        if not 0 < probability < 1:
+            raise FedlensError(f"A threshold is a probability between 0 and 1, and this one is {probability:g}.")
+        self.predictor = replace(self.predictor, model=self.card.model.model_copy(update={"threshold": probability}))
+
+    def flag(self, rows: Rows) -> Array:
+        return np.asarray(self.predict(rows)[:, 1] >= self.threshold)
+
+    def lime(self, rows: Rows, output: Output = "log_odds") -> LocalFit:
+        """`values` has each feature's effect in each row, and `fit` the R² of each row's local model."""
+        self.schema.target.check_output(output)
+        x = self.schema.encode(self._table(rows))
+        return lime_by_feature(self.predictor, x, self._columns, self._lime, self.card.seed, output)
+
+    def explain_file(self, path: Path, options: Options, advance: Advance) -> ExplainedFile:
+        """Every row is scored, and the flagged ones get reasons, ranked by how much they raise the score."""
+        options.allow(self.summary["job"], "output", "method", "threshold", "set")
+        method, output = options.method or "lime", cast(Output, options.output or self.card.output)
+        if method not in ("lime", "shap"):
+            raise FedlensError(f"--method is lime or shap, not '{method}'.")
+        threshold = self._with(options.threshold).threshold
+        table, (legitimate, fraud) = self._read(path, options), typed_labels(self.schema.target.classes)
+        probability = self.predict(table)[:, 1]
+        flagged = probability >= threshold
+        rows = self.readable(table)[flagged]
+        scores = {
+            "prediction": [fraud if flag else legitimate for flag in flagged],
+            f"probability:{fraud}": probability,
+            "flagged": flagged,
+            "rank": pd.Series(probability).rank(method="first", ascending=False).astype(int),
+        }
+        reasons = []
+        for some in slices(max(len(rows), 1), _ROWS):
+            advance(some.start, len(rows))
+            reasons.append(self._reasons(rows.iloc[some], method, output))
+        answers = pd.DataFrame(scores).join(pd.concat(reasons))
+
+        def page() -> Page:
+            if rows.empty:
+                raise FedlensError("No row is flagged, so there is nothing to draw. The scores were written.")
+            some = rows.head(200)
+            return self._page(some, self.attribute(some, output=output), output, f"flagged rows of {path.name}")
+
+        done = f"Scored {len(table):,} rows and flagged {flagged.sum():,}, from a probability of {threshold:.3g}"
+        return ExplainedFile(
+            with_other_columns(table, self.features, answers), done, page, warnings=self.warnings(table)
+        )
+
+    def evaluate_file(self, path: Path, options: Options) -> EvaluatedFile:
+        flagging = self._with(options.threshold)
+        scores = TableResult.evaluate_file(flagging, path, replace(options, threshold=None))
+        return replace(scores, figures=scores.figures | {"threshold": flagging.threshold})
+
+    def _with(self, threshold: float | None) -> Self:
+        """Return a copy that flags from `threshold`, for one command."""
+        other = copy.copy(self)
+        other.threshold = self.threshold if threshold is None else threshold
+        return other
+
+    def _reasons(self, rows: pd.DataFrame, method: str, output: Output) -> pd.DataFrame:
+        found: LocalFit | Attribution = (
+            self.lime(rows, output) if method == "lime" else self.attribute(rows, output=output)
+        )
+        values = found.values.reshape(len(rows), len(self.features))
+        words = top_reasons(rows, values, [f"the {self.schema.target.output_name(output, 0)}"] * len(rows), by=values)
+        quality = {"local_fit": found.fit} if isinstance(found, LocalFit) else {"base_value": found.base[0]}
+        by_feature = {f"{method}:{name}": values[:, index] for index, name in enumerate(self.features)}
+        return pd.DataFrame({**words, **quality, **by_feature}, index=rows.index)

@@ -1,0 +1,1 @@
+"""The families of model for tables, and their training."""

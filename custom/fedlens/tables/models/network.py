@@ -1,0 +1,114 @@
+"""The network family: a torch module that maps encoded rows to logits."""
+
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Annotated, Literal, cast
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from fedlens import hardware
+from fedlens.arrays import Array, seeded
+from fedlens.config import Section, Several
+from fedlens.data.holdout import TRAIN, VALIDATION
+from fedlens.data.schema import Schema
+from fedlens.data.site_rows import Part, Plan, site_part
+from fedlens.errors import FedlensError
+from fedlens.federation.site import Site
+from fedlens.federation.summing import MAX_MESSAGE
+from fedlens.learning.local_training import LocalTraining, train_locally
+from fedlens.learning.networks import NetworkModel, OwnNetwork, load_weights, own_network, weights_of
+from fedlens.learning.perceptron import MLP
+from fedlens.tables.models.layers import Autoencoder, Convolutional, Recurrent, Stacked
+from fedlens.tables.models.model import Predictor, TableModel
+
+MAX_WEIGHTS = MAX_MESSAGE // 16  # as many as a round can send
+_ALONE_SPELLS, _ALONE_STEPS = 10, (15, 200)  # of a site's own training, and the fewest and most steps in each
+
+
+class NetworkSettings(Section):
+    hidden: Several[Annotated[int, Field(ge=1, le=8192)]] = Field(
+        (128, 128), max_length=16, description="Widths of the hidden layers; none is a linear model."
+    )
+    dropout: float = Field(0.0, ge=0, lt=1, description="The dropout rate after each hidden layer.")
+
+
+class Architecture(NetworkSettings):
+    inputs: int
+    outputs: int
+    kind: Literal["mlp", "cnn", "lstm", "autoencoder", "stacked", "own"] = "mlp"
+
+
+@dataclass(frozen=True)
+class NetworkPredictor(Predictor):
+    network: nn.Module
+
+    @torch.inference_mode()
+    def raw_margin(self, rows: Array) -> Array:
+        return self.raw_tensor_margin(hardware.tensor(rows)).cpu().numpy()
+
+    def raw_tensor_margin(self, rows: Tensor) -> Tensor:
+        return cast(Tensor, self.network(rows))
+
+    def gradient(self, rows: Array, outputs: Array) -> Array:
+        x = torch.tensor(rows, device=hardware.device(), requires_grad=True)
+        return torch.autograd.grad(self.network(x)[np.arange(len(x)), outputs].sum(), x)[0].cpu().numpy()
+
+    def fit(self, rows: Part, local: LocalTraining, rng: np.random.Generator) -> int:
+        """Train the network in place, and return the number of steps."""
+        target = self.schema.target
+
+        def batch_loss(batch: Tensor) -> Tensor:
+            at = batch.cpu().numpy()
+            losses = target.losses(self.network(hardware.tensor(rows.x[at])), target.tensor(rows.y[at]))
+            return target.loss_scale * losses.mean()
+
+        return train_locally(self.network, batch_loss, len(rows), local, rng)
+
+
+class Network(TableModel, NetworkModel):
+    family: str = "network"
+    architecture: Architecture
+
+    @property
+    def in_words(self) -> str:
+        return "A neural network" if self.architecture.hidden or self.architecture.kind != "mlp" else "A linear model"
+
+    def build(self, own: OwnNetwork | None) -> nn.Module:
+        shape = self.architecture
+        sizes = [shape.inputs, *shape.hidden, shape.outputs] if shape.kind in ("mlp", "stacked") else []
+        if (weights := sum((inputs + 1) * outputs for inputs, outputs in pairwise(sizes))) > MAX_WEIGHTS:
+            raise FedlensError(
+                f"The network would have {weights:,} weights, and the limit is {MAX_WEIGHTS:,}. Lower network.hidden."
+            )
+        match shape.kind:
+            case "mlp":
+                return MLP(shape.inputs, shape.hidden, shape.outputs, shape.dropout)
+            case "stacked":
+                return Stacked(shape.inputs, shape.hidden)
+            case "own":
+                return own_network(own, (shape.inputs,), shape.outputs)
+        return {"cnn": Convolutional, "lstm": Recurrent, "autoencoder": Autoencoder}[shape.kind](shape.inputs)
+
+    def predictor(self, schema: Schema, own: OwnNetwork | None = None) -> NetworkPredictor:
+        return NetworkPredictor(schema, self, self.network(own))
+
+    def predictor_at(self, site: Site, schema: Schema) -> NetworkPredictor:
+        return NetworkPredictor(schema, self, self.network_at(site))
+
+    def trained_alone(self, site: Site, plan: Plan) -> NetworkPredictor:
+        """Train the same network anew on this site's rows, and keep the spell that does best on its validation rows."""
+        rows, validation, target = site_part(site, plan, TRAIN), site_part(site, plan, VALIDATION), plan.columns.target
+        alone = (
+            Network(architecture=self.architecture).initialised(site.network, 0).predictor(plan.columns, site.network)
+        )
+        steps = int(np.clip(len(rows) // 100, *_ALONE_STEPS))
+        local = LocalTraining(optimiser="adam", learning_rate=0.003, steps=steps, weight_decay=target.prior / len(rows))
+        best, least, rng = alone.model.weights, np.inf, seeded("own model", site.name)
+        for _ in range(_ALONE_SPELLS):
+            alone.fit(rows, local, rng)
+            if (loss := target.validation_sums(alone.margin(validation.x), validation.y)["loss"]) <= least:
+                best, least = weights_of(alone.network), loss
+        return replace(alone, model=alone.model.with_weights(best), network=load_weights(alone.network, best))

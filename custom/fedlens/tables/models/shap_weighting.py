@@ -1,0 +1,57 @@
+"""FedXAI's aggregation: a site counts more for the features that matter more at that site.
+
+With n rows and importances φ at each site, the first layer's weights for feature j are averaged by
+(1 − λ)·n/Σn + λ·nφⱼ/Σnφⱼ, and all other parameters likewise with Σⱼφⱼ. Sites send the products, never φ.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fedlens.arrays import Array, Arrays
+from fedlens.explain.game import Background
+from fedlens.explain.shapley import ShapleySettings
+from fedlens.federation.protocols import Means
+from fedlens.learning.fedavg import BY_ROWS
+from fedlens.tables.models.model import Predictor
+
+BY_IMPORTANCE = "importance"
+EXPLAINED_ROWS = 24
+_ROUGH = ShapleySettings(exact_up_to=5, evaluations=100)  # the fewest coalitions: two orders for each point
+_POINTS = 6
+
+
+def site_importance(predictor: Predictor, rows: Array, reference: Array, rng: np.random.Generator) -> Array:
+    """Mean absolute Shapley values of `rows` against some of the `reference` rows; uniform where that fails."""
+    points = rng.permutation(reference)[:_POINTS]
+    background, seed = Background.evenly(points), int(rng.integers(2**32))
+    values = predictor.shapley(rows, background, "probability", _ROUGH, seed).values
+    importance: Array = np.abs(values).mean(axis=(0, 2)) / predictor.schema.target.unit
+    if not np.isfinite(importance).all() or importance.sum() < 1e-6:
+        return np.full(len(importance), 1 / len(importance))
+    return np.clip(importance, 1e-3 * importance.mean(), 10)
+
+
+def importance_factors(
+    predictor: Predictor, rows: Array, reference: Array, size: float, rng: np.random.Generator
+) -> dict[str, Any]:
+    """Return the factor of each parameter. The first layer is the first matrix that takes the inputs."""
+    weights, schema, importance = (
+        predictor.model.weights,
+        predictor.schema,
+        site_importance(predictor, rows, reference, rng),
+    )
+    first = next((name for name, value in weights.items() if value.ndim == 2 and value.shape[1] == schema.inputs), None)
+    return {name: size * (importance[schema.owners] if name == first else importance.sum()) for name in weights}
+
+
+@dataclass(frozen=True)
+class ShapWeighted:
+    weight: float  # λ
+
+    def change(self, means: Means, number: int) -> Arrays:
+        weighted = means.get(BY_IMPORTANCE, means[BY_ROWS])
+        return {
+            name: (1 - self.weight) * value + self.weight * weighted[name] for name, value in means[BY_ROWS].items()
+        }

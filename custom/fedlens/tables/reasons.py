@@ -1,0 +1,63 @@
+"""Explanations as a table: for each row its prediction, its attributions and its top reasons in words."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedlens.arrays import Array
+from fedlens.data.targets import Output, Target
+from fedlens.explain.shapley import Attribution
+from fedlens.reading.cells import name_key, typed_labels
+from fedlens.reading.table import Table, is_unnamed
+from fedlens.report.words import shown
+
+TOP_REASONS = 3
+
+
+def reasons_table(
+    target: Target, rows: pd.DataFrame, predicted: Array, attribution: Attribution, output: Output
+) -> pd.DataFrame:
+    """Where a model has several outputs, a row explains its predicted class."""
+    every, which = np.arange(len(rows)), predicted.argmax(axis=1) if target.outputs > 1 else np.zeros(len(rows), int)
+    values, errors = attribution.values[every, :, which], attribution.errors[every, :, which]
+    columns: dict[str, Any] = {"prediction": predicted}
+    subjects = [target.name] * len(rows)
+    if classes := typed_labels(target.classes):
+        columns = {"prediction": np.array(classes, object)[predicted.argmax(axis=1)].tolist()}
+        columns |= {f"probability:{name}": predicted[:, index] for index, name in enumerate(classes)}
+        subjects = [f"the {target.output_name(output, index)}" for index in which]
+    columns |= top_reasons(rows, values, subjects) | {"base_value": attribution.base[which]}
+    columns |= {f"shap:{name}": values[:, index] for index, name in enumerate(rows.columns)}
+    return pd.DataFrame(columns | ({"standard_error": errors.max(axis=1)} if errors.any() else {}))
+
+
+def top_reasons(
+    rows: pd.DataFrame, values: Array, subjects: Sequence[str], by: Array | None = None
+) -> dict[str, list[str]]:
+    """The columns `reason_1` and on: the features that are greatest `by` some measure, by default their size."""
+    cells, order = rows.to_numpy(object), np.argsort(-(np.abs(values) if by is None else by), axis=1, kind="stable")
+    return {
+        f"reason_{rank}": [
+            _reason(rows.columns[feature], cells[row, feature], values[row, feature], subjects[row])
+            for row, feature in enumerate(features)
+        ]
+        for rank, features in enumerate(order.T[:TOP_REASONS], 1)
+    }
+
+
+def _reason(feature: str, cell: object, value: float, what: str) -> str:
+    if not value:
+        return ""
+    size = np.format_float_positional(abs(value), precision=3, unique=False, fractional=False, trim="-")
+    return f"{feature} is {shown(cell)}, which {'raises' if value > 0 else 'lowers'} {what} by {size}"
+
+
+def with_other_columns(table: Table, features: Sequence[str], answers: pd.DataFrame) -> pd.DataFrame:
+    """`answers`, after each row's number and the columns that are no features, such as identifiers."""
+    known, taken = set(map(name_key, features)), {"row", *answers.columns}
+    others = table.frame[[name for name in table.names if name_key(name) not in known]]
+    others = others.drop(columns=[name for name in others.columns if is_unnamed(name) and others[name].eq("").all()])
+    others = others.rename(columns=lambda name: f"input:{name}" if name in taken else name).reset_index(drop=True)
+    return pd.concat([pd.DataFrame({"row": np.arange(1, len(table) + 1)}), others, answers], axis=1)

@@ -1,0 +1,197 @@
+"""The result of a job on tables: all that a newcomer needs to predict and explain."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+import pandas as pd
+
+from fedlens.arrays import Array
+from fedlens.config import Section, assignment, merged, validated
+from fedlens.data.features import Numeric
+from fedlens.data.schema import Schema
+from fedlens.data.site_rows import Plan
+from fedlens.data.targets import Output
+from fedlens.errors import FedlensError, quoted
+from fedlens.evaluation.metrics import Metrics, metrics_from, rows_in
+from fedlens.explain.any_model import explain_function, explanation, shap_background, shares_of
+from fedlens.explain.game import Background
+from fedlens.explain.shapley import Attribution, ShapleySettings
+from fedlens.files import Files
+from fedlens.learning.networks import OwnNetwork
+from fedlens.progress import Advance, unwatched
+from fedlens.reading.cells import typed_labels
+from fedlens.reading.reader import read_table
+from fedlens.reading.settings import Reading
+from fedlens.reading.table import Table
+from fedlens.report.page import Page
+from fedlens.results.folder import to_json
+from fedlens.results.model_files import Card
+from fedlens.results.result import EvaluatedFile, ExplainedFile, Options
+from fedlens.results.summary import Summary
+from fedlens.tables.checks.novelty import novelties, unknown_classes
+from fedlens.tables.evidence.scores import table_sums
+from fedlens.tables.models.model import TableModel
+from fedlens.tables.reasons import reasons_table, with_other_columns
+
+if TYPE_CHECKING:
+    import shap
+
+BACKGROUND = "background.json"
+Rows = pd.DataFrame | Table
+
+
+class _FileSettings(Section):
+    data: Reading
+
+
+class TableCard(Card):
+    """model.json: how rows become inputs, the model that reads them, and how they are plotted_output."""
+
+    plan: Plan
+    model: TableModel
+    shapley: ShapleySettings
+    output: Output
+    seed: int
+
+
+def table_files(card: TableCard, background: Background) -> Files:
+    rows = card.plan.columns.decode(background.points)
+    records = rows.astype(object).mask(rows.isna(), None).to_dict("records")
+    return card.files() | {BACKGROUND: to_json({"rows": records, "weights": background.weights.tolist()})}
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    metrics: Metrics
+    rows: int
+    without_target: int
+
+
+class TableResult:
+    """`summary` is results.json. `background` holds synthetic rows in the user's units, with `background_weights`."""
+
+    def __init__(self, summary: Summary, files: Files, network: OwnNetwork | None = None) -> None:
+        self.summary, self.card, stored = summary, TableCard.read(files), json.loads(files[BACKGROUND])
+        self.schema: Schema = self.card.plan.columns
+        self.predictor = self.card.model.predictor(self.schema, network)
+        self.background = self.readable(pd.DataFrame(stored["rows"]))
+        self.background_weights = np.array(stored["weights"])
+
+    @property
+    def features(self) -> list[str]:
+        return self.schema.names
+
+    @property
+    def classes(self) -> list[str] | list[int] | None:
+        """The labels in the order of `predict`'s columns, the positive one last; None for a regression."""
+        return typed_labels(self.schema.target.classes) or None
+
+    def predict(self, rows: Rows) -> Array:
+        """`(rows, classes)` probabilities, or `(rows,)` values in the target's units."""
+        return self.predictor.predict(self.schema.encode_compactly(self._table(rows)))
+
+    def evaluate(self, rows: Rows) -> Evaluation:
+        (sums,) = table_sums(self.predictor, table := self._table(rows))
+        return Evaluation(metrics_from(sums, self.schema.target.unit), rows_in(sums), len(table) - rows_in(sums))
+
+    def warnings(self, rows: Rows) -> list[str]:
+        """Where `rows` have categories that the model does not know, or numbers far from those that trained it."""
+        return novelties(self.schema, self._table(rows))
+
+    def attribute(
+        self,
+        rows: Rows,
+        background: Rows | None = None,
+        weights: Array | None = None,
+        output: Output | None = None,
+        advance: Advance = unwatched,
+    ) -> Attribution:
+        """Shapley values as plain arrays, which spares importing shap."""
+        if background is None or background is self.background:
+            background, weights = self.background, self.background_weights if weights is None else weights
+        points = self.schema.encode(self._table(background))
+        x, against = (
+            self.schema.encode_compactly(self._table(rows)),
+            Background(points, shares_of(weights, len(points))),
+        )
+        return self.predictor.shapley(
+            x, against, output or self.card.output, self.card.shapley, self.card.seed, advance
+        )
+
+    def explain(
+        self, rows: Rows, background: Rows | None = None, *, weights: Array | None = None, output: Output | None = None
+    ) -> shap.Explanation:
+        """One value for each of `features`; with the base value they add up to the prediction.
+
+        `error_std` holds their standard errors. Another `background` may come with `weights` for its rows.
+        """
+        attribution = self.attribute(rows, background, weights, output)
+        several = self.schema.target.outputs > 1
+        return explanation(attribution, self.readable(rows), list(self.schema.target.classes) if several else None)
+
+    def shap_background(self) -> Any:
+        """The background with its weights, as shap's KernelExplainer and SamplingExplainer take it."""
+        return shap_background(self.background, self.background_weights)
+
+    def repeated_background(self, rows: int = 1000) -> pd.DataFrame:
+        """The background with each row repeated in proportion to its weight, for explainers that take no weights."""
+        ends = np.round(np.cumsum(self.background_weights) * rows).astype(int)
+        return self.background.iloc[np.repeat(np.arange(len(ends)), np.diff(ends, prepend=0))].reset_index(drop=True)
+
+    def explain_model(self, predict: Callable[[pd.DataFrame], Any], rows: Rows) -> shap.Explanation:
+        """Explain any other model against this background. `predict` takes a DataFrame of `features`."""
+        table, weights = self.readable(rows), self.background_weights
+        return explain_function(predict, table, self.background, weights, self.card.shapley, self.card.seed)
+
+    def readable(self, rows: Rows) -> pd.DataFrame:
+        """The features of `rows` as they were read: numbers, or labels."""
+        table, columns = self._table(rows), {}
+        for feature in self.schema.features:
+            if isinstance(feature, Numeric):
+                columns[feature.name] = feature.values(table)
+            else:
+                labels = table.labels(feature.name)
+                columns[feature.name] = labels.mapped(np.array(labels.names, object), np.nan)
+        return pd.DataFrame(columns)
+
+    def explain_file(self, path: Path, options: Options, advance: Advance) -> ExplainedFile:
+        options.allow(self.summary["job"], "output", "set")
+        table, output = self._read(path, options), cast(Output, options.output or self.card.output)
+        attribution, rows = self.attribute(table, output=output, advance=advance), self.readable(table)
+        reasons = reasons_table(self.schema.target, rows, self.predict(table), attribution, output)
+        page = partial(self._page, rows, attribution, output, f"rows of {path.name}")
+        answers, done = with_other_columns(table, self.features, reasons), f"Explained {len(table):,} rows"
+        return ExplainedFile(answers, done, page, warnings=self.warnings(table))
+
+    def evaluate_file(self, path: Path, options: Options) -> EvaluatedFile:
+        options.allow(self.summary["job"], "set")
+        evaluation = self.evaluate(table := self._read(path, options))
+        counts = {"rows": evaluation.rows, "without_target": evaluation.without_target}
+        return EvaluatedFile(
+            counts | evaluation.metrics, [*unknown_classes(self.schema.target, table), *self.warnings(table)]
+        )
+
+    def _page(self, rows: pd.DataFrame, attribution: Attribution, output: Output, kind: str) -> Page:
+        from fedlens.tables.report import plotted_output, rows_page
+
+        return rows_page(self.summary, plotted_output(self.schema.target, output, rows, attribution, kind))
+
+    def _read(self, path: Path, options: Options) -> Table:
+        target, values = self.schema.target.name, {"data": self.schema.reading.model_dump()}
+        for text in options.set or ():
+            values = merged(values, assignment(_FileSettings, text))
+        return read_table(
+            path, validated(_FileSettings, values).data, [*self.features, target], optional=target, verbatim=True
+        )
+
+    def _table(self, rows: Rows) -> Table:
+        if not isinstance(rows, Rows):
+            raise FedlensError(f"Rows must be a DataFrame with the columns {quoted(self.features)}.")
+        return rows if isinstance(rows, Table) else self.schema.table(rows)

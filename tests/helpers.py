@@ -16,7 +16,7 @@ from fedlens.federation.federation import Federation, FederationSettings
 from fedlens.federation.in_process import InProcess
 from fedlens.federation.journal import Journal
 from fedlens.federation.site_config import Dataset, SiteConfig
-from fedlens.learning.components import Components
+from fedlens.learning.fedavg import Components
 from fedlens.methods import method_named
 from fedlens.methods.base import Inputs, Job
 from fedlens.methods.running import run_method

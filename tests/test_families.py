@@ -18,7 +18,7 @@ from fedlens.explain.shapley import ShapleySettings
 from fedlens.learning.fedavg import Trained
 from fedlens.learning.model import FAMILIES
 from fedlens.methods import METHODS, fedshap_fcm, table_jobs
-from fedlens.results.model_files import Card
+from fedlens.results.result import Card
 from fedlens.tables.models.model import Predictor, TableModel
 
 

@@ -13,7 +13,7 @@ from fedlens.reading.settings import Reading
 from fedlens.reading.table import Table
 from fedlens.simulation.splitting import Cut
 from fedlens.simulation.tables import split_table
-from fedlens.tables.checks.giveaways import examine
+from fedlens.tables.checks.numbers import examine
 from fedlens.tables.columns.agreement import agree_on_columns
 from fedlens.tables.columns.settings import DataSettings
 

@@ -36,8 +36,7 @@ from fedlens.report.page import Page
 from fedlens.simulation.splitting import Cut
 from fedlens.tables.background.building import BackgroundSettings, Builder
 from fedlens.tables.background.sketch import measure_sketch
-from fedlens.tables.columns.agreement import Agreement
-from fedlens.tables.columns.evidence import Counts
+from fedlens.tables.models.model import Study
 from fedlens.tables.result import TableResult
 
 TARGETS = {
@@ -101,9 +100,8 @@ class Experiment:
 
 
 def builder_for(federation: Federation, result: TableResult, people: int, frequencies: int) -> Builder:
-    agreement = Agreement(result.card.plan, Counts({}, people))
-    sketch = measure_sketch(federation, agreement=agreement, predictor=result.predictor, count=frequencies, public=None)
-    return Builder(federation, agreement.plan, sketch, people)
+    study = Study(result.card.plan, result.predictor, result.card.output, rows=people, people=people)
+    return Builder(federation, study.plan, measure_sketch(federation, study=study, count=frequencies), people)
 
 
 def evenly(points: Array) -> Background:
@@ -144,7 +142,7 @@ def keep_nothing(site) -> None:
 def run_job(job: str, out: Path, sites: SiteOptions, *settings: str, nvflare: bool = False, **inputs: Path) -> Any:
     """The loaded result. A run in process spares what changes no result: masks, the report and the sites' copies."""
     whole = method_named(job)
-    bare = {"page": lambda _summary: Page("", "", [], []), "delivery": lambda _files: keep_nothing()}
+    bare = {"page": lambda _summary: Page("", "", [], []), "delivery": lambda files: keep_nothing()}
     method = whole if nvflare else replace(whole, run=lambda *given: replace(whole.run(*given), **bare))
     chosen = method.chosen({"federation": {"secure": nvflare}}, settings)
     simulate(Simulation(method, chosen, sites, Inputs(**inputs)), out, in_process=not nvflare, overwrite=True)

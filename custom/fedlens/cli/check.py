@@ -11,12 +11,12 @@ from rich.table import Table
 from fedlens.cli.sites import site_detail
 from fedlens.errors import FedlensError
 from fedlens.explain.explainers import Explainers
-from fedlens.federation.federation import Federation, FederationSettings
+from fedlens.federation import Federation
+from fedlens.federation.federation import FederationSettings
 from fedlens.federation.in_process import InProcess
 from fedlens.federation.journal import Journal
 from fedlens.federation.site_config import CONFIG_FILE, Dataset, SiteConfig, read_site_config
-from fedlens.learning.components import Components
-from fedlens.learning.fedavg import RowMean
+from fedlens.learning.fedavg import Components, RowMean
 from fedlens.methods.base import Inputs, Job, Method
 from fedlens.privacy.ledger import Ledger
 from fedlens.privacy.policy import Policy, Promise

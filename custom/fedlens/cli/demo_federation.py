@@ -12,7 +12,6 @@ from fedlens.flare.job import EVENTS_FILE, stock_job
 from fedlens.flare.local_federation import SERVER, LocalFederation, provision
 from fedlens.methods import method_named
 from fedlens.methods.running import closing_words
-from fedlens.results.folder import read_result
 
 SITES = ("site-1", "site-2", "site-3")
 
@@ -39,5 +38,5 @@ def demo_federation(job: str, parent: Path) -> None:
         events = (download / EVENTS_FILE).read_text("utf-8").splitlines() if (download / EVENTS_FILE).exists() else []
         cause = json.loads(events[-1]).get("text", "") if events else f"See the logs in {download}."
         raise FedlensError(f"The job ended as {status}. {cause}")
-    print("\n".join(closing_words(read_result(download / "result")[0], download / "result")[:-1]))
+    print("\n".join(closing_words(download / "result")[:-1]))
     print(download / "result")

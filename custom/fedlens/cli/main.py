@@ -3,6 +3,7 @@
 import io
 import signal
 import sys
+from contextlib import closing
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -24,13 +25,11 @@ class Split(StrEnum):
 
 JobName = Annotated[str, Argument(help="The job, such as fedshap_fcm.")]
 ResultFolder = Annotated[Path, Argument(help="A result folder.")]
-Target = Annotated[
-    str | None, Option(help="The column to predict: its name or, without a header, its position from 1.")
-]
+Target = Annotated[str | None, Option(help="The column to predict: its name or, without a header, its number.")]
 Positive = Annotated[str | None, Option(help="The positive class: labels, or a rule such as '>0'.")]
 Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting; may be repeated.")]
 Reading = Annotated[
-    list[str] | None, Option("--set", metavar="KEY=VALUE", help="How this file is read: data.decimal, data.missing…")
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="How this file is read, as in data.decimal.")
 ]
 Preset = Annotated[str | None, Option(help="'paper': the paper's method and hyper-parameters.")]
 Seed = Annotated[int | None, Option(help="Repeats a run exactly, privacy noise aside.")]
@@ -63,13 +62,9 @@ def _chosen(target: str | None, positive: str | None, preset: str | None, seed: 
 @app.command()
 def run(
     job: JobName,
-    out: Annotated[Path, Option(help="The result folder. Checkpoints and the sites' own files go to OUT.run.")] = Path(
-        "out"
-    ),
+    out: Annotated[Path, Option(help="The result folder. Checkpoints and sites' files go to OUT.run.")] = Path("out"),
     data: Annotated[Path | None, Option(help="One file, to split into simulated sites.")] = None,
-    sites: Annotated[
-        int | None, Option(min=1, max=100, help="How many sites to split it into. [default: 2, or the job's]")
-    ] = None,
+    sites: Annotated[int | None, Option(min=1, max=100, help="Into how many sites. [default: 2, or the job's]")] = None,
     split: Annotated[Split | None, Option(help="How to split it. [default: iid, or the job's]")] = None,
     site: Annotated[list[str] | None, Option(metavar="NAME=PATH", help="A site and its own file; repeat it.")] = None,
     target: Target = None,
@@ -88,11 +83,13 @@ def run(
     overwrite: Overwrite = False,
 ) -> None:
     """Run a job on this machine. Without --data or --site, it runs on demo data."""
-    from fedlens.cli.run import Simulation, run_simulation
+    from fedlens.cli.display import Display
+    from fedlens.cli.run import Simulation, simulate
     from fedlens.cli.sites import SiteOptions
     from fedlens.config import merged
     from fedlens.methods import method_named
     from fedlens.methods.base import Inputs
+    from fedlens.methods.running import closing_words
 
     method = method_named(job)
     chosen = method.chosen(_chosen(target, positive, preset, seed), settings or ())
@@ -102,7 +99,9 @@ def run(
         chosen = merged(method.demo.settings, chosen)
     where = SiteOptions(data, sites, split.value if split else None, site or (), policy or ())
     simulation = Simulation(method, chosen, where, Inputs(start, public, test), network, code or ())
-    run_simulation(simulation, out, in_process=in_process, resume=resume, overwrite=overwrite)
+    with closing(Display()) as display:
+        simulate(simulation, out, display.show, in_process=in_process, resume=resume, overwrite=overwrite)
+    print("\n".join(closing_words(out)))
 
 
 @app.command()
@@ -115,9 +114,7 @@ def explain(
     threshold: Threshold = None,
     settings: Reading = None,
     top: Annotated[int | None, Option(min=1, help="For ears_xtsk: items for each user. [default: 10]")] = None,
-    report: Annotated[
-        bool, Option("--report", help="Also draw these rows' plots, in an .html file beside --out.")
-    ] = False,
+    report: Annotated[bool, Option("--report", help="Also plot these rows, in an .html file beside --out.")] = False,
     network: Network = None,
     code: Code = None,
 ) -> None:

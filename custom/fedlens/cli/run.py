@@ -9,20 +9,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fedlens.cli.display import Display
 from fedlens.cli.own_network import import_network
 from fedlens.cli.sites import SiteOptions, site_detail
 from fedlens.errors import FedlensError
 from fedlens.explain.explainers import Explainers
-from fedlens.federation.federation import Federation
+from fedlens.federation import Federation
 from fedlens.federation.in_process import InProcess
 from fedlens.federation.journal import FileJournal
-from fedlens.learning.components import Components
+from fedlens.learning.fedavg import Components
 from fedlens.methods import DEMOS
 from fedlens.methods.base import Inputs, Job, Method
-from fedlens.methods.running import closing_words, run_method
+from fedlens.methods.running import run_method
 from fedlens.progress import Listener, Progress
-from fedlens.results.folder import SUMMARY, read_result, write_result
+from fedlens.results.folder import SUMMARY, write_result
 from fedlens.simulation.splitting import Cut
 
 
@@ -34,14 +33,6 @@ class Simulation:
     inputs: Inputs = field(default_factory=Inputs)
     network: str | None = None
     code: Sequence[Path] = ()
-
-
-def run_simulation(
-    simulation: Simulation, out: Path, *, in_process: bool = False, resume: bool = False, overwrite: bool = False
-) -> None:
-    with closing(Display()) as display:
-        simulate(simulation, out, display.show, in_process=in_process, resume=resume, overwrite=overwrite)
-    print("\n".join(closing_words(read_result(out)[0], out)))
 
 
 def simulate(

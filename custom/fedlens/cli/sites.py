@@ -50,12 +50,9 @@ class SiteOptions:
         for text in self.policy:
             values = merged(values, assignment(Policy, text))
         policy = simulated_policy(validated(Policy, values))
-        return {
-            name: SiteConfig(
-                datasets={dataset: Dataset(path=files[name])} if files else {}, policy=policy, state=state / name
-            )
-            for name in files or self.numbered
-        }
+        held = {name: {dataset: Dataset(path=path)} for name, path in (files or {}).items()}
+        names = files or self.numbered
+        return {name: SiteConfig(datasets=held.get(name, {}), policy=policy, state=state / name) for name in names}
 
 
 def check_site_name(name: str) -> str:

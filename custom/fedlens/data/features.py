@@ -1,6 +1,6 @@
 """The kinds of feature, and how a column of each becomes a model's inputs."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import numpy as np
 from pydantic import Field
@@ -36,6 +36,9 @@ class Numeric(Section):
     def limits(self) -> tuple[float, float]:
         """Values are clipped a whole range beyond the range, so that no outlier can dominate a sum."""
         return 2 * self.low - self.high, 2 * self.high - self.low
+
+    def min_max_scaled(self) -> Self:
+        return self.model_copy(update={"centre": self.low, "scale": self.high - self.low or 1.0})
 
     def standardise(self, values: Array) -> Array:
         return np.asarray((np.clip(values, *self.limits) - self.centre) / self.scale)

@@ -58,13 +58,8 @@ class Schema(Section):
         return pd.DataFrame({feature.name: feature.decode(encoded[:, block]) for feature, block in self.blocks})
 
     def min_max_scaled(self) -> "Schema":
-        """The same columns with each numeric feature's range mapped to [0, 1]."""
-        features = tuple(
-            feature.model_copy(update={"centre": feature.low, "scale": feature.high - feature.low or 1.0})
-            if isinstance(feature, Numeric)
-            else feature
-            for feature in self.features
-        )
+        """Return the same columns with each numeric feature's range mapped to [0, 1]."""
+        features = tuple(one.min_max_scaled() if isinstance(one, Numeric) else one for one in self.features)
         return Schema(features=features, target=self.target, reading=self.reading)
 
     def table(self, rows: pd.DataFrame) -> Table:

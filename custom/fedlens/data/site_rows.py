@@ -12,7 +12,7 @@ from fedlens.data.holdout import TEST, TRAIN, VALIDATION, Holdout, count_people,
 from fedlens.data.schema import Schema
 from fedlens.data.targets import Target
 from fedlens.errors import Refusal
-from fedlens.federation.site import Site, site_cache
+from fedlens.federation import Site, site_cache
 from fedlens.federation.site_config import Dataset
 from fedlens.reading.cells import name_key
 from fedlens.reading.reader import read_table

@@ -1,9 +1,10 @@
-"""95% intervals for metrics, by redrawing the summed statistics. Rows count as independent."""
+"""Metrics with 95% intervals, by redrawing the summed statistics. Rows count as independent."""
 
 import numpy as np
+from typing_extensions import TypedDict
 
 from fedlens.arrays import Array, Arrays, seeded
-from fedlens.evaluation.metrics import decision_metrics, ranking_metrics, value_metrics
+from fedlens.evaluation.metrics import Metrics, decision_metrics, metrics_from, ranking_metrics, rows_in, value_metrics
 
 Intervals = dict[str, tuple[float, float]]
 _DRAWS = 400
@@ -48,3 +49,29 @@ def _fewer_bins(scores: Array, most: int) -> Array:
     shares = scores / np.maximum(scores.sum(axis=-1, keepdims=True), 1)
     reached = np.floor((shares.mean(axis=(0, 1)).cumsum() - 1e-9) * most)
     return np.add.reduceat(scores, np.flatnonzero(np.diff(reached, prepend=-2)), axis=-1)
+
+
+class GroupMetrics(TypedDict):
+    rows: int | None  # None if there are too few to show
+    metrics: Metrics
+    intervals: Intervals
+
+
+def group_metrics(sums: Arrays, unit: float = 1.0, noise: float = 0.0) -> GroupMetrics:
+    if not rows_in(sums):
+        return GroupMetrics(rows=None, metrics={}, intervals={})
+    metrics = metrics_from(sums, unit)
+    defined = {
+        name: (min(low, value), max(high, value))
+        for name, (low, high) in intervals(sums, unit, noise).items()
+        if (value := metrics[name]) is not None
+    }
+    return GroupMetrics(rows=rows_in(sums), metrics=metrics, intervals=defined)
+
+
+def flat_metrics(group: GroupMetrics, prefix: str = "") -> Metrics:
+    """Return a site's form: each metric, and the ends of its interval as `…_low` and `…_high`."""
+    flat = dict(group["metrics"])
+    for name, (low, high) in group["intervals"].items():
+        flat |= {f"{name}_low": low, f"{name}_high": high}
+    return {prefix + name: value for name, value in flat.items()}

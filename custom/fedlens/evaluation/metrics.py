@@ -29,12 +29,8 @@ def value_metrics(means: Array, scale: float) -> Arrays:
     """`means` is `(..., 5)`: the means of the terms in `value_sums`."""
     _, y, square, squared_error, absolute_error = np.moveaxis(means, -1, 0)
     variance = np.where(square - y**2 > 1e-12, square - y**2, 0)
-    squared_error = np.maximum(squared_error, 0)
-    return {
-        "rmse": scale * np.sqrt(squared_error),
-        "mae": scale * absolute_error,
-        "r2": 1 - ratio(squared_error, variance),
-    }
+    squared = np.maximum(squared_error, 0)
+    return {"rmse": scale * np.sqrt(squared), "mae": scale * absolute_error, "r2": 1 - ratio(squared, variance)}
 
 
 def class_metrics(sums: Arrays) -> Arrays:
@@ -44,17 +40,14 @@ def class_metrics(sums: Arrays) -> Arrays:
 def decision_metrics(confusion: Array) -> Arrays:
     """Of the positive class if there are two, else means over the classes that occur. Leading axes are kept."""
     right, true, predicted = np.diagonal(confusion, axis1=-2, axis2=-1), confusion.sum(-1), confusion.sum(-2)
-    by_class = {
-        "precision": ratio(right, predicted),
-        "recall": ratio(right, true),
-        "f1": ratio(2 * right, true + predicted),
-    }
+    totals = {"precision": predicted, "recall": true, "f1": (true + predicted) / 2}
+    by_class = {name: ratio(right, total) for name, total in totals.items()}
     if confusion.shape[-1] == 2:
-        figures = {name: values[..., 1] for name, values in by_class.items()}
+        metrics = {name: values[..., 1] for name, values in by_class.items()}
     else:
         occurs = true + predicted > 0
-        figures = {name: ratio(np.nan_to_num(values).sum(-1), occurs.sum(-1)) for name, values in by_class.items()}
-    return {"accuracy": ratio(right.sum(-1), true.sum(-1)), **figures}
+        metrics = {name: ratio(np.nan_to_num(values).sum(-1), occurs.sum(-1)) for name, values in by_class.items()}
+    return {"accuracy": ratio(right.sum(-1), true.sum(-1)), **metrics}
 
 
 def ranking_metrics(scores: Array) -> Arrays:

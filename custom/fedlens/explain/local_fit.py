@@ -33,6 +33,10 @@ class Distribution(Section):
         mean = np.dot(self.shares, self.means)
         return mean, np.sqrt(np.dot(self.shares, np.square(self.deviations) + np.square(self.means - mean)))
 
+    def unusualness(self, cells: Array) -> Array:
+        mean, deviation = self.moments
+        return (cells - mean) / deviation if self.edges else 1 - np.take(self.shares, cells.astype(int))
+
 
 @dataclass(frozen=True)
 class LocalFit:
@@ -54,12 +58,7 @@ def lime_weights(
         weights[number, list(indices)], fit[number] = coefficients, found.score
     if settings.quartiles:
         return LocalFit(weights, weights, fit)
-    unusual = [
-        (cells - column.moments[0]) / column.moments[1]
-        if column.edges
-        else 1 - np.take(column.shares, cells.astype(int))
-        for column, cells in zip(columns, rows.T, strict=True)
-    ]
+    unusual = [column.unusualness(cells) for column, cells in zip(columns, rows.T, strict=True)]
     return LocalFit(weights, weights * np.transpose(unusual), fit)
 
 

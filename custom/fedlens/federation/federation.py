@@ -15,11 +15,9 @@ from fedlens.arrays import Arrays, fingerprint, plain
 from fedlens.config import Section
 from fedlens.errors import FedlensError, SitesLost, quoted
 from fedlens.federation.gate import Message
-from fedlens.federation.journal import Journal
-from fedlens.federation.protocols import Means, Transport
-from fedlens.federation.run_record import Grant, Loss, Release, RunRecord
+from fedlens.federation.journal import Grant, Journal, Loss, Release, RunRecord
 from fedlens.federation.steps import Call, Step
-from fedlens.federation.summing import Summer, ask
+from fedlens.federation.summing import Means, Summer, Transport, ask
 from fedlens.privacy.budget import Accountant, Share
 from fedlens.privacy.policy import Promise, Protection
 from fedlens.privacy.ring import MAX_SITES

@@ -6,9 +6,9 @@ from typing import Any
 from fedlens.arrays import pack, unpack
 from fedlens.federation.agent import Agent
 from fedlens.federation.gate import Message
-from fedlens.federation.protocols import Means
 from fedlens.federation.site import DemoWriter
 from fedlens.federation.site_config import SiteConfig
+from fedlens.federation.summing import Means
 
 
 class InProcess:

@@ -3,15 +3,27 @@
 import math
 from collections.abc import Sequence
 from functools import reduce
+from typing import Protocol
 
 import numpy as np
 
 from fedlens.arrays import Arrays, size_of
 from fedlens.errors import FedlensError, SiteFailure, SitesLost
 from fedlens.federation.gate import Message
-from fedlens.federation.protocols import Transport
 from fedlens.privacy import ring
 from fedlens.privacy.masks import unmask
+
+Means = dict[str, Arrays]
+"""The sites' updates, averaged under each weighting."""
+
+
+class Transport(Protocol):
+    def exchange(self, sites: Sequence[str], message: Message) -> dict[str, Message]:
+        """Send `message` to `sites` and return their replies, or raise `SitesLost`. An error reply ends the wait."""
+
+    def filter_means(self, means: Means) -> Means:
+        """Apply the server's own result filters, which see nothing but these totals."""
+
 
 MAX_MESSAGE = 1 << 30
 

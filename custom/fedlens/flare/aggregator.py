@@ -8,7 +8,7 @@ from nvflare.app_common.abstract.aggregator import Aggregator
 from nvflare.app_common.app_constant import AppConstants
 
 from fedlens.arrays import Arrays
-from fedlens.federation.protocols import Means
+from fedlens.federation.summing import Means
 from fedlens.flare.transport import means_as_shareable, means_in
 from fedlens.learning import fedavg
 

@@ -17,7 +17,7 @@ from nvflare.apis.signal import Signal
 from nvflare.apis.utils.analytix_utils import create_analytic_dxo, send_analytic_dxo
 
 from fedlens.errors import FedlensError, SiteFailure, SitesLost
-from fedlens.federation.federation import Federation
+from fedlens.federation import Federation
 from fedlens.files import append_line
 from fedlens.flare.aggregator import ComponentRule
 from fedlens.flare.internals import make_sites_resident, tidy_after_messages
@@ -25,7 +25,7 @@ from fedlens.flare.job import EVENTS_FILE, job_inputs, read_settings
 from fedlens.flare.persistor import run_folder, server_config
 from fedlens.flare.transport import FlareTransport, reply_message
 from fedlens.flare.wire import NETWORK_ID, READY
-from fedlens.learning.components import Components
+from fedlens.learning.fedavg import Components
 from fedlens.methods import method_named
 from fedlens.methods.base import Job
 from fedlens.methods.running import closing_words, run_method
@@ -45,8 +45,12 @@ class MethodController(Controller):
         explainer_id: str = "explainer",
     ) -> None:
         super().__init__()
-        self.job = job
-        self.aggregator_id, self.persistor_id, self.explainer_id = aggregator_id, persistor_id, explainer_id
+        self.job, self.aggregator_id, self.persistor_id, self.explainer_id = (
+            job,
+            aggregator_id,
+            persistor_id,
+            explainer_id,
+        )
         self._simulated = make_sites_resident()
 
     def start_controller(self, fl_ctx: FLContext) -> None:
@@ -86,10 +90,8 @@ class MethodController(Controller):
         transport = FlareTransport(fl_ctx, abort_signal, settings.federation, self._simulated)
         federation = Federation(transport, sites, persistor.journal(fl_ctx), progress, settings.federation)
         inputs = job_inputs(app, server_config(fl_ctx).test)
-        summary = run_method(
-            method, Job(federation, settings, components, inputs), lambda files: persistor.save(files, fl_ctx)
-        )
-        for line in closing_words(summary, persistor.folder(fl_ctx)):
+        run_method(method, Job(federation, settings, components, inputs), lambda files: persistor.save(files, fl_ctx))
+        for line in closing_words(persistor.folder(fl_ctx)):
             _log.info(line)
         self._record({"kind": "done"}, fl_ctx)
 

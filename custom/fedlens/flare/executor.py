@@ -15,8 +15,8 @@ from nvflare.apis.signal import Signal
 
 from fedlens import hardware
 from fedlens.errors import Refusal
+from fedlens.federation import Update
 from fedlens.federation.agent import Agent
-from fedlens.federation.answers import Update
 from fedlens.federation.gate import Draft, Message
 from fedlens.federation.site_config import CONFIG_FILE, SiteConfig, read_site_config, simulated_policy
 from fedlens.flare.gate import PENDING, GateFilter

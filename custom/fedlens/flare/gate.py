@@ -7,7 +7,7 @@ from nvflare.apis.filter import Filter
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import Shareable
 
-from fedlens.federation.answers import Update
+from fedlens.federation import Update
 from fedlens.federation.gate import Draft
 from fedlens.flare.wire import wrap
 

@@ -95,17 +95,9 @@ class LocalFederation:
 
     def console(self, *commands: str) -> str:
         """Type `commands` into the admin console, and return what it printed."""
-        script = self.kits / ADMIN / "startup" / "fl_admin.sh"
+        script = ["bash", str(self.kits / ADMIN / "startup" / "fl_admin.sh")]
         typed = "\n".join([ADMIN, *commands, "bye", ""])
-        done = subprocess.run(
-            ["bash", str(script)],
-            input=typed,
-            env=self._environment,
-            capture_output=True,
-            text=True,
-            timeout=120,
-            check=False,
-        )
+        done = subprocess.run(script, input=typed, env=self._environment, capture_output=True, text=True, timeout=120)
         return done.stdout + done.stderr
 
     def wait_for_sites(self, seconds: float = 120) -> None:

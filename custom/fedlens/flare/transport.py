@@ -17,7 +17,7 @@ from nvflare.apis.utils.task_utils import apply_filters
 from fedlens.errors import FedlensError, SitesLost, quoted
 from fedlens.federation.federation import FederationSettings
 from fedlens.federation.gate import Message
-from fedlens.federation.protocols import Means
+from fedlens.federation.summing import Means
 from fedlens.flare.internals import configured_filters
 from fedlens.flare.wire import EXCHANGE, PING_TOPIC, TRAIN, unwrap, wrap
 

@@ -8,13 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from fedlens.arrays import Array
-from fedlens.data.holdout import TRAIN
+from fedlens.data import TRAIN
 from fedlens.evaluation.fidelity import relative_error
 from fedlens.explain.expected_gradients import expected_gradients
-from fedlens.federation.answers import Sum
-from fedlens.federation.federation import Federation
-from fedlens.federation.site import Site, site_cache
-from fedlens.federation.steps import step
+from fedlens.federation import Federation, Site, Sum, site_cache, step
 from fedlens.files import Files
 from fedlens.images.networks import Classifier
 from fedlens.images.site_images import image_part, scaled

@@ -1,4 +1,4 @@
-"""Building the image backgrounds, checking them for copies, auditing them, and keeping the closest."""
+"""Checking synthetic images for copies of real ones, auditing them, and keeping the closest background."""
 
 import math
 from dataclasses import dataclass
@@ -8,20 +8,59 @@ from typing import Literal
 import numpy as np
 import torch
 from pydantic import Field
-from torch import nn
+from torch import Tensor, nn
 
+from fedlens import hardware
 from fedlens.arrays import Array, seeded
 from fedlens.config import Section
+from fedlens.data import TRAIN
+from fedlens.errors import FedlensError
 from fedlens.evaluation.fidelity import relative_error
-from fedlens.federation.federation import Federation
-from fedlens.federation.stages import stage
+from fedlens.federation import COUNTS, Federation, Site, Sum, stage, step
 from fedlens.images.audit import ImageAudit, audit_images, image_audit_sums, two_estimates
-from fedlens.images.copies import image_copies, without_image_copies
 from fedlens.images.gan import TrainedGan
 from fedlens.images.moments import Moments
 from fedlens.images.networks import Classifier
 from fedlens.images.quality import RealFeatures
+from fedlens.images.site_images import ImagePlan, distinct_images, image_part
 from fedlens.results.summary import Fidelity, TriedMethod
+
+NEAR = 1 / 3
+"""An image copies a real one if it is this much nearer to it than to the site's fifth nearest distinct image."""
+
+_NEIGHBOURS = 5
+_CHANCE = 0.02  # the share of flagged images above which their source has memorised
+
+
+def near_copies(synthetic: Tensor, real: Tensor) -> Array:
+    """Both are uint8 images, and those in `real` are distinct."""
+    points, nearest = synthetic.flatten(1) / 255, torch.empty(len(synthetic), 0, device=synthetic.device)
+    for block in real.split(2048):
+        nearest = torch.cat([nearest, torch.cdist(points, block.flatten(1) / 255)], dim=1)
+        nearest = nearest.topk(min(_NEIGHBOURS, nearest.shape[1]), largest=False).values
+    return (nearest[:, 0] <= NEAR * nearest[:, -1]).cpu().numpy()
+
+
+@step("for each synthetic image, whether it is a near copy of one of this site's", {"copies": "images"}, COUNTS)
+def image_copies(site: Site, *, plan: ImagePlan, pixels: Array) -> Sum:
+    images = image_part(site, plan, TRAIN)
+    distinct = distinct_images(images.pixels.cpu().numpy())
+    flags = near_copies(hardware.tensor(pixels), images.pixels[torch.from_numpy(distinct)])
+    return Sum({"copies": flags}, images.people)
+
+
+def without_image_copies(federation: Federation, plan: ImagePlan, pixels: Array, source: str) -> Array:
+    """Which of `pixels` may be published. A few that are near by chance may not; more than that ends the job."""
+    flagged: Array = federation.sum(image_copies(plan=plan, pixels=pixels))["copies"] > 0.5
+    if flagged.mean() > _CHANCE:
+        raise FedlensError(
+            f"Of {len(pixels):,} images from {source}, {flagged.sum():,} are near copies of a site's own, so nothing "
+            "was published. Give the sites more images, lower gan.rounds, or choose another background.method."
+        )
+    if flagged.any():
+        federation.progress.note(f"Withheld: {flagged.sum():,} images from {source} that lay too near a real one.")
+    return ~flagged
+
 
 _IN_WORDS = {"moments": "the moments", "gan": "the GAN"}
 _SHOWN, _JUDGED = 10, 2000  # images

@@ -12,13 +12,9 @@ from torch.nn.functional import softplus
 from fedlens import hardware
 from fedlens.arrays import Array, Arrays, seeded
 from fedlens.config import Section
-from fedlens.data.holdout import TRAIN
+from fedlens.data import TRAIN
 from fedlens.errors import FedlensError
-from fedlens.federation.answers import Sum, Update
-from fedlens.federation.federation import Federation
-from fedlens.federation.site import Site
-from fedlens.federation.stages import stage
-from fedlens.federation.steps import step
+from fedlens.federation import WEIGHTS, Call, Federation, Site, Sum, Update, stage, step
 from fedlens.images.networks import GAN, LATENT, GeneratorKind
 from fedlens.images.quality import RealFeatures
 from fedlens.images.site_images import ImagePlan, as_pixels, image_part, scaled
@@ -26,11 +22,11 @@ from fedlens.learning.fedavg import BY_ROWS, Criterion, RowMean, Trained, Traini
 from fedlens.learning.local_training import LocalTraining, batches, seeded_torch
 from fedlens.learning.networks import NetworkModel, OwnNetwork, change_since, load_weights
 from fedlens.learning.optimisers import Adam, flatten_parameters
-from fedlens.privacy.ring import WEIGHTS
 
 _BETAS = (0.5, 0.999)
 _JUDGED, _SHOWN = 512, 10  # images in each round
 _ROUNDS_SHOWN = 6
+_NEAREST = Criterion("frechet_distance")
 
 
 class GanSettings(Section):
@@ -144,6 +140,9 @@ def train_gan(
         start.weights["start"][:] = np.arctanh(np.clip(2 * means - 1, -0.98, 0.98)).transpose(0, 3, 1, 2)
     gan = start.network(None)
 
+    def update(model: GanModel, _pace: float) -> Call:
+        return gan_update(model=model)
+
     def validate(model: GanModel, kept: Arrays) -> dict[str, float]:
         images = _sample(
             cast(GAN, load_weights(gan, model.weights)), shares, _JUDGED, seeded("judged", federation.seed)
@@ -152,13 +151,5 @@ def train_gan(
         return {"frechet_distance": real.distance(judge, images)}
 
     loop = TrainingSettings(rounds=settings.rounds, patience=settings.patience, server_optimiser="average")
-    trained = fedavg(
-        federation,
-        start,
-        loop,
-        RowMean(),
-        update=lambda model, _pace: gan_update(model=model),
-        validate=validate,
-        best_by=Criterion("frechet_distance"),
-    )
+    trained = fedavg(federation, start, loop, RowMean(), update=update, validate=validate, best_by=_NEAREST)
     return TrainedGan(trained, shares)

@@ -12,15 +12,10 @@ import numpy as np
 import torch
 
 from fedlens.arrays import Array
-from fedlens.data.holdout import TRAIN
+from fedlens.data import TRAIN
 from fedlens.errors import FedlensError
-from fedlens.federation.answers import Sum
-from fedlens.federation.federation import Federation
-from fedlens.federation.site import Site
-from fedlens.federation.stages import stage
-from fedlens.federation.steps import step
+from fedlens.federation import COUNTS, Federation, Site, Sum, stage, step
 from fedlens.images.site_images import ImagePlan, image_part
-from fedlens.privacy.ring import COUNTS
 
 _PRODUCTS = 1_000_000  # over all classes: about 8 MB a site
 _SPOTS = np.linspace(-3.5, 3.5, 29)  # standard deviations, at which the bend is tabulated

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedlens.data.targets import Multiclass, Target
+from fedlens.data import Target
+from fedlens.data.targets import Multiclass
 from fedlens.images.site_images import ImagePlan
 from fedlens.learning.networks import NetworkModel, OwnNetwork, own_network
 

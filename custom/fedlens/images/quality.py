@@ -7,13 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from fedlens.arrays import Array
-from fedlens.data.holdout import TRAIN
+from fedlens.data import TRAIN
 from fedlens.explain.expected_gradients import logits_of
-from fedlens.federation.answers import Sum
-from fedlens.federation.federation import Federation
-from fedlens.federation.site import Site
-from fedlens.federation.stages import stage
-from fedlens.federation.steps import step
+from fedlens.federation import Federation, Site, Sum, stage, step
 from fedlens.images.networks import Classifier
 from fedlens.images.site_images import image_part, scaled
 

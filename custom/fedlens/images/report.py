@@ -30,12 +30,8 @@ def image_page(summary: Summary, sums: Arrays, samples: Mapping[str, Array], pro
         "These are synthetic images, which are no one's data. A site draws its own with fedlens explain.",
         _heat_maps(summary, probes, maps),
     ]
-    own = [
-        _performance(summary, sums),
-        chapters.sites_chapter(summary, list(METRICS)),
-        Chapter("What drives it", drivers),
-        _backgrounds(summary, samples),
-    ]
+    by_site = chapters.sites_chapter(summary, list(METRICS))
+    own = [_performance(summary, sums), by_site, Chapter("What drives it", drivers), _backgrounds(summary, samples)]
     return chapters.whole_page(summary, "A federated image classifier", opening, _HEADLINE, own)
 
 
@@ -71,14 +67,11 @@ def _performance(summary: Summary, sums: Arrays) -> Chapter:
 
 def _backgrounds(summary: Summary, samples: Mapping[str, Array]) -> Chapter:
     fidelity, gan = summary["fidelity"], summary.get("gan")
-    rows = [
-        [
-            f"{_BACKGROUNDS[name]} (kept)" if name == fidelity["method"] else _BACKGROUNDS[name],
-            "–" if tried["relative_error"] is None else f"{tried['relative_error']:.1%}",
-            figure(tried["frechet_distance"]),
-        ]
-        for name, tried in cast(dict[str, TriedMethod], fidelity["tried"]).items()
-    ]
+    rows = []
+    for name, tried in cast(dict[str, TriedMethod], fidelity["tried"]).items():
+        label = f"{_BACKGROUNDS[name]} (kept)" if name == fidelity["method"] else _BACKGROUNDS[name]
+        error = "–" if tried["relative_error"] is None else f"{tried['relative_error']:.1%}"
+        rows.append([label, error, figure(tried["frechet_distance"])])
     return Chapter(
         "How faithful the explanations are",
         [

@@ -21,8 +21,7 @@ from fedlens.images.training import image_logits, image_sums
 from fedlens.learning.networks import OwnNetwork
 from fedlens.progress import Advance, unwatched
 from fedlens.reading.cells import typed_labels
-from fedlens.results.model_files import Card
-from fedlens.results.result import EvaluatedFile, ExplainedFile, Options
+from fedlens.results.result import Card, EvaluatedFile, ExplainedFile, Options
 from fedlens.results.summary import Summary
 
 if TYPE_CHECKING:
@@ -72,21 +71,16 @@ class ImageResult:
         self.card.model.target.check_output(output or "probability")
         baselines = scaled(self._pixels(self.background if background is None else background))
         x = scaled(self._pixels(images))
-        return expected_gradients(
-            self.network, x, baselines, self.card.samples, self.card.seed, output == "log_odds", advance
-        )
+        card, log_odds = self.card, output == "log_odds"
+        return expected_gradients(self.network, x, baselines, card.samples, card.seed, log_odds, advance)
 
     def explain(self, images: Array, background: Array | None = None, *, output: str | None = None) -> shap.Explanation:
         """Values in the images' own shape, for the predicted class. `error_std` holds their standard errors."""
         import shap
 
         maps, shape = self.attribute(images, background, output), np.shape(images)
-        return shap.Explanation(
-            _resized_values(maps.values, shape),
-            maps.base,
-            np.asarray(images),
-            error_std=_resized_values(maps.errors, shape),
-        )
+        values, errors = _resized_values(maps.values, shape), _resized_values(maps.errors, shape)
+        return shap.Explanation(values, maps.base, np.asarray(images), error_std=errors)
 
     def explain_file(self, path: Path, options: Options, advance: Advance) -> ExplainedFile:
         from fedlens.images.plots import heat_map_png

@@ -12,16 +12,12 @@ from torch import Tensor
 from fedlens import hardware
 from fedlens.arrays import Array
 from fedlens.config import Section, Several
-from fedlens.data.holdout import TEST, TRAIN, VALIDATION, parts_by, row_totals, uniform_draws
+from fedlens.data import TEST, TRAIN, VALIDATION
+from fedlens.data.holdout import parts_by, row_totals, uniform_draws
 from fedlens.data.labels import MAX_CLASSES, label_counts, united
 from fedlens.errors import FedlensError, Refusal, quoted
-from fedlens.federation.answers import Labels, Sum
-from fedlens.federation.federation import Federation
-from fedlens.federation.site import Site, site_cache
-from fedlens.federation.stages import stage
-from fedlens.federation.steps import step
+from fedlens.federation import COUNTS, Federation, Labels, Site, Sum, site_cache, stage, step
 from fedlens.images.reading import MAX_SIDE, Images, read_images
-from fedlens.privacy.ring import COUNTS
 from fedlens.reading.cells import positions
 
 _DEFAULT_SIDE, _LEAST_SIDE = 64, 4
@@ -106,15 +102,11 @@ def image_part(site: Site, plan: ImagePlan, part: int) -> ImagePart:
 def _image_parts(site: Site, plan: ImagePlan) -> list[ImagePart]:
     pixels, codes = site_images(site).shaped(plan.shape), plan.codes(site_images(site))
     parts, distinct = plan.parts(pixels, codes), np.isin(np.arange(len(codes)), distinct_images(pixels))
-    members = (parts == number for number in (TRAIN, VALIDATION, TEST))
-    return [
-        ImagePart(
-            hardware.tensor(pixels[chosen]),
-            hardware.tensor(codes[chosen]),
-            np.bincount(codes[chosen & distinct], minlength=len(plan.classes)),
-        )
-        for chosen in members
-    ]
+    found = []
+    for chosen in (parts == number for number in (TRAIN, VALIDATION, TEST)):
+        by_class = np.bincount(codes[chosen & distinct], minlength=len(plan.classes))
+        found.append(ImagePart(hardware.tensor(pixels[chosen]), hardware.tensor(codes[chosen]), by_class))
+    return found
 
 
 @step("the number of images, their median height and width, and how many have colour", {"sums": "4"}, COUNTS)

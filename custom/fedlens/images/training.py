@@ -7,24 +7,18 @@ from torch.nn.functional import cross_entropy
 
 from fedlens import hardware
 from fedlens.arrays import Array, Arrays, slices
-from fedlens.data.holdout import TEST, TRAIN, VALIDATION
+from fedlens.data import TEST, TRAIN, VALIDATION
 from fedlens.data.score_sums import class_sums
-from fedlens.evaluation.groups import flat_metrics, group_metrics
+from fedlens.evaluation.intervals import flat_metrics, group_metrics
 from fedlens.evaluation.metrics import Metrics
 from fedlens.explain.expected_gradients import logits_of
-from fedlens.federation.answers import Figures, Sum, Update
-from fedlens.federation.federation import Federation
-from fedlens.federation.site import Site
-from fedlens.federation.stages import stage
-from fedlens.federation.steps import Call, step
+from fedlens.federation import COUNTS, WEIGHTS, Call, Federation, Figures, Site, Sum, Update, stage, step
 from fedlens.images.networks import Classifier
 from fedlens.images.reading import Images
 from fedlens.images.site_images import ImagePlan, image_part, scaled
-from fedlens.learning.components import Components
-from fedlens.learning.fedavg import BY_ROWS, Trained, TrainingSettings, fedavg, validation_means
+from fedlens.learning.fedavg import BY_ROWS, Components, Trained, TrainingSettings, fedavg, validation_means
 from fedlens.learning.local_training import LocalTraining, train_locally
 from fedlens.learning.networks import change_since
-from fedlens.privacy.ring import COUNTS, WEIGHTS
 from fedlens.results.summary import Scores
 
 _PSEUDO_COUNT = 0.1  # images, so that a class that a site lacks has a finite shift

@@ -1,29 +1,27 @@
 """The sum of per-row gradients, each clipped to a norm (Abadi et al. 2016)."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from fedlens.learning.perceptron import MLP
 
+Gradients = dict[str, Tensor]
 RowLoss = Callable[[Tensor, Tensor], Tensor]
 """From logits and targets to each row's loss."""
 
 
 def clipped_gradient_sum(
     network: nn.Module, loss: RowLoss, x: Tensor, y: Tensor, shares: Tensor, clip: float
-) -> dict[str, Tensor]:
+) -> Gradients:
     """By parameter: Σ shareᵢ · gᵢ · min(1, clip / ‖gᵢ‖). The network is in evaluation mode, so rows never mix."""
     total = {name: torch.zeros_like(value, dtype=torch.float64) for name, value in network.named_parameters()}
     size = 4096 if isinstance(network, MLP) else max(2**24 // sum(value.numel() for value in total.values()), 1)
+    block_sum = partial(_perceptron_sum, network) if isinstance(network, MLP) else partial(_any_sum, network.eval())
     for rows in zip(x.split(size), y.split(size), shares.split(size), strict=True):
-        block = (
-            _of_perceptron(network, loss, *rows, clip)
-            if isinstance(network, MLP)
-            else _of_any(network.eval(), loss, *rows, clip)
-        )
-        for name, value in block.items():
+        for name, value in block_sum(loss, *rows, clip).items():
             total[name] += value
     return total
 
@@ -33,7 +31,7 @@ def _factors(squared_norms: Tensor, shares: Tensor, clip: float) -> Tensor:
     return torch.nan_to_num(shares * clip / squared_norms.sqrt().clamp_min(clip), nan=0.0)
 
 
-def _of_perceptron(network: MLP, loss: RowLoss, x: Tensor, y: Tensor, shares: Tensor, clip: float) -> dict[str, Tensor]:
+def _perceptron_sum(network: MLP, loss: RowLoss, x: Tensor, y: Tensor, shares: Tensor, clip: float) -> Gradients:
     """A layer's gradient for one row is an outer product, whose norm is known without forming it."""
     inputs: list[Tensor] = []
     outputs: list[Tensor] = []
@@ -46,15 +44,13 @@ def _of_perceptron(network: MLP, loss: RowLoss, x: Tensor, y: Tensor, shares: Te
     factors, sums = _factors(squares, shares, clip)[:, None], {}
     for number, (given, slope) in enumerate(layers):
         scaled = torch.nan_to_num(slope * factors)
-        sums[f"layers.{number}.weight"], sums[f"layers.{number}.bias"] = (
-            scaled.T @ torch.nan_to_num(given),
-            scaled.sum(0),
-        )
+        sums[f"layers.{number}.weight"] = scaled.T @ torch.nan_to_num(given)
+        sums[f"layers.{number}.bias"] = scaled.sum(0)
     return sums
 
 
-def _of_any(network: nn.Module, loss: RowLoss, x: Tensor, y: Tensor, shares: Tensor, clip: float) -> dict[str, Tensor]:
-    def of_row(parameters: dict[str, Tensor], row: Tensor, target: Tensor) -> Tensor:
+def _any_sum(network: nn.Module, loss: RowLoss, x: Tensor, y: Tensor, shares: Tensor, clip: float) -> Gradients:
+    def of_row(parameters: Gradients, row: Tensor, target: Tensor) -> Tensor:
         return loss(torch.func.functional_call(network, parameters, row[None]), target[None]).sum()
 
     parameters = {name: value.detach() for name, value in network.named_parameters() if value.requires_grad}

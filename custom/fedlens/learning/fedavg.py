@@ -9,12 +9,12 @@ from pydantic import Field
 
 from fedlens.arrays import Arrays
 from fedlens.errors import FedlensError
-from fedlens.federation.federation import Federation
-from fedlens.federation.protocols import Means
-from fedlens.federation.steps import Call
+from fedlens.explain.explainers import Explainers
+from fedlens.federation import Call, Federation
+from fedlens.federation.summing import Means
 from fedlens.learning.local_training import LocalTraining
 from fedlens.learning.model import Model
-from fedlens.learning.networks import is_batch_statistic
+from fedlens.learning.networks import OwnNetwork, is_batch_statistic
 from fedlens.learning.optimisers import ServerOptimiser, first_moments, server_step
 
 M = TypeVar("M", bound=Model)
@@ -150,3 +150,12 @@ def _next_weights(state: _State, change: Arrays, settings: TrainingSettings) -> 
             step = server_step(settings.server_optimiser, settings.rate_at_server, step, state.moments[name])
         weights[name] = np.asarray(value + step, value.dtype)
     return weights
+
+
+@dataclass(frozen=True)
+class Components:
+    """Under NVFLARE each is a component of the server's config."""
+
+    aggregator: Aggregator
+    explainer: Explainers
+    network: OwnNetwork | None = None

@@ -12,7 +12,7 @@ from torch import nn
 from fedlens import hardware
 from fedlens.arrays import Arrays, seeded
 from fedlens.errors import FedlensError, Refusal
-from fedlens.federation.site import Site, site_cache
+from fedlens.federation import Site, site_cache
 from fedlens.learning.local_training import seeded_torch
 from fedlens.learning.model import Model
 

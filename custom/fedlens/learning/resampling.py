@@ -62,11 +62,11 @@ class KMeansSMOTEENN(BaseSampler):  # type: ignore[misc]
         """The rows, followed by the `wanted` number of new ones for each class, before any is edited out."""
         rng, parts, labels = check_random_state(self.random_state), [x], [y]
         for label, count in wanted.items():
-            clusters = self._clusters(x, y == label, rng) if count else []
+            if not count:
+                continue
+            clusters = self._clusters(x, y == label, rng)
             sizes = np.array([len(cluster) for cluster in clusters])
-            for cluster, share in zip(
-                clusters, rng.multinomial(count, sizes / sizes.sum()) if count else (), strict=True
-            ):
+            for cluster, share in zip(clusters, rng.multinomial(count, sizes / sizes.sum()), strict=True):
                 parts.append(self._interpolated(cluster, share, rng).astype(x.dtype))
                 labels.append(np.full(share, label, y.dtype))
         return np.concatenate(parts), np.concatenate(labels)

@@ -9,18 +9,16 @@ from pydantic import Field
 
 from fedlens.config import Section, assignment, merged, validated
 from fedlens.errors import FedlensError
-from fedlens.federation.federation import Federation, FederationSettings
+from fedlens.federation import Call, Federation, Stage, Step
+from fedlens.federation.federation import FederationSettings
 from fedlens.federation.site import DemoWriter
-from fedlens.federation.stages import Stage
-from fedlens.federation.steps import Call, Step
 from fedlens.files import Files
 from fedlens.images.result import ImageResult
-from fedlens.learning.components import Components
-from fedlens.learning.fedavg import Aggregator, RowMean, Trained
+from fedlens.learning.fedavg import Aggregator, Components, RowMean, Trained
 from fedlens.privacy.policy import Promise
 from fedlens.recommender.result import RecommenderResult
 from fedlens.report.page import Page
-from fedlens.results.summary import DataSummary, ExplanationSummary, JobDetails, Scores, Summary
+from fedlens.results.summary import DataSummary, Fidelity, JobDetails, Scores, Summary
 from fedlens.simulation.splitting import Cut, Split
 from fedlens.tables.fraud.result import FraudResult
 from fedlens.tables.result import TableResult
@@ -38,7 +36,8 @@ class JobSettings(Section):
 
     @property
     def dataset(self) -> str:
-        raise NotImplementedError
+        """Every job has a section `data`, which names it."""
+        return str(dict(self)["data"].dataset)
 
     @property
     def promise(self) -> Promise | None:
@@ -74,10 +73,11 @@ class Outcome:
     data: DataSummary
     scores: Scores
     trained: Trained[Any]
-    explanations: ExplanationSummary
+    importance: dict[str, float]
+    fidelity: Fidelity
     files: Files
     page: Callable[[Summary], Page]
-    delivery: Callable[[Files], Call]  # the step that stores the finished result at a site
+    delivery: Callable[..., Call]  # given the finished `files`, the step that stores them at a site
     details: JobDetails = field(default_factory=JobDetails)
 
 

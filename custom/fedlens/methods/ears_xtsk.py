@@ -1,6 +1,7 @@
 """EARS-XTSK: FedAvg trains a two-tower recommender, which Grad×Input and TSK fuzzy rules explain."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +9,7 @@ from pydantic import Field
 
 from fedlens.config import Section
 from fedlens.errors import FedlensError, quoted
-from fedlens.federation.federation import Federation
-from fedlens.federation.stages import stage
+from fedlens.federation import Federation, stage
 from fedlens.learning.fedavg import TrainingSettings
 from fedlens.methods.base import Demo, Inputs, Job, JobSettings, Method, Outcome
 from fedlens.recommender.catalogue import generated_catalogue, read_catalogue
@@ -23,8 +23,8 @@ from fedlens.recommender.towers import TowerSettings
 from fedlens.recommender.training import score_towers, train_towers
 from fedlens.recommender.users import ages, read_records
 from fedlens.report.page import Page
-from fedlens.results.model_files import starting_point
-from fedlens.results.summary import DataSummary, JobDetails, Summary
+from fedlens.results.result import starting_point
+from fedlens.results.summary import JobDetails, Summary, data_summary
 from fedlens.simulation.demo import write_demo_users
 from fedlens.simulation.splitting import Cut
 from fedlens.simulation.users import split_users, united_catalogue
@@ -47,10 +47,6 @@ class Settings(JobSettings):
     catalogue: CatalogueSettings = CatalogueSettings()
     towers: TowerSettings = TowerSettings()
     training: TrainingSettings = TrainingSettings()
-
-    @property
-    def dataset(self) -> str:
-        return self.data.dataset
 
 
 DEFAULTS = {
@@ -124,12 +120,12 @@ def run(job: Job[Settings]) -> Outcome:
     start, items = _first_model(job)
     counts = count_interactions(federation, plan=start.users)
     trained, drift = train_towers(
-        federation, job.components, start=start, items=items, popularity=counts.popularity, settings=settings.training
+        federation, job.components, start=start, items=items, counts=counts, settings=settings.training
     )
     model, recommender = trained.model, trained.model.recommender(items)
     scores, popular = score_towers(federation, model=model, popularity=counts.popularity)
     pairs, personas = persona_pairs(recommender, model.users.inputs, job.components.explainer)
-    rules, explanations = explain_towers(federation, recommender, model=model, groups=list(pairs.contributions))
+    rules, importance, fidelity = explain_towers(federation, recommender, model=model, groups=list(pairs.contributions))
 
     def page(summary: Summary) -> Page:
         from fedlens.recommender.report import recommender_page
@@ -140,21 +136,10 @@ def run(job: Job[Settings]) -> Outcome:
         pairs, model.users.inputs, rules, "synthetic demo" if federation.demo else settings.dataset, "personas"
     )
     records = [record | {"persona": persona} for record, persona in zip(records, personas, strict=True)]
-    data = DataSummary(
-        task="recommendation", target=None, classes=(), rows=counts.rows, scored_unit="user", set_aside={}, warnings=[]
-    )
+    data, delivery = data_summary("recommendation", counts.rows, "user"), partial(keep_recommender, model=model)
     details = JobDetails(items=len(items), users=counts.users, popularity=popular, weight_drift=drift)
     files = recommender_files(model, items, rules, records)
-    return Outcome(
-        data,
-        scores,
-        trained,
-        explanations,
-        files,
-        page,
-        lambda files: keep_recommender(model=model, files=files),
-        details,
-    )
+    return Outcome(data, scores, trained, importance, fidelity, files, page, delivery, details)
 
 
 def split(_settings: Settings, cut: Cut, inputs: Inputs) -> tuple[dict[str, Path], Inputs]:

@@ -1,9 +1,8 @@
 """FedSHAP-FCM: FedAvg trains a network, and a federated background makes its Shapley values the same everywhere."""
 
 from fedlens.methods import table_jobs
-from fedlens.methods.base import Job, Method, Outcome
+from fedlens.methods.base import Job, Outcome
 from fedlens.methods.table_settings import TableSettings
-from fedlens.tables.result import TableResult
 
 PAPER = {
     "data": {"scaling": "minmax", "validation": 0},
@@ -31,14 +30,4 @@ def run(job: Job[TableSettings]) -> Outcome:
     return table_jobs.conclude(job, start, table_jobs.train(job, start))
 
 
-METHOD = Method(
-    name="fedshap_fcm",
-    settings=TableSettings,
-    run=run,
-    stages=table_jobs.table_stages,
-    result=TableResult,
-    split=table_jobs.split,
-    check=table_jobs.check,
-    demo=table_jobs.CANCER_DEMO,
-    paper=PAPER,
-)
+METHOD = table_jobs.table_method("fedshap_fcm", TableSettings, run, paper=PAPER)

@@ -1,5 +1,6 @@
 """FedSHAP-GAN: FedAvg trains an image classifier, and synthetic images are its shared background."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -8,7 +9,7 @@ from pydantic import Field
 from fedlens.config import Section
 from fedlens.data.labels import label_counts
 from fedlens.errors import FedlensError
-from fedlens.federation.stages import Stage
+from fedlens.federation import Stage
 from fedlens.images.audit import keep_image_result
 from fedlens.images.backgrounds import ImageBackgroundSettings, choose_image_background
 from fedlens.images.gan import GanSettings, TrainedGan, train_gan
@@ -23,8 +24,8 @@ from fedlens.learning.fedavg import Trained, TrainingSettings
 from fedlens.learning.networks import has_batch_norm
 from fedlens.methods.base import Demo, Job, JobSettings, Method, Outcome
 from fedlens.report.page import Page
-from fedlens.results.model_files import starting_point
-from fedlens.results.summary import DataSummary, JobDetails, Summary
+from fedlens.results.result import starting_point
+from fedlens.results.summary import JobDetails, Summary, data_summary
 from fedlens.simulation.demo import write_demo_images
 from fedlens.simulation.images import split_images
 
@@ -47,10 +48,6 @@ class Settings(JobSettings):
     explain: ExplainSettings = ExplainSettings()
 
     after_training = ("gan", "background", "explain")
-
-    @property
-    def dataset(self) -> str:
-        return self.data.dataset
 
     def for_colour(self) -> "Settings":
         """Under the preset: the paper's CIFAR-10 schedule, in each setting that still has its MNIST value."""
@@ -167,20 +164,10 @@ def run(job: Job[Settings]) -> Outcome:
         )
         return image_page(summary, scores.sums, background.samples, probes, maps)
 
-    data = DataSummary(
-        task="multiclass", target=None, classes=plan.classes, rows=rows, scored_unit="image", set_aside={}, warnings=[]
-    )
+    data = data_summary("multiclass", rows, "image", plan.classes)
     files = image_files(ImageCard(model=model, samples=settings.explain.samples, seed=settings.seed), background.pixels)
-    return Outcome(
-        data,
-        scores,
-        trained,
-        {"importance": {}, "fidelity": background.fidelity},
-        files,
-        page,
-        lambda files: keep_image_result(model=model, audit=background.audit, files=files),
-        details,
-    )
+    delivery = partial(keep_image_result, model=model, audit=background.audit)
+    return Outcome(data, scores, trained, {}, background.fidelity, files, page, delivery, details)
 
 
 def stages(settings: Settings) -> list[Stage[..., Any]]:

@@ -4,11 +4,11 @@ from pydantic import Field
 
 from fedlens.arrays import seeded
 from fedlens.config import Section
+from fedlens.learning.fedavg import Aggregator
 from fedlens.methods import table_jobs
-from fedlens.methods.base import Job, Method, Outcome
+from fedlens.methods.base import Job, Outcome
 from fedlens.methods.table_settings import TableSettings
 from fedlens.tables.models.shap_weighting import EXPLAINED_ROWS, ShapWeighted
-from fedlens.tables.result import TableResult
 
 
 class AggregationSettings(Section):
@@ -49,17 +49,10 @@ def run(job: Job[Settings]) -> Outcome:
     return table_jobs.conclude(job, start, table_jobs.train(job, start, reference))
 
 
-METHOD = Method(
-    name="fedxai_dp",
-    settings=Settings,
-    run=run,
-    stages=table_jobs.table_stages,
-    result=TableResult,
-    aggregator=lambda settings: ShapWeighted(settings.aggregation.shap_weight),
-    split=table_jobs.split,
-    check=table_jobs.check,
-    demo=table_jobs.CANCER_DEMO,
-    defaults=DEFAULTS,
-    paper=PAPER,
-    simulation=(4, "dirichlet"),
+def aggregator(settings: Settings) -> Aggregator:
+    return ShapWeighted(settings.aggregation.shap_weight)
+
+
+METHOD = table_jobs.table_method(
+    "fedxai_dp", Settings, run, aggregator=aggregator, defaults=DEFAULTS, paper=PAPER, simulation=(4, "dirichlet")
 )

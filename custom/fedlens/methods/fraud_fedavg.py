@@ -16,11 +16,11 @@ from fedlens.evaluation.decisions import ThresholdSettings
 from fedlens.explain.game import Background
 from fedlens.explain.local_fit import LimeSettings
 from fedlens.methods import table_jobs
-from fedlens.methods.base import Demo, Job, Method, Outcome
+from fedlens.methods.base import Demo, Job, Outcome
 from fedlens.methods.table_settings import TableSettings
 from fedlens.report.page import Chapter
 from fedlens.results.folder import to_json
-from fedlens.results.summary import JobDetails, Summary
+from fedlens.results.summary import Summary
 from fedlens.simulation.demo import write_card_rows
 from fedlens.tables.fraud.candidates import (
     Candidate,
@@ -35,7 +35,6 @@ from fedlens.tables.fraud.report import choice_chapter, lime_chapter, suspicious
 from fedlens.tables.fraud.result import LIME, FraudResult
 from fedlens.tables.fraud.training import Recipe, ResamplingSettings
 from fedlens.tables.models.model import Predictor
-from fedlens.tables.models.network import Network
 
 
 class FraudSettings(Section):
@@ -78,13 +77,7 @@ DEFAULTS = {
     "background": {"max_size": 50},
 }
 PAPER = {
-    "training": {
-        "rounds": 50,
-        "anneal": False,
-        "epochs": 1,
-        "learning_rate": 0.001,
-        "weight_decay": 0,
-    },
+    "training": {"rounds": 50, "anneal": False, "epochs": 1, "learning_rate": 0.001, "weight_decay": 0},
     "resampling": {"ratios": [1], "correct": False},
     "fraud": {"focus": False},
     "lime": {"quartiles": True},
@@ -103,10 +96,10 @@ def _prepare(job: Job[Settings]) -> table_jobs.Start:
 
 def _train_candidates(job: Job[Settings], start: table_jobs.Start) -> Iterator[Candidate]:
     """With given weights or the user's own network there is one network, and `fraud.networks` does not apply."""
-    settings, (given, training) = job.settings, table_jobs.first_network(job, start)
-    networks: dict[str, Network] = {"given": given}
+    settings, task = job.settings, table_jobs.training_task(job, start)
+    training, networks = task.settings, {"given": task.start}
     if not job.inputs.start and job.components.network is None:
-        networks = {name: named_network(name, given.architecture) for name in settings.fraud.networks}
+        networks = {name: named_network(name, task.start.architecture) for name in settings.fraud.networks}
     # Ratios come first, so that a site resamples once for all the networks.
     for ratio, name in product(dict.fromkeys(settings.resampling.ratios if training.rounds else [0.0]), networks):
         schedule = training
@@ -114,15 +107,8 @@ def _train_candidates(job: Job[Settings], start: table_jobs.Start) -> Iterator[C
             factor, decay = TABLE_I[name]
             schedule = training.model_copy(update={"learning_rate": factor * training.learning_rate, "decay": decay})
         recipe = Recipe(ratio=ratio, resampling=settings.resampling, focus=settings.fraud.focus, seed=settings.seed)
-        yield train_candidate(
-            job.federation,
-            job.components,
-            agreement=start.agreement,
-            name=name,
-            start=networks[name],
-            settings=schedule,
-            recipe=recipe,
-        )
+        own = replace(task, start=networks[name], settings=schedule)
+        yield train_candidate(job.federation, job.components, name=name, task=own, recipe=recipe)
 
 
 def run(job: Job[Settings]) -> Outcome:
@@ -136,7 +122,7 @@ def run(job: Job[Settings]) -> Outcome:
     candidates = list(_train_candidates(job, start))
     best = max(candidates, key=lambda candidate: candidate.auprc or 0)
     model = calibrate(
-        federation, agreement=start.agreement, best=best, true_rate=settings.fraud.rate, settings=settings.threshold
+        federation, agreement=start.agreement, best=best, rate=settings.fraud.rate, settings=settings.threshold
     )
     columns = column_distributions(federation, plan=start.agreement.plan)
 
@@ -147,20 +133,19 @@ def run(job: Job[Settings]) -> Outcome:
         )
         return [choice_chapter(summary), lime_chapter(predictor.schema.decode(x), predictor.predict(x)[:, 1], found)]
 
-    trained, headline = replace(best.trained, model=model), ("auprc", "precision", "recall")
-    outcome = table_jobs.conclude(job, start, trained, output="log_odds", headline=headline, chapters=chapters)
-    details = JobDetails(fraud={"threshold": model.threshold, "candidates": comparison(candidates, best)})
-    lime = to_json(plain({"settings": settings.lime, "columns": columns}))
-    return replace(outcome, details=details, files=outcome.files | {LIME: lime})
+    presentation = table_jobs.Presentation("log_odds", ("auprc", "precision", "recall"), chapters)
+    outcome = table_jobs.conclude(job, start, replace(best.trained, model=model), presentation)
+    outcome.details["fraud"] = {"threshold": model.threshold, "candidates": comparison(candidates, best)}
+    outcome.files[LIME] = to_json(plain({"settings": settings.lime, "columns": columns}))
+    return outcome
 
 
-METHOD = Method(
-    name="fraud_fedavg",
-    settings=Settings,
-    run=run,
+METHOD = table_jobs.table_method(
+    "fraud_fedavg",
+    Settings,
+    run,
     stages=lambda settings: table_jobs.table_stages(settings, [train_candidate, calibrate, column_distributions]),
     result=FraudResult,
-    split=table_jobs.split,
     check=partial(table_jobs.check, first_stages=_prepare),
     demo=Demo("synthetic card transactions, which are no one's data", {"data": {"target": "Class"}}, write_card_rows),
     defaults=DEFAULTS,

@@ -10,7 +10,7 @@ from fedlens import __version__
 from fedlens.files import Files, digest
 from fedlens.methods.base import Job, JobSettings, Method, Outcome
 from fedlens.report.page import REPORT, render
-from fedlens.results.folder import FORMAT, SUMMARY, checksums, to_json
+from fedlens.results.folder import FORMAT, SUMMARY, checksums, read_result, to_json
 from fedlens.results.summary import Summary, demo_notice
 
 
@@ -29,14 +29,19 @@ def run_method(method: Method[Any], job: Job[Any], save: Callable[[Files], None]
     federation.progress.stage("Writing the report, and delivering the result")
     # The report has no checksum, since each site adds its own figures to its copy.
     files = outcome.files | {SUMMARY: to_json(summary), REPORT: render(outcome.page(summary))}
-    federation.tell(outcome.delivery(files))
+    federation.tell(outcome.delivery(files=files))
     save(files)
     federation.end()
     return summary
 
 
 def _summary(name: str, job: Job[JobSettings], outcome: Outcome) -> Summary:
-    federation, promise, tally = job.federation, job.settings.promise, job.federation.record.tally
+    federation, promise, tally, scores = (
+        job.federation,
+        job.settings.promise,
+        job.federation.record.tally,
+        outcome.scores,
+    )
     # Less the rows that were scored, these would be a lost site's own.
     hidden = ("validation", "test") if tally.lost else ()
     rows = {part: count for part, count in outcome.data["rows"].items() if part not in hidden}
@@ -46,11 +51,17 @@ def _summary(name: str, job: Job[JobSettings], outcome: Outcome) -> Summary:
         "job": name,
         "demo": federation.demo,
         **outcome.data,
-        "rows": rows | {"scored": outcome.scores.overall["rows"] or 0},
-        **outcome.scores.summary(),
+        "rows": rows | {"scored": scores.overall["rows"] or 0},
+        "metrics": scores.overall["metrics"],
+        "intervals": scores.overall["intervals"],
+        "noised_metrics": scores.noised,
+        "subgroup": scores.subgroup,
+        "subgroups": scores.subgroups,
+        "sites": scores.sites,
         "best_round": outcome.trained.best_round,
         "history": outcome.trained.history,
-        **outcome.explanations,
+        "importance": outcome.importance,
+        "fidelity": outcome.fidelity,
         **outcome.details,
         "notes": federation.progress.notes,
         "participation": {site: {"lost": tally.lost.get(site)} for site in federation.invited},
@@ -69,8 +80,9 @@ def _summary(name: str, job: Job[JobSettings], outcome: Outcome) -> Summary:
     }
 
 
-def closing_words(summary: Summary, folder: Path) -> list[str]:
+def closing_words(folder: Path) -> list[str]:
     """What a run ends with: its metrics, its top features and where the result is."""
+    summary = read_result(folder)[0]
     shown = {name: value for name, value in summary["metrics"].items() if value is not None}
     lines = ["No metrics: there were too few test rows, or none."]
     if shown:

@@ -2,42 +2,42 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from fedlens.arrays import Array
-from fedlens.data.targets import Output
+from fedlens.data import Output
 from fedlens.errors import FedlensError
 from fedlens.explain.game import Background
 from fedlens.explain.shapley import ShapleySettings
-from fedlens.federation.stages import Stage
-from fedlens.learning.fedavg import Trained, TrainingSettings
-from fedlens.methods.base import Demo, Inputs, Job, Outcome
+from fedlens.federation import Stage
+from fedlens.learning.fedavg import Trained
+from fedlens.methods.base import Demo, Inputs, Job, Method, Outcome
 from fedlens.methods.table_settings import TableSettings
 from fedlens.privacy.budget import published_noise
 from fedlens.reading.reader import read_table
 from fedlens.reading.table import Table
 from fedlens.report.page import Chapter, Page
-from fedlens.results.model_files import starting_point
-from fedlens.results.summary import DataSummary, Summary
+from fedlens.results.result import starting_point
+from fedlens.results.summary import Summary, data_summary
 from fedlens.simulation.demo import CANCER, CANCER_TARGET, outside_rows, write_cancer_rows
 from fedlens.simulation.splitting import Cut
 from fedlens.simulation.tables import SHARD, split_into_sites
 from fedlens.tables.background.sketch import measure_sketch
-from fedlens.tables.checks.giveaways import examine
+from fedlens.tables.checks.numbers import examine
 from fedlens.tables.checks.preview import announce, column_readings
 from fedlens.tables.columns.agreement import Agreement, adopt_columns, agree_on_columns
-from fedlens.tables.evidence.audit import run_audit
-from fedlens.tables.evidence.choosing import choose_background
+from fedlens.tables.evidence.audit import choose_background, run_audit
 from fedlens.tables.evidence.importance import ROUGH, measure_importance
 from fedlens.tables.evidence.scores import held_out_scores, labelled_rows, noise_warnings, noisy_scores, score_model
 from fedlens.tables.evidence.site_metrics import keep_table_result
 from fedlens.tables.evidence.subgroups import Subgroups, agree_on_subgroups
-from fedlens.tables.models.model import Predictor, TableModel
+from fedlens.tables.models.model import Predictor, Study, TableModel
 from fedlens.tables.models.network import Architecture, Network
 from fedlens.tables.models.private_training import train_privately
-from fedlens.tables.models.training import train_network, validation_sums
-from fedlens.tables.result import TableCard, table_files
+from fedlens.tables.models.training import TrainingTask, train_network, validation_sums
+from fedlens.tables.result import TableCard, TableResult, table_files
 
 _PAPER_ROUNDS = {"binary": 20, "multiclass": 20, "regression": 60}
 
@@ -54,6 +54,15 @@ class Start:
     model: TableModel  # the one given with --start, or else the settings' network without weights
     public: Array | None  # encoded
     test: Table | None  # rows outside the run, which the server scores
+
+
+@dataclass(frozen=True)
+class Presentation:
+    """What a job explains, the metrics that its report opens with, and the chapters that it adds."""
+
+    output: Output = "probability"
+    headline: Sequence[str] = ()
+    chapters: Callable[[Summary, Predictor, Background], Sequence[Chapter]] = lambda *_: ()
 
 
 def table_stages(
@@ -117,72 +126,49 @@ def _outside_rows(job: Job[T]) -> tuple[Table | None, Table | None]:
     return public, test
 
 
-def first_network(job: Job[T], start: Start) -> tuple[Network, TrainingSettings]:
-    """Return the network to train, and how. A calibration and a threshold do not outlast further training."""
-    if not isinstance(start.model, Network):
-        raise FedlensError(f"This job trains networks, and --start holds a model of the family '{start.model.family}'.")
+def training_task(job: Job[T], start: Start, reference: Array | None = None) -> TrainingTask:
+    """A calibration and a threshold do not outlast further training."""
+    if not isinstance(model := start.model, Network):
+        raise FedlensError(f"This job trains networks, and --start holds a model of the family '{model.family}'.")
     settings = job.settings.training
     if settings.rounds is None:
         settings = settings.model_copy(update={"rounds": _PAPER_ROUNDS[start.agreement.plan.columns.target.task]})
-    return Network(architecture=start.model.architecture, weights=start.model.weights), settings
+    network = Network(architecture=model.architecture, weights=model.weights)
+    return TrainingTask(start.agreement, network, settings, reference)
 
 
 def train(job: Job[T], start: Start, reference: Array | None = None) -> Trained[Any]:
-    """With `reference` rows, sites also weight their updates by their importances against them."""
     if job.settings.training.rounds == 0:
         return Trained(start.model)
-    (network, settings), privacy = first_network(job, start), job.settings.privacy
-    reads: dict[str, Any] = {
-        "agreement": start.agreement,
-        "start": network,
-        "settings": settings,
-        "reference": reference,
-    }
+    task, privacy = training_task(job, start, reference), job.settings.privacy
     if privacy.epsilon is None:
-        return train_network(job.federation, job.components, **reads)
+        return train_network(job.federation, job.components, task=task)
     as_published = job.settings.preset and privacy.unit == "site"
-    least_noise = published_noise(privacy.epsilon, privacy.delta, settings.rounds or 1) if as_published else 0.0
-    return train_privately(job.federation, job.components, **reads, privacy=privacy, least_noise=least_noise)
+    least_noise = published_noise(privacy.epsilon, privacy.delta, task.settings.rounds or 1) if as_published else 0.0
+    return train_privately(job.federation, job.components, task=task, privacy=privacy, least_noise=least_noise)
 
 
-def conclude(
-    job: Job[T],
-    start: Start,
-    trained: Trained[Any],
-    *,
-    output: Output = "probability",
-    headline: Sequence[str] = (),
-    chapters: Callable[[Summary, Predictor, Background], Sequence[Chapter]] = lambda *_: (),
-) -> Outcome:
-    """Score and explain a model of any family. The report opens with the `headline` metrics and adds `chapters`."""
-    federation, settings, agreement = job.federation, job.settings, start.agreement
-    plan, schema, target = agreement.plan, agreement.plan.columns, agreement.plan.columns.target
-    predictor: Predictor = trained.model.predictor(schema, job.components.network)
-    scores = score_model(federation, plan=plan, predictor=predictor, groups=start.subgroups, test=start.test)
-    federation.progress.warn(warnings := noise_warnings(scores))
-    sketch = audit = None
-    if settings.sketched:
-        count = settings.background.frequencies
-        sketch = measure_sketch(federation, agreement=agreement, predictor=predictor, count=count, public=start.public)
-    if settings.audited:
-        audit = run_audit(federation, agreement=agreement, predictor=predictor, sketch=sketch, output=output)
-    people = agreement.counts.people or (0 if start.public is None else len(start.public))
-    background, fidelity = choose_background(
-        federation,
-        plan=plan,
-        predictor=predictor,
-        sketch=sketch,
-        people=people,
-        audit=audit,
-        settings=settings.background,
+def conclude(job: Job[T], start: Start, trained: Trained[Any], presentation: Presentation | None = None) -> Outcome:
+    """Score and explain a model of any family."""
+    presentation = presentation or Presentation()
+    federation, settings, agreement, output = job.federation, job.settings, start.agreement, presentation.output
+    plan, schema, target, counts = (
+        agreement.plan,
+        agreement.plan.columns,
+        agreement.plan.columns.target,
+        agreement.counts,
     )
+    predictor: Predictor = trained.model.predictor(schema, job.components.network)
+    people = counts.people or (0 if start.public is None else len(start.public))
+    study = Study(plan, predictor, output, rows=counts.rows.get("train", 0), people=people, public=start.public)
+    scores = score_model(federation, study=study, groups=start.subgroups, test=start.test)
+    federation.progress.warn(warnings := noise_warnings(scores))
+    wanted = settings.background
+    sketch = measure_sketch(federation, study=study, count=wanted.frequencies) if settings.sketched else None
+    audit = run_audit(federation, study=study, sketch=sketch) if settings.audited else None
+    background, fidelity = choose_background(federation, study=study, sketch=sketch, audit=audit, settings=wanted)
     importance = measure_importance(
-        federation,
-        agreement=agreement,
-        predictor=predictor,
-        background=background,
-        output=output,
-        rows=settings.explain.importance_rows,
+        federation, study=study, background=background, rows=settings.explain.importance_rows
     )
 
     def page(summary: Summary) -> Page:
@@ -191,32 +177,18 @@ def conclude(
         function, points = predictor.function(output), background.points
         values = job.components.explainer.shapley(function, points, background, schema.owners, ROUGH, settings.seed)
         examples = plotted_output(target, output, schema.decode(points), values, "synthetic rows")
-        extra = chapters(summary, predictor, background)
-        report = TableReport(
-            schema, scores.sums, examples, headline or target.headline, predictor.model.in_words, extra
+        headline, extra = (
+            presentation.headline or target.headline,
+            presentation.chapters(summary, predictor, background),
         )
-        return report.page(summary)
+        return TableReport(schema, scores.sums, examples, headline, predictor.model.in_words, extra).page(summary)
 
     shapley = ShapleySettings(**settings.explain.model_dump(include=set(ShapleySettings.model_fields)))
     card = TableCard(plan=plan, model=trained.model, shapley=shapley, output=output, seed=settings.seed)
-    data = DataSummary(
-        task=target.task,
-        target=target.name,
-        classes=target.classes,
-        rows=agreement.counts.rows,
-        scored_unit="row",
-        set_aside=agreement.set_aside,
-        warnings=start.warnings + warnings,
-    )
-    return Outcome(
-        data,
-        scores,
-        trained,
-        {"importance": importance, "fidelity": fidelity},
-        table_files(card, background),
-        page,
-        lambda files: keep_table_result(plan=plan, model=trained.model, audit=audit, files=files),
-    )
+    data = data_summary(target.task, counts.rows, "row", target.classes)
+    data.update({"target": target.name, "set_aside": agreement.set_aside, "warnings": start.warnings + warnings})
+    delivery = partial(keep_table_result, plan=plan, model=trained.model, audit=audit)
+    return Outcome(data, scores, trained, importance, fidelity, table_files(card, background), page, delivery)
 
 
 def split(settings: TableSettings, cut: Cut, inputs: Inputs) -> tuple[dict[str, Path], Inputs]:
@@ -237,4 +209,7 @@ def check(job: Job[T], path: Path, first_stages: Callable[[Job[T]], Start] = pre
     return column_readings(agreement, table)
 
 
-CANCER_DEMO = Demo(CANCER, {"data": {"target": CANCER_TARGET}}, write_cancer_rows)
+def table_method(name: str, settings: type[T], run: Callable[[Job[T]], Outcome], **own: Any) -> Method[T]:
+    """Define a job on tables. `own` holds the fields of `Method` in which it differs from the main job."""
+    demo = Demo(CANCER, {"data": {"target": CANCER_TARGET}}, write_cancer_rows)
+    return replace(Method(name, settings, run, table_stages, TableResult, split=split, check=check, demo=demo), **own)

@@ -48,10 +48,6 @@ class TableSettings(JobSettings):
         return self
 
     @property
-    def dataset(self) -> str:
-        return self.data.dataset
-
-    @property
     def promise(self) -> Promise | None:
         return self.privacy.promise(grouped=self.data.group is not None)
 

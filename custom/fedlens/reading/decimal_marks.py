@@ -11,9 +11,10 @@ _SIGNS = r"[-+−$€£¥( ]*"
 _UNITS = r"([eE][-+]?\d+)?[ %€£)]*"
 _GROUPING = "[ '’\u00a0\u202f]"
 _SIGN = {"point": ".", "comma": ","}
+_CLEARLY = 5  # times as many cells must show one mark as show the other
 _OTHER = {"point": "comma", "comma": "point"}
 
-_Fits = Mapping[str, pd.Series]
+_Readable = Mapping[str, pd.Series]
 """By decimal mark: which cells of a column are numbers when read with it."""
 
 
@@ -25,21 +26,23 @@ def rewrite_marks(
     `decimal` is one setting for the files of all sites, so it yields to what a file shows, unless it is `binding`.
     Without a `separator` the file had real numbers, written with a point here, so only text with a comma is read.
     """
-    fits = {name: found for name in names if (found := _fits(frame[name], separator))}
+    fits = {name: found for name in names if (found := _readable_cells(frame[name], separator))}
     evidence = _evidence(frame, fits, names if separator else ())
     if decimal and binding:
         mark, doubted = decimal, ""
     else:
         unclear = {
-            sign: max((len(_unclear(frame[name], fit, sign)) for name, fit in fits.items()), default=0) for sign in ".,"
+            sign: max([0, *(len(_ambiguous_cells(frame[name], fits[name], sign)) for name in fits)]) for sign in ".,"
         }
-        mark, doubted = _choose(evidence, unclear, decimal, separator)
+        mark, doubted = _choose_mark(evidence, unclear, decimal, separator)
     for name, fit in fits.items():
-        _check(frame[name], fit, mark, doubted, decimal)
+        _refuse_ambiguity(frame[name], fit, mark, doubted, decimal)
         frame[name] = _rewritten(frame[name], fit[mark], mark)
 
 
-def _choose(evidence: Counter[str], unclear: Mapping[str, int], decimal: str | None, separator: str) -> tuple[str, str]:
+def _choose_mark(
+    evidence: Counter[str], unclear: Mapping[str, int], decimal: str | None, separator: str
+) -> tuple[str, str]:
     """The file's mark, and the signs that are still in doubt where a number such as 1.234 has them.
 
     `unclear` is, by sign, the most such numbers in one column.
@@ -48,7 +51,7 @@ def _choose(evidence: Counter[str], unclear: Mapping[str, int], decimal: str | N
     if separator == "," and (no_commas or (decimal == "point" and unclear["."])):
         return "point", ""
     if decimal:
-        shown = _mark_shown(evidence, max(sum(unclear.values()), 5))
+        shown = _mark_shown(evidence, max(sum(unclear.values()), _CLEARLY))
         return (shown, _SIGN[decimal]) if shown and shown != decimal else (decimal, "")
     if evidence["comma"] > evidence["point"]:
         if not _mark_shown(evidence, sum(unclear.values())):
@@ -65,7 +68,7 @@ def _pattern(grouping: str, decimal: str) -> str:
     return rf"{_SIGNS}{whole}({decimal}\d*)?{_UNITS}"
 
 
-def _fits(cells: pd.Series, separator: str) -> _Fits | None:
+def _readable_cells(cells: pd.Series, separator: str) -> _Readable | None:
     """None unless the column has marks among digits, and most such cells are numbers."""
     if not pd.api.types.is_string_dtype(cells):
         return None
@@ -77,7 +80,7 @@ def _fits(cells: pd.Series, separator: str) -> _Fits | None:
     return {"point": point, "comma": comma} if (point | comma).sum() >= 0.5 * marked.sum() else None
 
 
-def _evidence(frame: pd.DataFrame, fits: Mapping[str, _Fits], parsed: Collection[str]) -> Counter[str]:
+def _evidence(frame: pd.DataFrame, fits: Mapping[str, _Readable], parsed: Collection[str]) -> Counter[str]:
     """By mark: the cells that read with it alone. Those of the columns `parsed` may have become floats already."""
     fractions = sum(int((frame[name] % 1 > 0).sum()) for name in parsed if frame[name].dtype == float)
     evidence = Counter(point=fractions, comma=0)
@@ -87,7 +90,7 @@ def _evidence(frame: pd.DataFrame, fits: Mapping[str, _Fits], parsed: Collection
     return evidence
 
 
-def _unclear(cells: pd.Series, fit: _Fits, signs: str) -> pd.Series:
+def _ambiguous_cells(cells: pd.Series, fit: _Readable, signs: str) -> pd.Series:
     either = cells[fit["point"] & fit["comma"]]
     return either[either.str.contains(f"[{signs}]", na=False)]
 
@@ -95,17 +98,17 @@ def _unclear(cells: pd.Series, fit: _Fits, signs: str) -> pd.Series:
 def _mark_shown(evidence: Counter[str], unclear: int) -> str | None:
     """Numbers with three decimals are common, so a stray cell must not make thousands of the `unclear` ones."""
     (mark, most), (_, fewest) = evidence.most_common()
-    return mark if most > unclear / 5 and most >= 5 * fewest else None
+    return mark if most > unclear / _CLEARLY and most >= _CLEARLY * fewest else None
 
 
-def _check(cells: pd.Series, fit: _Fits, mark: str, doubted: str, decimal: str | None) -> None:
+def _refuse_ambiguity(cells: pd.Series, fit: _Readable, mark: str, doubted: str, decimal: str | None) -> None:
     """Refuse a number that reads two ways, if its sign is among the `doubted` or the column contradicts `mark`."""
-    unclear, contrary = _unclear(cells, fit, ".,"), (fit[_OTHER[mark]] & ~fit[mark]).sum()
-    doubtful = _unclear(cells, fit, doubted) if doubted else unclear[:0]
+    unclear, contrary = _ambiguous_cells(cells, fit, ".,"), (fit[_OTHER[mark]] & ~fit[mark]).sum()
+    doubtful = _ambiguous_cells(cells, fit, doubted) if doubted else unclear[:0]
     if len(doubtful) and not decimal:
         detail = f"Column '{cells.name}' has {doubtful.iloc[0]}, which reads two ways. "
         raise Refusal("ambiguous_numbers", detail=detail + "Set data.decimal to this file's mark: point or comma.")
-    if len(doubtful) or (len(unclear) and contrary > len(unclear) / 5):
+    if len(doubtful) or (len(unclear) and contrary > len(unclear) / _CLEARLY):
         detail = f"Column '{cells.name}' has {unclear.iloc[0]}, which reads two ways, and other numbers contradict "
         against = "data.decimal" if decimal else "each other"
         raise Refusal("unreadable", detail=f"{detail}{against}. Save the file with one mark, and none for thousands.")
@@ -114,6 +117,6 @@ def _check(cells: pd.Series, fit: _Fits, mark: str, doubted: str, decimal: str |
 def _rewritten(cells: pd.Series, numbers: pd.Series, mark: str) -> pd.Series:
     grouping = f"{_GROUPING}|" + (r"\." if mark == "comma" else ",")
     marked = numbers & cells.str.contains(f",|{grouping}", na=False)
-    return (
-        cells.mask(marked, cells.str.replace(grouping, "", regex=True).str.replace(",", ".")) if marked.any() else cells
-    )
+    if not marked.any():
+        return cells
+    return cells.mask(marked, cells.str.replace(grouping, "", regex=True).str.replace(",", "."))

@@ -21,6 +21,7 @@ from fedlens.reading.words import MISSING
 
 _SEPARATORS = "\t;|, "
 _NULLS = [spelling for word in MISSING for spelling in (word, word.upper())] + ["NaN"]  # pyarrow minds the case
+_DECIMAL = re.compile(r"-?[0-9]{1,15}(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _POINT_ONLY = re.compile(r"\.([0-9]{1,2}|[0-9]{4,})($|[eE])|^-?0\.")
 _LINE = re.compile(r"[^\r\n]*(\r\n|[\r\n])|[^\r\n]+")
 
@@ -90,9 +91,8 @@ class Body:
         """pyarrow takes a space before a quotation mark for text, and each of several spaces for a separator."""
         with self.open() as file:
             lines = islice(io.TextIOWrapper(file, self.encoding, newline=""), self.skipped, None)
-            reader = csv.reader(
-                (line.lstrip("\ufeff") for line in lines), delimiter=self.separator, skipinitialspace=True
-            )
+            unmarked = (line.lstrip("\ufeff") for line in lines)
+            reader = csv.reader(unmarked, delimiter=self.separator, skipinitialspace=True)
             for row in filter(filled, reader):
                 if len(row) != self.width:
                     raise self._ragged(self.skipped + reader.line_num, len(row))
@@ -107,7 +107,7 @@ class Body:
     def _read(self, types: Mapping[int, Any]) -> pd.DataFrame:
         ragged = []
 
-        def skip_blank(row: pyarrow.csv.InvalidRow) -> str:
+        def skip(row: pyarrow.csv.InvalidRow) -> str:
             if not row.text.strip(self.separator + ' \t"\x1a'):
                 return "skip"
             ragged.append(row)
@@ -116,15 +116,12 @@ class Body:
         names = [str(position) for position in range(self.width)]
         kinds = {name: types.get(position, pyarrow.large_string()) for position, name in enumerate(names)}
         reading = {"column_names": names, "skip_rows": self.skipped, "encoding": self.encoding, "block_size": 1 << 21}
+        parsing = pyarrow.csv.ParseOptions(delimiter=self.separator, newlines_in_values=True, invalid_row_handler=skip)
+        converting = pyarrow.csv.ConvertOptions(column_types=kinds, null_values=_NULLS)
         try:
             with self.open() as file:
                 table = pyarrow.csv.read_csv(
-                    file,
-                    pyarrow.csv.ReadOptions(use_threads=False, **reading),
-                    pyarrow.csv.ParseOptions(
-                        delimiter=self.separator, newlines_in_values=True, invalid_row_handler=skip_blank
-                    ),
-                    pyarrow.csv.ConvertOptions(column_types=kinds, null_values=_NULLS),
+                    file, pyarrow.csv.ReadOptions(use_threads=False, **reading), parsing, converting
                 )
         except pyarrow.ArrowInvalid as error:
             if ragged:
@@ -145,8 +142,6 @@ def plain_columns(rows: Sequence[Sequence[str]], decimal: str | None) -> dict[in
         cells = [cell for cell in column if cell not in _NULLS]
         if cells and all(re.fullmatch(r"-?(0|[1-9][0-9]{0,14})", cell) for cell in cells):
             types[position] = pyarrow.int64()
-        elif decimal != "comma" and all(
-            re.fullmatch(r"-?[0-9]{1,15}(\.[0-9]+)?([eE][-+]?[0-9]+)?", cell) for cell in cells
-        ):
-            types |= {position: pyarrow.float64()} if any(map(_POINT_ONLY.search, cells)) else {}
+        elif decimal != "comma" and all(map(_DECIMAL.fullmatch, cells)) and any(map(_POINT_ONLY.search, cells)):
+            types[position] = pyarrow.float64()
     return types

@@ -9,21 +9,17 @@ import numpy as np
 import pandas as pd
 
 from fedlens.arrays import Array, seeded
-from fedlens.data.holdout import TRAIN
+from fedlens.data import TRAIN
 from fedlens.explain.explainers import Explainers
 from fedlens.explain.tsk import FIXED_RULES, RuleBase, fit_rules, fit_sums, fixed_memberships, r_squared, tsk_score
-from fedlens.federation.answers import Sum
-from fedlens.federation.federation import Federation
-from fedlens.federation.site import Site
-from fedlens.federation.stages import stage
-from fedlens.federation.steps import step
+from fedlens.federation import Federation, Site, Sum, stage, step
 from fedlens.reading.table import Table
 from fedlens.recommender.pairs import Pairs, best_pairs, mixed_pairs
 from fedlens.recommender.ranking import Recommender
 from fedlens.recommender.site_training import TowerModel
 from fedlens.recommender.users import UserInputs
 from fedlens.results.folder import WEIGHTS_FILE
-from fedlens.results.summary import ExplanationSummary, Fidelity, by_size
+from fedlens.results.summary import Fidelity, by_size
 
 _FITTED_USERS, _SITE_USERS = 1000, 400
 _TOP_FEATURES = 10
@@ -90,12 +86,12 @@ def explanation_sums(site: Site, *, model: TowerModel, rules: RuleBase) -> Sum:
 @stage("rules", [explanation_sums], title="Explaining")
 def explain_towers(
     federation: Federation, recommender: Recommender, *, model: TowerModel, groups: list[str]
-) -> tuple[RuleBase, ExplanationSummary]:
+) -> tuple[RuleBase, dict[str, float], Fidelity]:
     rng = seeded("rules", federation.seed)
     fitted, r2 = federation.once("rules", lambda: _fitted_rules(recommender, model.users.inputs, rng))
     totals = federation.sum(explanation_sums(model=model, rules=(rules := RuleBase(**fitted))))
     fidelity = Fidelity(relative_error=None, rules_r2=r2, rules_r2_users=r_squared(totals["fit"]))
-    return rules, {"importance": by_size(groups, totals["groups"] / totals["users"]), "fidelity": fidelity}
+    return rules, by_size(groups, totals["groups"] / totals["users"]), fidelity
 
 
 def log_records(pairs: Pairs, inputs: UserInputs, rules: RuleBase, dataset: str, split: str) -> list[dict[str, Any]]:

@@ -91,11 +91,9 @@ class Pairs:
 
     @property
     def matches(self) -> dict[str, Array]:
-        present = {
-            name: [self.contributions[group] for group in groups if group in self.contributions]
-            for name, groups in MATCHES.items()
-        }
-        return {name: np.sum(parts, axis=0) for name, parts in present.items() if parts}
+        own = self.contributions
+        present = {name: [own[group] for group in groups if group in own] for name, groups in MATCHES.items()}
+        return {name: np.sum(values, axis=0) for name, values in present.items() if values}
 
     @property
     def similarities(self) -> Array:
@@ -106,15 +104,12 @@ class Pairs:
         return self.of_match[2][:, self.recommender.items.groups.get("genres", slice(0))]
 
     def fired(self, rules: RuleBase) -> list[str]:
-        """For each pair, the rules that fired, the strongest first."""
-        return [
-            "; ".join(
-                f"{rules.rules[rule]} (strength {row[rule]:.2f})"
-                for rule in np.argsort(-row)[:3]
-                if row[rule] >= min(_FIRED, row.max())
-            )
-            for row in rules.strengths(self.matches)
-        ]
+        """List, for each pair, the rules that fired, the strongest first."""
+        texts = []
+        for row in rules.strengths(self.matches):
+            strongest = [rule for rule in np.argsort(-row)[:3] if row[rule] >= min(_FIRED, row.max())]
+            texts.append("; ".join(f"{rules.rules[rule]} (strength {row[rule]:.2f})" for rule in strongest))
+        return texts
 
     def sentences(self, rules: RuleBase) -> list[str]:
         strongest = rules.strengths(self.matches).argmax(axis=1)

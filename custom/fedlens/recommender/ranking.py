@@ -1,4 +1,4 @@
-"""Towers together with their catalogue: cosines, and each user's top items."""
+"""Ranking a catalogue for users, and how well that ranks their held-out items, as sums over users."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -10,8 +10,12 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from fedlens import hardware
-from fedlens.arrays import Array
+from fedlens.arrays import Array, Arrays
+from fedlens.data import TRAIN
+from fedlens.data.score_sums import class_sums
+from fedlens.evaluation.intervals import GroupMetrics
 from fedlens.recommender.item_vectors import Items
+from fedlens.recommender.site_users import Audience
 from fedlens.recommender.towers import Towers
 
 _CELLS = 4_000_000  # users × items at a time
@@ -58,3 +62,58 @@ def top_items(scores: Callable[[Array], Tensor], users: Array, seen: Any, count:
         values, items = scores(some).masked_fill(hardware.tensor(seen[some].toarray() > 0), -torch.inf).topk(count)
         found.append(items.masked_fill(values == -torch.inf, -1).cpu().numpy())
     return np.concatenate(found)
+
+
+TOP = 10
+
+
+def ranking_sums(scores: Callable[[Array], Tensor], audience: Audience, part: int) -> Array:
+    """`(2, 3)`: for NDCG and for recall, the number of users, the sum and the sum of squares.
+
+    The whole catalogue is ranked, less the user's positives in earlier parts.
+    """
+    users, held = audience.active(part), audience.liked[part]
+    if not len(users):
+        return np.zeros((2, 3))
+    top = top_items(scores, users, sum(audience.liked[1:part], audience.liked[TRAIN]), TOP)
+    hits = held[np.repeat(users, top.shape[1]), top.ravel()].reshape(top.shape) * (top >= 0)
+    wanted, discounts = np.diff(held.indptr)[users], 1 / np.log2(np.arange(TOP) + 2)
+    ideal = discounts.cumsum()[np.minimum(wanted, TOP) - 1]
+    figures = np.stack([hits @ discounts[: top.shape[1]] / ideal, hits.sum(axis=1) / wanted])
+    return np.stack([(figures**power).sum(axis=1) for power in range(3)], axis=1)
+
+
+def labelled_pairs(
+    audience: Audience, part: int, negatives: int, rng: np.random.Generator
+) -> tuple[Array, Array, Array]:
+    """Users, items and outcomes. Where the site has no negatives, items that the user has not met stand in."""
+    pairs = audience.pairs[audience.pairs["part"] == part]
+    users, items, liked = (pairs[name].to_numpy() for name in ("user", "item", "liked"))
+    if not len(users) or not audience.pairs["liked"].all():
+        return users.copy(), items.copy(), liked.copy()
+    others = np.repeat(users, negatives)
+    sampled = rng.integers(audience.liked[part].shape[1], size=len(others))
+    unmet = audience.liked[TRAIN][others, sampled] + audience.liked[part][others, sampled] == 0
+    return np.append(users, others[unmet]), np.append(items, sampled[unmet]), np.pad(liked, (0, unmet.sum()))
+
+
+def held_out_sums(recommender: Recommender, audience: Audience, part: int, rng: np.random.Generator) -> Arrays:
+    """A user's history is their training positives alone."""
+    x, history = audience.x, audience.liked[TRAIN]
+    users, items, liked = labelled_pairs(audience, part, recommender.towers.settings.negatives, rng)
+    with torch.no_grad():
+        logits = recommender.towers.logits(recommender.pair_cosines(x, history, users, items)).double().cpu().numpy()
+    ranking = ranking_sums(lambda some: recommender.cosines(x[some], history[some]), audience, part)
+    return {"ranking": ranking, **class_sums(logits[:, None], liked)}
+
+
+def ranking_group(ranking: Array) -> GroupMetrics:
+    """Return the metrics of summed rankings, with 95% intervals. Users count as independent."""
+    users = round(ranking[0, 0])
+    group = GroupMetrics(rows=users, metrics={}, intervals={})
+    for name, (_, total, squares) in zip(("ndcg_at_10", "recall_at_10"), ranking.tolist(), strict=True):
+        if users:
+            mean = group["metrics"][name] = total / users
+            half = 1.96 * max(squares / users - mean**2, 0) ** 0.5 / max(users - 1, 1) ** 0.5
+            group["intervals"][name] = max(mean - half, 0.0), min(mean + half, 1.0)
+    return group

@@ -47,12 +47,8 @@ def recommender_page(summary: Summary, rules: RuleBase, pairs: Pairs, personas: 
             for row in range(0, len(personas), max(len(personas) // 3 - 1, 1))[:3]
         ],
     ]
-    own = [
-        _performance(summary),
-        chapters.sites_chapter(summary, _HEADLINE),
-        Chapter("What drives it", drivers),
-        _rules(rules),
-    ]
+    by_site = chapters.sites_chapter(summary, _HEADLINE)
+    own = [_performance(summary), by_site, Chapter("What drives it", drivers), _rules(rules)]
     return chapters.whole_page(summary, "A federated recommender", opening, _HEADLINE, own)
 
 
@@ -101,9 +97,8 @@ def _rules(rules: RuleBase) -> Chapter:
     for name in dict.fromkeys(name for rule in rules.rules for name in rule.conditions):
         low, high = rules.ramps[name]
         with drawing(3.9, 2.7) as canvas:
-            canvas.axes.plot(
-                [1.2 * low - 0.2 * high, low, high, 1.2 * high - 0.2 * low], [[1, 0], [1, 0], [0, 1], [0, 1]]
-            )
+            margin = (high - low) / 5
+            canvas.axes.plot([low - margin, low, high, high + margin], [[1, 0], [1, 0], [0, 1], [0, 1]])
             canvas.axes.figure.legend(["low", "high"], loc="outside upper center", ncols=2, fontsize=8)
             canvas.axes.set(xlabel=name, ylabel="membership")
             canvas.axes.locator_params(nbins=5)

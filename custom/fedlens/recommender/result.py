@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from fedlens.arrays import Array, seeded, slices
-from fedlens.data.holdout import TEST
+from fedlens.data import TEST
 from fedlens.errors import FedlensError, suggestion
 from fedlens.explain.tsk import RuleBase, tsk_score
 from fedlens.files import Files
@@ -22,16 +22,14 @@ from fedlens.recommender.explanations import histories_of, log_records
 from fedlens.recommender.folder import read_named_table
 from fedlens.recommender.item_vectors import Items
 from fedlens.recommender.pairs import Pairs, best_pairs
-from fedlens.recommender.ranking import Recommender
-from fedlens.recommender.ranking_metrics import TOP, held_out_sums, ranking_group
+from fedlens.recommender.ranking import TOP, Recommender, held_out_sums, ranking_group
 from fedlens.recommender.site_training import TowerModel
 from fedlens.recommender.site_users import Audience
 from fedlens.recommender.training import pair_metrics
 from fedlens.recommender.users import read_records
 from fedlens.report.page import Page
 from fedlens.results.folder import to_json
-from fedlens.results.model_files import Card
-from fedlens.results.result import EvaluatedFile, ExplainedFile, Options
+from fedlens.results.result import Card, EvaluatedFile, ExplainedFile, Options
 from fedlens.results.summary import Summary
 
 ITEMS, RULES, LOGS = "items.safetensors", "rules.json", "explanations.jsonl"

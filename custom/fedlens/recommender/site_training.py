@@ -7,21 +7,17 @@ from torch.nn import functional
 
 from fedlens import hardware
 from fedlens.arrays import Array, seeded
-from fedlens.data.holdout import TEST, TRAIN
-from fedlens.evaluation.groups import flat_metrics
+from fedlens.data import TEST, TRAIN
+from fedlens.evaluation.intervals import flat_metrics
 from fedlens.evaluation.metrics import Metrics
-from fedlens.federation.answers import Figures, Sum, Update
-from fedlens.federation.site import Site, site_cache
-from fedlens.federation.steps import step
+from fedlens.federation import WEIGHTS, Figures, Site, Sum, Update, site_cache, step
 from fedlens.files import Files
 from fedlens.learning.fedavg import BY_ROWS
 from fedlens.learning.local_training import LocalTraining, train_locally
 from fedlens.learning.model import Model
 from fedlens.learning.networks import build_seeded, change_since, load_weights
-from fedlens.privacy.ring import WEIGHTS
 from fedlens.recommender.item_vectors import Items
-from fedlens.recommender.ranking import Recommender
-from fedlens.recommender.ranking_metrics import held_out_sums, labelled_pairs, ranking_group, ranking_sums
+from fedlens.recommender.ranking import Recommender, held_out_sums, labelled_pairs, ranking_group, ranking_sums
 from fedlens.recommender.site_users import Audience, UserPlan, site_audience, site_items
 from fedlens.recommender.towers import Towers, TowerSettings
 from fedlens.results.delivery import DELIVERY, store_copy

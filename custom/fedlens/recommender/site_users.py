@@ -9,16 +9,11 @@ from pydantic import Field
 
 from fedlens.arrays import Array
 from fedlens.config import Section
-from fedlens.data.holdout import TRAIN
+from fedlens.data import TRAIN
 from fedlens.data.labels import MAX_CATEGORIES, label_counts, united
 from fedlens.errors import FedlensError, Refusal
-from fedlens.federation.answers import Labels, Sum
-from fedlens.federation.federation import Federation
-from fedlens.federation.site import Site, site_cache
+from fedlens.federation import COUNTS, Federation, Labels, Site, Sum, site_cache, stage, step
 from fedlens.federation.site_config import Dataset
-from fedlens.federation.stages import stage
-from fedlens.federation.steps import step
-from fedlens.privacy.ring import COUNTS
 from fedlens.reading.table import Table
 from fedlens.recommender.generator import generate_users
 from fedlens.recommender.item_vectors import Items

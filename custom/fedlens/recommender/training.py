@@ -6,19 +6,17 @@ import numpy as np
 import safetensors.numpy
 
 from fedlens.arrays import Array, Arrays
-from fedlens.data.holdout import TEST, VALIDATION
+from fedlens.data import TEST, VALIDATION
 from fedlens.evaluation.decisions import log_loss
-from fedlens.evaluation.groups import GroupMetrics
+from fedlens.evaluation.intervals import GroupMetrics
 from fedlens.evaluation.metrics import class_metrics
-from fedlens.federation.federation import Federation
-from fedlens.federation.stages import stage
-from fedlens.federation.steps import Call
-from fedlens.learning.components import Components
-from fedlens.learning.fedavg import Criterion, Trained, TrainingSettings, fedavg
+from fedlens.federation import Call, Federation, stage
+from fedlens.learning.fedavg import Components, Criterion, Trained, TrainingSettings, fedavg
 from fedlens.learning.networks import weights_of
 from fedlens.recommender.item_vectors import Items
-from fedlens.recommender.ranking_metrics import ranking_group
+from fedlens.recommender.ranking import ranking_group
 from fedlens.recommender.site_training import TowerModel, popularity_scores, tower_figures, tower_scores, tower_update
+from fedlens.recommender.site_users import Interactions
 from fedlens.results.folder import to_json
 from fedlens.results.summary import Scores
 
@@ -50,13 +48,13 @@ def train_towers(
     *,
     start: TowerModel,
     items: Items,
-    popularity: Array,
+    counts: Interactions,
     settings: TrainingSettings,
 ) -> tuple[Trained[TowerModel], dict[str, float]]:
     """The best round by NDCG is kept or, as published, the last. Also returns the weights' drift since round 1."""
     weights = weights_of(start.recommender(items).towers if start.weights else start.build(items, federation.seed))
     if "common" in weights and settings.rounds:
-        weights["common"][popularity > 0] = 1
+        weights["common"][counts.popularity > 0] = 1
 
     def update(model: TowerModel, pace: float) -> Call:
         return tower_update(model=model, local=settings.local(pace=pace))

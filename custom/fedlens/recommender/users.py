@@ -8,8 +8,8 @@ import pandas as pd
 
 from fedlens.arrays import Array
 from fedlens.config import Section
-from fedlens.data.features import Categorical
-from fedlens.data.holdout import TEST, TRAIN, VALIDATION, uniform_draws
+from fedlens.data import TEST, TRAIN, VALIDATION, Categorical
+from fedlens.data.holdout import uniform_draws
 from fedlens.errors import FedlensError, Refusal
 from fedlens.reading.cells import label_key
 from fedlens.reading.table import Table

@@ -43,11 +43,8 @@ def explanation_plots(explained: Explained) -> list[Plot]:
     rows, values = explained.rows.iloc[chosen], explained.values[chosen]
     order = np.argsort(-np.abs(values).mean(axis=0))
     highest = int(explained.values.sum(axis=1).argmax())
-    return [
-        _beeswarm(explained, rows, values, order),
-        _decision(explained, values, order),
-        _waterfall(explained, highest),
-    ]
+    of_all = [_beeswarm(explained, rows, values, order), _decision(explained, values, order)]
+    return [*of_all, _waterfall(explained, highest)]
 
 
 def _with_rest(values: Array, names: list[str], order: Array) -> tuple[Array, list[str]]:
@@ -66,25 +63,20 @@ def _beeswarm(explained: Explained, rows: pd.DataFrame, values: Array, order: Ar
         for place, feature in enumerate(order):
             column = rows.iloc[:, feature]
             shade = column.rank(pct=True) if pd.api.types.is_numeric_dtype(column) else np.full(len(rows), np.nan)
-            stacked = (
-                pd.Series(np.round(values[:, feature] / width)).to_frame("bin").groupby("bin").cumcount().to_numpy()
-            )
+            bins = np.round(values[:, feature] / width)
+            stacked = pd.Series(bins).groupby(bins).cumcount().to_numpy()
             offset = (stacked + 1) // 2 * np.where(stacked % 2, 1, -1)
             heights = place + offset * 0.38 / max(np.abs(offset).max(), 4)
             canvas.axes.scatter(values[:, feature], heights, 16, _SHADES(np.asarray(shade)), linewidths=0)
         canvas.axes.axvline(0, color=GREY, linewidth=0.8, zorder=0)
         canvas.axes.set_yticks(range(len(order)), [short(str(name)) for name in rows.columns[order]])
         canvas.axes.set(xlabel=f"effect on {short(explained.output)}", ylim=(len(order) - 0.4, -0.6))
-        scale = canvas.axes.figure.colorbar(
-            ScalarMappable(cmap=_SHADES), ax=canvas.axes, ticks=[0, 1], aspect=10 + 3 * len(order)
-        )
+        shades, aspect = ScalarMappable(cmap=_SHADES), 10 + 3 * len(order)
+        scale = canvas.axes.figure.colorbar(shades, ax=canvas.axes, ticks=[0, 1], aspect=aspect)
         scale.set_ticklabels(["low", "high"])
         scale.outline.set_visible(False)
-    caption = (
-        f"Beeswarm of {len(rows)} {explained.kind}. Colour is the feature's value; grey is a category or a missing "
-        "cell."
-    )
-    return Plot(canvas.svg, caption, wide=True)
+    colours = "Colour is the feature's value; grey is a category or a missing cell."
+    return Plot(canvas.svg, f"Beeswarm of {len(rows)} {explained.kind}. {colours}", wide=True)
 
 
 def _decision(explained: Explained, values: Array, order: Array) -> Plot:
@@ -114,7 +106,5 @@ def _waterfall(explained: Explained, row: int) -> Plot:
         canvas.axes.use_sticky_edges = False
         canvas.axes.margins(x=0.14)
         canvas.axes.set(xlabel=short(explained.output), ylim=(len(names) - 0.4, -0.6))
-    caption = (
-        f"Waterfall for the highest of the {explained.kind}: from the base value {explained.base:.4g} to {ends[0]:.4g}."
-    )
-    return Plot(canvas.svg, caption, wide=True)
+    span = f"from the base value {explained.base:.4g} to {ends[0]:.4g}"
+    return Plot(canvas.svg, f"Waterfall for the highest of the {explained.kind}: {span}.", wide=True)

@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from fedlens.evaluation.groups import GroupMetrics
+from fedlens.evaluation.intervals import GroupMetrics
 from fedlens.evaluation.metrics import Metrics
-from fedlens.federation.run_record import Release
+from fedlens.federation.journal import Release
 from fedlens.report.page import Block, Chapter, Grid, Page
 from fedlens.report.words import METRICS, counted, figure, listed, span
 from fedlens.results.summary import Summary, demo_notice

@@ -5,7 +5,7 @@ import re
 
 from fedlens.errors import Refusal
 from fedlens.evaluation.metrics import Metrics
-from fedlens.federation.site import Site
+from fedlens.federation import Site
 from fedlens.files import Files, write_folder
 from fedlens.report.page import REPORT, Chapter, Grid, with_site_chapter
 from fedlens.report.words import METRICS

@@ -8,10 +8,9 @@ import numpy as np
 from typing_extensions import TypedDict
 
 from fedlens.arrays import Array, Arrays
-from fedlens.evaluation.groups import GroupMetrics
-from fedlens.evaluation.intervals import Intervals
+from fedlens.evaluation.intervals import GroupMetrics, Intervals
 from fedlens.evaluation.metrics import Metrics
-from fedlens.federation.run_record import Loss, Release
+from fedlens.federation.journal import Loss, Release
 from fedlens.learning.fedavg import History
 from fedlens.privacy.policy import Unit
 
@@ -24,15 +23,6 @@ class DataSummary(TypedDict):
     scored_unit: str  # what a row is: a row, an image or a user
     set_aside: dict[str, str]  # the reason, by column
     warnings: list[str]
-
-
-class ScoreSummary(TypedDict):
-    metrics: Metrics
-    intervals: Intervals
-    noised_metrics: bool
-    subgroup: str | None  # the column
-    subgroups: dict[str, GroupMetrics]
-    sites: dict[str, Metrics]
 
 
 class TrainingSummary(TypedDict):
@@ -60,11 +50,6 @@ class Fidelity(TypedDict):
     noise_floor: NotRequired[float]
     rules_r2: NotRequired[float | None]
     rules_r2_users: NotRequired[float | None]
-
-
-class ExplanationSummary(TypedDict):
-    importance: dict[str, float]  # the greatest first
-    fidelity: Fidelity
 
 
 class CandidateSummary(TypedDict):
@@ -100,10 +85,18 @@ class PrivacySummary(TypedDict):
     budget: dict[str, float]
 
 
-class Summary(DataSummary, ScoreSummary, TrainingSummary, ExplanationSummary, JobDetails):
+class Summary(DataSummary, TrainingSummary, JobDetails):
     format: int
     job: str
     demo: bool
+    metrics: Metrics
+    intervals: Intervals
+    noised_metrics: bool
+    subgroup: str | None  # the column
+    subgroups: dict[str, GroupMetrics]
+    sites: dict[str, Metrics]
+    importance: dict[str, float]  # the greatest first
+    fidelity: Fidelity
     notes: list[str]  # in a demo, the first says so
     participation: dict[str, dict[Literal["lost"], Loss | None]]
     privacy: PrivacySummary
@@ -123,15 +116,9 @@ class Scores:
     subgroup: str | None = None
     subgroups: dict[str, GroupMetrics] = field(default_factory=dict)
 
-    def summary(self) -> ScoreSummary:
-        return {
-            "metrics": self.overall["metrics"],
-            "intervals": self.overall["intervals"],
-            "noised_metrics": self.noised,
-            "subgroup": self.subgroup,
-            "subgroups": self.subgroups,
-            "sites": self.sites,
-        }
+
+def data_summary(task: str, rows: dict[str, int], unit: str, classes: Sequence[str] = ()) -> DataSummary:
+    return DataSummary(task=task, target=None, classes=classes, rows=rows, scored_unit=unit, set_aside={}, warnings=[])
 
 
 def by_size(names: Sequence[str], sizes: Array) -> dict[str, float]:

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from fedlens.arrays import Array
-from fedlens.data.targets import Output, Target
+from fedlens.data import Output, Target
 from fedlens.explain.shapley import Attribution
 from fedlens.reading.cells import name_key, typed_labels
 from fedlens.reading.table import Table, is_unnamed
@@ -40,8 +40,7 @@ def top_reasons(
     cells, order = rows.to_numpy(object), np.argsort(-(np.abs(values) if by is None else by), axis=1, kind="stable")
     return {
         f"reason_{rank}": [
-            _reason(rows.columns[feature], cells[row, feature], values[row, feature], subjects[row])
-            for row, feature in enumerate(features)
+            _reason(rows.columns[at], cells[row, at], values[row, at], subjects[row]) for row, at in enumerate(features)
         ]
         for rank, features in enumerate(order.T[:TOP_REASONS], 1)
     }

@@ -7,8 +7,7 @@ from typing import cast
 import pandas as pd
 
 from fedlens.arrays import Arrays
-from fedlens.data.schema import Schema
-from fedlens.data.targets import Output, Target
+from fedlens.data import Output, Schema, Target
 from fedlens.explain.shapley import Attribution
 from fedlens.report.explanation_plots import Explained, explanation_plots, importance_plot
 from fedlens.report.page import Block, Chapter, Grid, Page

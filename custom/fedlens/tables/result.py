@@ -14,10 +14,7 @@ import pandas as pd
 
 from fedlens.arrays import Array
 from fedlens.config import Section, assignment, merged, validated
-from fedlens.data.features import Numeric
-from fedlens.data.schema import Schema
-from fedlens.data.site_rows import Plan
-from fedlens.data.targets import Output
+from fedlens.data import Numeric, Output, Plan, Schema
 from fedlens.errors import FedlensError, quoted
 from fedlens.evaluation.metrics import Metrics, metrics_from, rows_in
 from fedlens.explain.any_model import explain_function, explanation, shap_background, shares_of
@@ -32,8 +29,7 @@ from fedlens.reading.settings import Reading
 from fedlens.reading.table import Table
 from fedlens.report.page import Page
 from fedlens.results.folder import to_json
-from fedlens.results.model_files import Card
-from fedlens.results.result import EvaluatedFile, ExplainedFile, Options
+from fedlens.results.result import Card, EvaluatedFile, ExplainedFile, Options
 from fedlens.results.summary import Summary
 from fedlens.tables.checks.novelty import novelties, unknown_classes
 from fedlens.tables.evidence.scores import table_sums

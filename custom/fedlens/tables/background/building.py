@@ -8,9 +8,9 @@ from pydantic import Field
 
 from fedlens.arrays import Array, seeded
 from fedlens.config import Section
-from fedlens.data.site_rows import Plan
+from fedlens.data import Plan
 from fedlens.explain.game import Background
-from fedlens.federation.federation import Federation
+from fedlens.federation import Federation
 from fedlens.tables.background.copies import copy_counts, without_copies
 from fedlens.tables.background.fcm import federated_fcm, from_unit_box, membership_sums
 from fedlens.tables.background.matching import Matcher

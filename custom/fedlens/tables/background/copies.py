@@ -5,16 +5,10 @@ from collections.abc import Callable
 import numpy as np
 
 from fedlens.arrays import Array
-from fedlens.data.features import Categorical
-from fedlens.data.schema import Schema
-from fedlens.data.site_rows import Plan, site_part
+from fedlens.data import Categorical, Plan, Schema, site_part
 from fedlens.errors import FedlensError
 from fedlens.explain.game import Background
-from fedlens.federation.answers import Sum
-from fedlens.federation.federation import Federation
-from fedlens.federation.site import Site
-from fedlens.federation.steps import step
-from fedlens.privacy.ring import COUNTS
+from fedlens.federation import COUNTS, Federation, Site, Sum, step
 
 NEAR = 0.02
 """A point copies a row if no input differs by more than this many standard deviations."""

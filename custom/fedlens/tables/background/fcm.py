@@ -3,14 +3,8 @@
 import numpy as np
 
 from fedlens.arrays import Array
-from fedlens.data.encoded import row_blocks
-from fedlens.data.holdout import TRAIN
-from fedlens.data.schema import Schema
-from fedlens.data.site_rows import Plan, site_part
-from fedlens.federation.answers import Sum
-from fedlens.federation.federation import Federation
-from fedlens.federation.site import Site
-from fedlens.federation.steps import step
+from fedlens.data import TRAIN, Plan, Schema, row_blocks, site_part
+from fedlens.federation import Federation, Site, Sum, step
 
 FUZZIFIER = 2  # nearer to 1, centroids settle on single rows
 TOLERANCE = 0.005

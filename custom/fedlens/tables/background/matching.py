@@ -6,8 +6,7 @@ from torch import Tensor
 
 from fedlens import hardware
 from fedlens.arrays import Array
-from fedlens.data.features import Categorical, Numeric
-from fedlens.data.schema import Schema
+from fedlens.data import Categorical, Numeric, Schema
 from fedlens.explain.game import Background
 from fedlens.learning.optimisers import Adam
 from fedlens.tables.background.sketch import Sketch, frequencies

@@ -8,18 +8,10 @@ import torch
 
 from fedlens import hardware
 from fedlens.arrays import Array, seeded
-from fedlens.data.encoded import Encoded, row_blocks
-from fedlens.data.holdout import TRAIN
-from fedlens.data.schema import Schema
-from fedlens.data.site_rows import Plan, person_shares, site_part
-from fedlens.federation.answers import Sum
-from fedlens.federation.federation import Federation
-from fedlens.federation.site import Site
-from fedlens.federation.stages import stage
-from fedlens.federation.steps import BY_RECORD, EXACT, step
+from fedlens.data import TRAIN, Encoded, Plan, Schema, person_shares, row_blocks, site_part
+from fedlens.federation import BY_RECORD, EXACT, Federation, Site, Sum, stage, step
 from fedlens.privacy.budget import SKETCH
-from fedlens.tables.columns.agreement import Agreement
-from fedlens.tables.models.model import Predictor
+from fedlens.tables.models.model import Study
 
 _BLOCK = 512
 _MOST_FEATURES = 4
@@ -89,16 +81,14 @@ class Sketch:
 
 
 @stage("sketch", [sketch_sums], title="Sketching the rows", share=SKETCH)
-def measure_sketch(
-    federation: Federation, *, agreement: Agreement, predictor: Predictor, count: int, public: Array | None
-) -> Sketch:
-    """Where the sites may release nothing, the sketch describes the `public` rows."""
-    schema, people, rng = agreement.plan.columns, agreement.counts.people, seeded("sketch", federation.seed)
+def measure_sketch(federation: Federation, *, study: Study, count: int) -> Sketch:
+    """Where the sites may release nothing, the sketch describes the public rows."""
+    schema, people, rng = study.plan.columns, study.people, seeded("sketch", federation.seed)
     at, outputs = schema.random_rows(_SLOPES, rng), rng.integers(schema.target.outputs, size=_SLOPES)
-    slopes = federation.once("slopes", lambda: predictor.gradient(at, outputs))
+    slopes = federation.once("slopes", lambda: study.predictor.gradient(at, outputs))
 
     def without_the_sites(count: int) -> Array:
-        rows = schema.random_rows(_EXPECTED_ROWS, rng) if public is None else public
+        rows = schema.random_rows(_EXPECTED_ROWS, rng) if study.public is None else study.public
         return sketch_of(rows, np.full(len(rows), 1 / len(rows)), frequencies(schema, slopes, count, federation.seed))
 
     if not federation.allows(sketch_sums):
@@ -106,7 +96,7 @@ def measure_sketch(
     # The noise in the mean sketch, for each root of its length.
     if noise := federation.allot() * math.sqrt(len(federation.sites)) / people:
         count = min(count, max(round(1 / noise), _SHORTEST))
-    sums = federation.sum(sketch_sums(plan=agreement.plan, slopes=slopes, count=count, seed=federation.seed))
+    sums = federation.sum(sketch_sums(plan=study.plan, slopes=slopes, count=count, seed=federation.seed))
     if not noise:
         return Sketch(slopes, sums["sketch"] / sums["rows"])
     # Shrink towards what is known without the sites, as far as the noise accounts for the difference.

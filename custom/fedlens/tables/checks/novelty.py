@@ -3,9 +3,8 @@
 import numpy as np
 
 from fedlens.arrays import Array
-from fedlens.data.features import Categorical, Numeric
-from fedlens.data.schema import Schema
-from fedlens.data.targets import Binary, Target
+from fedlens.data import Categorical, Numeric, Schema, Target
+from fedlens.data.targets import Binary
 from fedlens.errors import quoted
 from fedlens.reading.cells import label_key
 from fedlens.reading.table import Table

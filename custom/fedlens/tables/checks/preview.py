@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedlens.data.features import Categorical, Numeric
+from fedlens.data import Categorical, Numeric
 from fedlens.errors import quoted
 from fedlens.progress import Progress
 from fedlens.reading.table import Table

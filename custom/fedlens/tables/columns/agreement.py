@@ -2,30 +2,24 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
 
-from fedlens.data.features import Categorical, Numeric
+from fedlens.data import Categorical, Numeric, Plan, Schema, Source, Target
 from fedlens.data.holdout import Holdout
 from fedlens.data.labels import MAX_CATEGORIES, united
-from fedlens.data.schema import Schema
-from fedlens.data.site_rows import Plan, Source
-from fedlens.data.targets import RULE, AnyTarget, Binary, Multiclass, Regression, Target, Task
+from fedlens.data.targets import RULE, AnyTarget, Binary, Multiclass, Regression, Task
 from fedlens.errors import FedlensError
-from fedlens.federation.federation import Federation
-from fedlens.federation.stages import Stage, stage
-from fedlens.federation.steps import Step
+from fedlens.federation import Federation, stage
 from fedlens.reading.cells import truth
 from fedlens.reading.settings import Reading
 from fedlens.reading.table import Table, find
 from fedlens.tables.checks.vocabularies import check_classes, label_warnings, number_warnings
 from fedlens.tables.columns.evidence import Counts, Evidence, Facts, Levels
-from fedlens.tables.columns.exact import ExactEvidence, column_profiles, row_counts
+from fedlens.tables.columns.exact import EXACT_STEPS, ExactEvidence, column_profiles, row_counts
 from fedlens.tables.columns.header import Declared, agree_on_header, column_names
-from fedlens.tables.columns.labels import class_target, common_labels, needs_class_counts, positive_last
+from fedlens.tables.columns.labels import class_target, needs_class_counts, positive_last
 from fedlens.tables.columns.noised import NOISED_STAGES, NoisedEvidence, noisy_types
 from fedlens.tables.columns.profile import FEW_VALUES
 from fedlens.tables.columns.public import PublicEvidence, public_scales
-from fedlens.tables.columns.scaling import SCALING_STEPS
 from fedlens.tables.columns.settings import DataSettings
 from fedlens.tables.columns.time_split import split_in_time
 
@@ -42,18 +36,7 @@ class Agreement:
     warnings: list[str] = field(default_factory=list)
 
 
-_USES: list[Step[...] | Stage[..., Any]] = [
-    column_names,
-    column_profiles,
-    common_labels,
-    row_counts,
-    *SCALING_STEPS,
-    split_in_time,
-]
-_TITLE = "Agreeing on columns"
-
-
-@stage("columns", [*_USES, *NOISED_STAGES], title=_TITLE)
+@stage("columns", [column_names, *EXACT_STEPS, *NOISED_STAGES, split_in_time], title="Agreeing on columns")
 def agree_on_columns(
     federation: Federation, *, data: DataSettings, task: Task | None = None, public: Table | None = None
 ) -> Agreement:
@@ -117,7 +100,7 @@ def agree_on_columns(
     return Agreement(plan, counts, set_aside, [*label_warnings(named, labelled), *warnings])
 
 
-@stage("columns", [column_names, row_counts, *NOISED_STAGES], title=_TITLE)
+@stage("columns", [column_names, row_counts, *NOISED_STAGES], title="Adopting the columns of the earlier result")
 def adopt_columns(federation: Federation, *, plan: Plan, data: DataSettings) -> Agreement:
     """Keep an earlier result's columns, and its hold-out, so that no row that trained it comes to score it."""
     if data.target and not data.target.isdecimal() and find(data.target, [plan.source.target]) is None:

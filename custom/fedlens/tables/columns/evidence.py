@@ -4,9 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from fedlens.data.features import Numeric
+from fedlens.data import Numeric, Plan, Source
 from fedlens.data.labels import Named
-from fedlens.data.site_rows import Plan, Source
 
 
 @dataclass(frozen=True)

@@ -5,20 +5,15 @@ from dataclasses import astuple
 import numpy as np
 import pandas as pd
 
-from fedlens.data.features import Categorical, Numeric
-from fedlens.data.holdout import TRAIN, count_people, row_totals
+from fedlens.data import TRAIN, Categorical, Numeric, Plan, Source, count_people, site_parts, site_persons, site_table
+from fedlens.data.holdout import row_totals
 from fedlens.data.labels import Named
-from fedlens.data.site_rows import Plan, Source, site_parts, site_persons, site_table
 from fedlens.errors import Refusal
-from fedlens.federation.answers import Sum
-from fedlens.federation.federation import Federation
-from fedlens.federation.site import Site
-from fedlens.federation.steps import step
-from fedlens.privacy.ring import COUNTS
+from fedlens.federation import COUNTS, Federation, Site, Step, Sum, step
 from fedlens.tables.columns.evidence import Counts, Facts, Levels
 from fedlens.tables.columns.labels import common_labels
 from fedlens.tables.columns.profile import Profile, profile
-from fedlens.tables.columns.scaling import scale_columns
+from fedlens.tables.columns.scaling import bounded_moments, people_beyond, rough_moments, scale_columns
 
 
 @step("for each column, counts of filled cells and distinct values, and votes on its type", {"profile": "columns 8"})
@@ -53,6 +48,16 @@ def row_counts(site: Site, *, plan: Plan) -> Sum:
             labels.append([count_people(persons[training & (kind == number)]) for number in range(3)])
     counts = {"parts": np.roll(np.bincount(parts + 1, minlength=4), -1), "people": people, "classes": classes}
     return Sum(counts | {"labels": np.reshape(labels, (-1, 3))}, people)
+
+
+EXACT_STEPS: list[Step[...]] = [
+    column_profiles,
+    common_labels,
+    row_counts,
+    rough_moments,
+    people_beyond,
+    bounded_moments,
+]
 
 
 class ExactEvidence:

@@ -2,13 +2,10 @@
 
 from dataclasses import dataclass
 
-from fedlens.data.holdout import count_people, persons
-from fedlens.data.site_rows import Source, site_table
+from fedlens.data import Source, count_people, site_table
+from fedlens.data.holdout import persons
 from fedlens.errors import FedlensError, Refusal, SiteFailure, suggestion
-from fedlens.federation.answers import Header
-from fedlens.federation.federation import Federation
-from fedlens.federation.site import Site
-from fedlens.federation.steps import ALWAYS, step
+from fedlens.federation import ALWAYS, Federation, Header, Site, step
 from fedlens.reading.cells import name_key
 from fedlens.reading.table import find, is_unnamed, unnamed
 from fedlens.tables.columns.settings import DataSettings

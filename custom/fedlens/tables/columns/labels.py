@@ -5,14 +5,11 @@ from collections.abc import Mapping, Sequence
 
 import pandas as pd
 
-from fedlens.data.holdout import count_people
+from fedlens.data import Source, Target, count_people, site_persons, site_table
 from fedlens.data.labels import MAX_CLASSES, label_counts
-from fedlens.data.site_rows import Source, site_persons, site_table
-from fedlens.data.targets import RULE, Binary, Multiclass, Target, Task
+from fedlens.data.targets import RULE, Binary, Multiclass, Task
 from fedlens.errors import FedlensError, quoted, suggestion
-from fedlens.federation.answers import Labels
-from fedlens.federation.site import Site
-from fedlens.federation.steps import BY_RECORD, EXACT, step
+from fedlens.federation import BY_RECORD, EXACT, Labels, Site, step
 from fedlens.reading.cells import label_key, positions, spelling, truth
 from fedlens.reading.words import NO_OUTCOME
 

@@ -8,17 +8,11 @@ import numpy as np
 import pandas as pd
 
 from fedlens.arrays import Array, Arrays
-from fedlens.data.features import Numeric
-from fedlens.data.holdout import TRAIN, count_people, row_totals
+from fedlens.data import TRAIN, Numeric, Plan, Source, count_people, person_shares, site_parts, site_persons, site_table
+from fedlens.data.holdout import row_totals
 from fedlens.data.labels import Named
-from fedlens.data.site_rows import Plan, Source, person_shares, site_parts, site_persons, site_table
-from fedlens.federation.answers import Sum
-from fedlens.federation.federation import Federation
-from fedlens.federation.site import Site
-from fedlens.federation.stages import Stage, stage
-from fedlens.federation.steps import BY_RECORD, step
+from fedlens.federation import BY_RECORD, COUNTS, Federation, Site, Stage, Sum, stage, step
 from fedlens.privacy.budget import CATEGORIES, COUNTS_SHARE, TYPES
-from fedlens.privacy.ring import COUNTS
 from fedlens.reading.cells import DATE
 from fedlens.reading.table import Table
 from fedlens.tables.columns.evidence import Counts, Facts, Levels
@@ -184,9 +178,8 @@ class NoisedEvidence:
     def scales(self, plan: Plan, names: list[str], counts: Counts) -> dict[str, Numeric]:
         people = sum(counts.rows.values())
         scaled = scale_privately(self._federation, source=plan.source, names=names, people=people)
-        return {
-            name: Numeric(name=name)
-            if name in self._uniform and in_one_bin
-            else numeric.model_copy(update={"missing": name in self._with_gaps})
-            for name, (numeric, in_one_bin) in scaled.items()
+        constant = {
+            name: Numeric(name=name) for name, (_, one_bin) in scaled.items() if one_bin and name in self._uniform
         }
+        gaps = self._with_gaps
+        return {name: one.model_copy(update={"missing": name in gaps}) for name, (one, _) in scaled.items()} | constant

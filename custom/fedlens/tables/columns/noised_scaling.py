@@ -6,16 +6,9 @@ from statistics import NormalDist
 import numpy as np
 
 from fedlens.arrays import Array
-from fedlens.data.features import Numeric
-from fedlens.data.holdout import count_people
-from fedlens.data.site_rows import Source, person_shares, site_persons, site_table
-from fedlens.federation.answers import Sum
-from fedlens.federation.federation import Federation
-from fedlens.federation.site import Site
-from fedlens.federation.stages import stage
-from fedlens.federation.steps import BY_RECORD, step
+from fedlens.data import Numeric, Source, count_people, person_shares, site_persons, site_table
+from fedlens.federation import BY_RECORD, COUNTS, Federation, Site, Sum, stage, step
 from fedlens.privacy.budget import SCALING
-from fedlens.privacy.ring import COUNTS
 
 _OCTAVES = 2.0 ** np.arange(-20, 42)
 _FIRST_EDGES = np.concatenate([-_OCTAVES[::-1], _OCTAVES])

@@ -8,9 +8,8 @@ import numpy as np
 import pandas as pd
 
 from fedlens.arrays import Array
-from fedlens.data.features import Numeric
+from fedlens.data import Numeric, Plan, Source
 from fedlens.data.labels import Named
-from fedlens.data.site_rows import Plan, Source
 from fedlens.errors import FedlensError
 from fedlens.reading.table import Table
 from fedlens.tables.columns.evidence import Counts, Facts

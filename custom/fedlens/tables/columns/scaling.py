@@ -11,14 +11,8 @@ import numpy as np
 import pandas as pd
 
 from fedlens.arrays import Array
-from fedlens.data.features import Numeric
-from fedlens.data.holdout import TRAIN
-from fedlens.data.site_rows import Plan, site_parts, site_persons, site_table
-from fedlens.federation.answers import Sum
-from fedlens.federation.federation import Federation
-from fedlens.federation.site import Site, stage_cache
-from fedlens.federation.steps import Step, step
-from fedlens.privacy.ring import COUNTS, MOMENTS
+from fedlens.data import TRAIN, Numeric, Plan, site_parts, site_persons, site_table
+from fedlens.federation import COUNTS, MOMENTS, Federation, Site, Sum, stage_cache, step
 
 _PRECISION = 1 / 64  # of the column's spread
 
@@ -80,9 +74,6 @@ def bounded_moments(site: Site, *, plan: Plan, names: list[str], ranges: Array) 
         within = (np.clip(column.values, low, high) - low) / (high - low or 1)
         moments.append([len(within), within.sum(), np.square(within).sum(), np.any(column.values % 1)])
     return Sum({"moments": moments}, _people(columns))
-
-
-SCALING_STEPS: list[Step[...]] = [rough_moments, people_beyond, bounded_moments]
 
 
 def scale_columns(federation: Federation, plan: Plan, names: list[str], rows: int) -> dict[str, Numeric]:

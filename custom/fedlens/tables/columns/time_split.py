@@ -3,15 +3,10 @@
 import numpy as np
 
 from fedlens.arrays import Array
-from fedlens.data.holdout import Holdout, count_people
-from fedlens.data.site_rows import Source, site_persons, site_table
+from fedlens.data import Source, count_people, site_persons, site_table
+from fedlens.data.holdout import Holdout
 from fedlens.errors import FedlensError
-from fedlens.federation.answers import Sum
-from fedlens.federation.federation import Federation
-from fedlens.federation.site import Site, stage_cache
-from fedlens.federation.stages import stage
-from fedlens.federation.steps import step
-from fedlens.privacy.ring import COUNTS
+from fedlens.federation import COUNTS, Federation, Site, Sum, stage, stage_cache, step
 
 _REACH = 46.0  # asinh of a time beyond any in nanoseconds since 1970
 _TOLERANCE = 0.001  # of the rows

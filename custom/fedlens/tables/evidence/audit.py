@@ -16,24 +16,19 @@ from pydantic import Field
 from fedlens import hardware
 from fedlens.arrays import Array
 from fedlens.config import Section
-from fedlens.data.encoded import Encoded, row_blocks
-from fedlens.data.holdout import TRAIN
-from fedlens.data.site_rows import Plan, person_shares, site_part
-from fedlens.data.targets import Output
+from fedlens.data import TRAIN, Encoded, Output, Plan, person_shares, row_blocks, site_part
 from fedlens.evaluation.fidelity import relative_error
 from fedlens.explain.game import Background, Function, Game
 from fedlens.explain.sampling import order_gains, orders_in_a_block
 from fedlens.explain.shapley import ShapleySettings
-from fedlens.federation.answers import Sum
-from fedlens.federation.federation import Federation
-from fedlens.federation.site import Site, site_cache
-from fedlens.federation.stages import stage
-from fedlens.federation.steps import BY_RECORD, EXACT, step
+from fedlens.federation import BY_RECORD, EXACT, Federation, Site, Sum, site_cache, stage, step
 from fedlens.privacy.budget import AUDIT
-from fedlens.tables.background.building import Builder
+from fedlens.results.summary import Fidelity, TriedSize
+from fedlens.tables.background.building import BackgroundSettings, Builder
+from fedlens.tables.background.copies import copy_counts
+from fedlens.tables.background.fcm import membership_sums
 from fedlens.tables.background.sketch import Sketch
-from fedlens.tables.columns.agreement import Agreement
-from fedlens.tables.models.model import Predictor, TableModel
+from fedlens.tables.models.model import Predictor, Study, TableModel
 
 PROBES = 32
 _EVALUATIONS = 2_000_000  # of the model, over all sites, for each of the two estimates
@@ -132,20 +127,48 @@ def _two_estimates(predictor: Predictor, output: Output, probes: Array, backgrou
 
 
 @stage("audit", [audit_sums], title="Asking for the explanations of pooled data", share=AUDIT)
-def run_audit(
-    federation: Federation, *, agreement: Agreement, predictor: Predictor, sketch: Sketch | None, output: Output
-) -> Audit:
-    plan, rows, noised = agreement.plan, agreement.counts.rows["train"], bool(federation.allot())
+def run_audit(federation: Federation, *, study: Study, sketch: Sketch | None) -> Audit:
+    plan, predictor, output, noised = study.plan, study.predictor, study.output, bool(federation.allot())
 
     def ask() -> dict[str, Any]:
-        probes, clip = Builder(federation, plan, sketch, agreement.counts.people).probes(PROBES), 0.0
+        probes, clip = Builder(federation, plan, sketch, study.people).probes(PROBES), 0.0
         if noised:  # three times the typical norm of one row's values, judged on the probes, clips few rows
             alone = (_two_estimates(predictor, output, probes, Background.evenly(one[None])) for one in probes[:4])
             clip = 3 * float(np.mean([np.linalg.norm(values[0]) for values in alone])) + 1e-6
         walk = 2 * max(len(plan.columns.features) - 1, 1)
-        passes = min(_EVALUATIONS / (PROBES * walk * rows), _MOST_PASSES)
+        passes = min(_EVALUATIONS / (PROBES * walk * study.rows), _MOST_PASSES)
         return {"probes": probes.tolist(), "output": output, "passes": passes, "clip": clip}
 
     question = Question(**federation.once("question", ask))
     sums = federation.sum(audit_sums(plan=plan, model=predictor.model, question=question))
-    return Audit(question, sums["values"] / (rows if noised else sums["rows"]))
+    return Audit(question, sums["values"] / (study.rows if noised else sums["rows"]))
+
+
+@stage("background", [membership_sums, copy_counts], title="Building the background")
+def choose_background(
+    federation: Federation, *, study: Study, sketch: Sketch | None, audit: Audit | None, settings: BackgroundSettings
+) -> tuple[Background, Fidelity]:
+    builder = Builder(federation, study.plan, sketch, study.people)
+    size, largest = min(settings.size, builder.largest), min(settings.max_size, builder.largest)
+    # A sketch with privacy noise in it does not hold the detail for more points.
+    may_grow = settings.method != "fcm" and federation.allows(copy_counts)
+    background = candidate = builder.build(settings.method, size)
+    error, tried = None, []
+    while audit and (found := audit.error(study.predictor, candidate)) is not None:
+        tried.append(TriedSize(size=len(candidate.points), relative_error=found))
+        federation.progress.say(
+            f"With {len(candidate.points)} points, the audit finds a relative error of {found:.3f}."
+        )
+        if error is None or found < error:
+            background, error = candidate, found
+        if found <= settings.tolerance or size >= largest or not may_grow:
+            break
+        size = min(2 * size, largest)
+        candidate = builder.build(settings.method, size)
+    points = len(background.points)
+    if builder.largest <= size and (size < settings.size or (error or 0) > settings.tolerance):
+        federation.progress.note(f"The background has {points} points; the number of rows allows no more.")
+    fidelity = Fidelity(relative_error=error, background_size=points)
+    if audit:
+        fidelity.update({"probes": PROBES, "audit_noise": audit.noise, "tried": tried})
+    return background, fidelity

@@ -2,19 +2,12 @@
 
 import numpy as np
 
-from fedlens.data.holdout import TRAIN
-from fedlens.data.site_rows import Plan, site_part
-from fedlens.data.targets import Output
+from fedlens.data import TRAIN, Output, Plan, site_part
 from fedlens.explain.game import Background
 from fedlens.explain.shapley import ShapleySettings
-from fedlens.federation.answers import Sum
-from fedlens.federation.federation import Federation
-from fedlens.federation.site import Site
-from fedlens.federation.stages import stage
-from fedlens.federation.steps import step
+from fedlens.federation import Federation, Site, Sum, stage, step
 from fedlens.results.summary import by_size
-from fedlens.tables.columns.agreement import Agreement
-from fedlens.tables.models.model import Predictor, TableModel
+from fedlens.tables.models.model import Study, TableModel
 
 ROUGH = ShapleySettings(exact_up_to=7, evaluations=6400)
 """Enough for a mean over hundreds of rows, and for a plot."""
@@ -37,24 +30,16 @@ def importance_sums(
 
 @stage("importance", [importance_sums], title="Explaining")
 def measure_importance(
-    federation: Federation,
-    *,
-    agreement: Agreement,
-    predictor: Predictor,
-    background: Background,
-    output: Output,
-    rows: int | None,
+    federation: Federation, *, study: Study, background: Background, rows: int | None
 ) -> dict[str, float]:
     """Use about so many of the sites' `rows` or, where they may not be asked, the background's own."""
-    schema = predictor.schema
+    plan, schema, predictor, output = study.plan, study.plan.columns, study.predictor, study.output
     if not federation.allows(importance_sums):
         values = predictor.shapley(background.points, background, output, ROUGH, federation.seed).values
         return by_size(schema.names, background.weights @ np.abs(values).mean(axis=2))
     # A row of a wide table takes at least four walks through its features for each background point.
     affordable = _EVALUATIONS // (4 * len(background.points) * len(schema.features))
-    fraction = (rows or min(max(affordable, _FEWEST_ROWS), _MOST_ROWS)) / agreement.counts.rows["train"]
-    call = importance_sums(
-        plan=agreement.plan, model=predictor.model, background=background, output=output, fraction=fraction
-    )
+    fraction = (rows or min(max(affordable, _FEWEST_ROWS), _MOST_ROWS)) / study.rows
+    call = importance_sums(plan=plan, model=predictor.model, background=background, output=output, fraction=fraction)
     totals = federation.sum(call)
     return by_size(schema.names, totals["total"] / totals["rows"] * schema.target.unit)

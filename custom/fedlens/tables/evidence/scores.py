@@ -3,37 +3,24 @@
 import numpy as np
 
 from fedlens.arrays import Array, Arrays
-from fedlens.data.encoded import Encoded
-from fedlens.data.holdout import TEST, count_people
-from fedlens.data.schema import Schema
-from fedlens.data.site_rows import Plan, person_shares, site_part, site_parts, site_table
+from fedlens.data import TEST, Encoded, Plan, Schema, count_people, person_shares, site_part, site_parts, site_table
 from fedlens.errors import FedlensError, quoted
-from fedlens.evaluation.groups import group_metrics
+from fedlens.evaluation.intervals import group_metrics
 from fedlens.evaluation.metrics import rows_in
-from fedlens.federation.answers import Sum
-from fedlens.federation.federation import Federation
-from fedlens.federation.site import Site
-from fedlens.federation.stages import stage
-from fedlens.federation.steps import BY_RECORD, step
+from fedlens.federation import BY_RECORD, Federation, Site, Sum, stage, step
 from fedlens.privacy.budget import SCORES
 from fedlens.reading.table import Table
 from fedlens.results.summary import Scores
 from fedlens.tables.evidence.site_metrics import site_figures
 from fedlens.tables.evidence.subgroups import Subgroups
-from fedlens.tables.models.model import Predictor, TableModel
+from fedlens.tables.models.model import Predictor, Study, TableModel
 
+_OF_CLASSES = {"confusion": "groups classes classes", "scores": "groups outputs 2 bins"}
+_OF_VALUES = {"products": "groups 5 5", "residuals": "groups bins"}
 _WIDEST = 0.4  # an interval of the accuracy or of R² that is wider than this says little
 
 
-@step(
-    "the confusion matrix and histograms of scores, or sums and a histogram of errors, on held-out rows",
-    {
-        "confusion": "groups classes classes",
-        "scores": "groups outputs 2 bins",
-        "products": "groups 5 5",
-        "residuals": "groups bins",
-    },
-)
+@step("the confusion matrix and histograms of scores or of errors, on held-out rows", _OF_CLASSES | _OF_VALUES)
 def held_out_scores(site: Site, *, plan: Plan, model: TableModel, groups: Subgroups | None, part: int) -> Sum:
     """The first group is everyone."""
     rows, target = site_part(site, plan, part), plan.columns.target
@@ -74,15 +61,13 @@ def table_sums(predictor: Predictor, table: Table, groups: Subgroups | None = No
 
 
 @stage("scores", [held_out_scores, noisy_scores, site_figures], title="Scoring", share=SCORES)
-def score_model(
-    federation: Federation, *, plan: Plan, predictor: Predictor, groups: Subgroups | None, test: Table | None
-) -> Scores:
+def score_model(federation: Federation, *, study: Study, groups: Subgroups | None, test: Table | None) -> Scores:
     """A site leaves out a subgroup of which it has too few."""
-    target, model, noise, sites = plan.columns.target, predictor.model, 0.0, {}
+    plan, target, model, noise, sites = study.plan, study.plan.columns.target, study.predictor.model, 0.0, {}
     everyone: Arrays = {}
     by_group: list[Arrays] = []
     if test:
-        everyone, *by_group = table_sums(predictor, test, groups)
+        everyone, *by_group = table_sums(study.predictor, test, groups)
     elif plan.holdout.test and federation.allows(held_out_scores):
         sums = federation.sum(held_out_scores(plan=plan, model=model, groups=groups, part=TEST))
         everyone, *by_group = (dict(zip(sums, values, strict=True)) for values in zip(*sums.values(), strict=True))

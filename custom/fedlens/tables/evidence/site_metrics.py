@@ -1,13 +1,10 @@
 """A site's own figures: the federated model on its test rows, beside the model that it would have had alone."""
 
-from fedlens.data.holdout import TEST, TRAIN
-from fedlens.data.site_rows import Plan, site_part
+from fedlens.data import TEST, TRAIN, Plan, site_part
 from fedlens.evaluation.fidelity import relative_error
-from fedlens.evaluation.groups import flat_metrics, group_metrics
+from fedlens.evaluation.intervals import flat_metrics, group_metrics
 from fedlens.evaluation.metrics import Metrics
-from fedlens.federation.answers import Figures
-from fedlens.federation.site import Site, site_cache
-from fedlens.federation.steps import ALWAYS, step
+from fedlens.federation import ALWAYS, Figures, Site, site_cache, step
 from fedlens.files import Files
 from fedlens.results.delivery import DELIVERY, store_copy
 from fedlens.tables.evidence.audit import Audit, own_values

@@ -4,12 +4,10 @@ import numpy as np
 
 from fedlens.arrays import Array
 from fedlens.config import Section
-from fedlens.data.features import Categorical, Numeric
+from fedlens.data import Categorical, Numeric, Plan
 from fedlens.data.labels import united
-from fedlens.data.site_rows import Plan
 from fedlens.errors import FedlensError
-from fedlens.federation.federation import Federation
-from fedlens.federation.stages import stage
+from fedlens.federation import Federation, stage
 from fedlens.reading.table import Table, find
 from fedlens.tables.columns.labels import common_labels
 from fedlens.tables.columns.profile import FEW_VALUES

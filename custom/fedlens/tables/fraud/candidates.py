@@ -8,22 +8,18 @@ from typing import Any, Literal, cast
 import numpy as np
 
 from fedlens.arrays import Array, Arrays
-from fedlens.data.holdout import VALIDATION
-from fedlens.data.site_rows import Plan
+from fedlens.data import VALIDATION, Plan
 from fedlens.evaluation.decisions import ThresholdSettings, choose_threshold, log_loss, platt, shift_for
 from fedlens.evaluation.metrics import ranking_metrics
-from fedlens.federation.federation import Federation
-from fedlens.federation.stages import stage
-from fedlens.federation.steps import Call
-from fedlens.learning.components import Components
-from fedlens.learning.fedavg import Criterion, Trained, TrainingSettings, fedavg
+from fedlens.federation import Call, Federation, stage
+from fedlens.learning.fedavg import Components, Criterion, Trained, fedavg
 from fedlens.results.summary import CandidateSummary
 from fedlens.tables.columns.agreement import Agreement
 from fedlens.tables.evidence.scores import held_out_scores
 from fedlens.tables.fraud.training import Recipe, resampled_update
 from fedlens.tables.models.model import TableModel
 from fedlens.tables.models.network import Architecture, Network
-from fedlens.tables.models.training import default_decay
+from fedlens.tables.models.training import TrainingTask
 
 NetworkName = Literal["dnn", "fnn", "cnn", "lstm", "autoencoder", "stacked"]
 
@@ -59,21 +55,16 @@ def _validation_scores(federation: Federation, plan: Plan, model: TableModel) ->
     "training", [resampled_update, held_out_scores], title="Training the {name} network at a ratio of {recipe.ratio:g}"
 )
 def train_candidate(
-    federation: Federation,
-    components: Components,
-    *,
-    agreement: Agreement,
-    name: str,
-    start: Network,
-    settings: TrainingSettings,
-    recipe: Recipe,
+    federation: Federation, components: Components, *, name: str, task: TrainingTask, recipe: Recipe
 ) -> Candidate:
-    plan = agreement.plan
+    plan, settings, start = (
+        task.agreement.plan,
+        task.settings,
+        task.start.initialised(components.network, federation.seed),
+    )
 
     def update(model: Network, pace: float) -> Call:
-        return resampled_update(
-            plan=plan, model=model, local=settings.local(default_decay(agreement), pace), recipe=recipe
-        )
+        return resampled_update(plan=plan, model=model, local=task.local(pace), recipe=recipe)
 
     def validate(model: Network, _kept: Arrays) -> dict[str, float]:
         scores = _validation_scores(federation, plan, model)
@@ -83,7 +74,6 @@ def train_candidate(
 
     # With few validation frauds the best-looking round is often a lucky one, so an annealed run keeps its last.
     best_by = None if settings.anneal else Criterion("validation_auprc", greater_is_better=True)
-    start = start.initialised(components.network, federation.seed)
     trained = fedavg(
         federation, start, settings, components.aggregator, update=update, validate=validate, best_by=best_by
     )
@@ -92,15 +82,10 @@ def train_candidate(
 
 @stage("threshold", [held_out_scores], title="Calibrating, and choosing the threshold")
 def calibrate(
-    federation: Federation,
-    *,
-    agreement: Agreement,
-    best: Candidate,
-    true_rate: float | None,
-    settings: ThresholdSettings,
+    federation: Federation, *, agreement: Agreement, best: Candidate, rate: float | None, settings: ThresholdSettings
 ) -> Network:
     plan, counts = agreement.plan, agreement.counts
-    shift = shift_for(max(counts.classes[plan.columns.target.classes[1]], 1) / counts.rows["train"], true_rate)
+    shift = shift_for(max(counts.classes[plan.columns.target.classes[1]], 1) / counts.rows["train"], rate)
     slope, offset = federation.once("line", lambda: (1.0, 0.0) if best.auprc is None else platt(best.scores))
     model = best.trained.model.model_copy(update={"calibration": (slope, offset + shift)})
     scores = _validation_scores(federation, plan, model)

@@ -8,19 +8,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from fedlens.arrays import Array
-from fedlens.data.encoded import row_blocks
-from fedlens.data.features import Categorical, Numeric
-from fedlens.data.holdout import TRAIN
-from fedlens.data.schema import Schema
-from fedlens.data.site_rows import Plan, site_part
-from fedlens.data.targets import Output
+from fedlens.data import TRAIN, Categorical, Numeric, Output, Plan, Schema, row_blocks, site_part
 from fedlens.explain.local_fit import Distribution, LimeSettings, LocalFit, lime_weights
-from fedlens.federation.answers import Sum
-from fedlens.federation.federation import Federation
-from fedlens.federation.site import Site
-from fedlens.federation.stages import stage
-from fedlens.federation.steps import step
-from fedlens.privacy.ring import COUNTS
+from fedlens.federation import COUNTS, Federation, Site, Sum, stage, step
 from fedlens.tables.models.model import Predictor
 
 _BINS = 512

@@ -29,15 +29,13 @@ def suspicious_rows(predictor: Predictor, background: Background) -> Array:
 
 def choice_chapter(summary: Summary) -> Chapter:
     fraud, settings = summary["fraud"], summary["settings"]
-    rows = [
-        [
-            f"{tried['network']} (kept)" if tried["kept"] else tried["network"],
-            f"{tried['ratio']:g}" if tried["ratio"] else "none",
-            figure(tried["validation_auprc"]),
-            "" if tried["gain"] is None else f"{tried['gain']:+.3f}",
-        ]
-        for tried in fraud["candidates"]
-    ]
+    rows = []
+    for tried in fraud["candidates"]:
+        label = f"{tried['network']} (kept)" if tried["kept"] else tried["network"]
+        gain = "" if tried["gain"] is None else f"{tried['gain']:+.3f}"
+        rows.append(
+            [label, f"{tried['ratio']:g}" if tried["ratio"] else "none", figure(tried["validation_auprc"]), gain]
+        )
     aims = []
     if cost := settings["threshold"]["cost"]:
         aims.append(f"the least cost, with a missed fraud at {cost:g} false alerts")

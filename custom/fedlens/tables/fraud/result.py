@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from fedlens.arrays import Array, slices
-from fedlens.data.targets import Output
+from fedlens.data import Output
 from fedlens.errors import FedlensError
 from fedlens.explain.local_fit import Distribution, LimeSettings, LocalFit
 from fedlens.explain.shapley import Attribution

@@ -13,17 +13,11 @@ from torch.nn.functional import binary_cross_entropy_with_logits as cross_entrop
 from fedlens import hardware
 from fedlens.arrays import Array, seeded
 from fedlens.config import Section, Several
-from fedlens.data.features import Categorical
-from fedlens.data.holdout import TEST, TRAIN
-from fedlens.data.schema import Schema
-from fedlens.data.site_rows import Plan, site_part, site_parts, site_table
-from fedlens.federation.answers import Update
-from fedlens.federation.site import Site, site_cache
-from fedlens.federation.steps import step
+from fedlens.data import TEST, TRAIN, Categorical, Plan, Schema, site_part, site_parts, site_table
+from fedlens.federation import WEIGHTS, Site, Update, site_cache, step
 from fedlens.learning.fedavg import BY_ROWS
 from fedlens.learning.local_training import LocalTraining, train_locally
 from fedlens.learning.networks import change_since
-from fedlens.privacy.ring import WEIGHTS
 from fedlens.tables.models.layers import Autoencoder, Stacked
 from fedlens.tables.models.network import Network
 

@@ -9,13 +9,10 @@ from torch import Tensor
 
 from fedlens import hardware
 from fedlens.arrays import Array, Arrays, fingerprint
-from fedlens.data.encoded import Encoded, row_blocks
-from fedlens.data.schema import Schema
-from fedlens.data.site_rows import Plan
-from fedlens.data.targets import Output
+from fedlens.data import Encoded, Output, Plan, Schema, row_blocks
 from fedlens.explain.game import Background, Function
 from fedlens.explain.shapley import Attribution, ShapleySettings, shapley_values
-from fedlens.federation.site import Site
+from fedlens.federation import Site
 from fedlens.learning.model import Model
 from fedlens.learning.networks import OwnNetwork
 from fedlens.progress import Advance, unwatched
@@ -80,10 +77,6 @@ class Predictor(ABC):
     ) -> Attribution:
         return shapley_values(self.function(output), rows, background, self.schema.owners, settings, seed, advance)
 
-    @property
-    def digest(self) -> str:
-        return fingerprint(self.schema, self.model)
-
     @torch.inference_mode()
     def margin(self, rows: Encoded | Array) -> Array:
         """Return float64 `(rows, outputs)`, after calibration."""
@@ -106,3 +99,19 @@ class Predictor(ABC):
     def _calibrated(self, rows: Tensor) -> Tensor:
         margins, line = self.raw_tensor_margin(rows), self.model.calibration
         return line[0] * margins + line[1] if line else margins
+
+
+@dataclass(frozen=True)
+class Study:
+    """A trained model with the data that it stands on: what every stage after training reads."""
+
+    plan: Plan
+    predictor: Predictor
+    output: Output  # what is explained
+    rows: int  # that trained it
+    people: int  # behind those rows or, where the sites release nothing, the public rows
+    public: Array | None = None  # encoded
+
+    @property
+    def digest(self) -> str:
+        return fingerprint(self.plan, self.predictor.model, self.output, self.rows, self.people, self.public)

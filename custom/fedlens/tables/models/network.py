@@ -12,11 +12,10 @@ from torch import Tensor, nn
 from fedlens import hardware
 from fedlens.arrays import Array, seeded
 from fedlens.config import Section, Several
-from fedlens.data.holdout import TRAIN, VALIDATION
-from fedlens.data.schema import Schema
-from fedlens.data.site_rows import Part, Plan, site_part
+from fedlens.data import TRAIN, VALIDATION, Plan, Schema, site_part
+from fedlens.data.site_rows import Part
 from fedlens.errors import FedlensError
-from fedlens.federation.site import Site
+from fedlens.federation import Site
 from fedlens.federation.summing import MAX_MESSAGE
 from fedlens.learning.local_training import LocalTraining, train_locally
 from fedlens.learning.networks import NetworkModel, OwnNetwork, load_weights, own_network, weights_of

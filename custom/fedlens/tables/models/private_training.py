@@ -7,34 +7,23 @@ import numpy as np
 
 from fedlens import hardware
 from fedlens.arrays import Array, Arrays, seeded
-from fedlens.data.encoded import row_blocks
-from fedlens.data.holdout import TRAIN
-from fedlens.data.site_rows import Plan, person_shares, site_part
+from fedlens.data import TRAIN, Plan, person_shares, row_blocks, site_part
 from fedlens.errors import FedlensError
-from fedlens.federation.answers import Factors, Update, Weightings
-from fedlens.federation.federation import Federation
-from fedlens.federation.site import Site
-from fedlens.federation.stages import stage
-from fedlens.federation.steps import BY_RECORD, BY_SITE, Call, step
+from fedlens.federation import BY_RECORD, BY_SITE, WEIGHTS, Call, Federation, Site, Update, stage, step
+from fedlens.federation.answers import Factors, Weightings
 from fedlens.learning.clipping import clipped_gradient_sum
-from fedlens.learning.components import Components
-from fedlens.learning.fedavg import BY_ROWS, Trained, TrainingSettings, fedavg
+from fedlens.learning.fedavg import BY_ROWS, Components, Trained, fedavg
 from fedlens.learning.local_training import LocalTraining
 from fedlens.learning.networks import change_since, has_batch_norm
 from fedlens.privacy.budget import TRAINING, PrivacySettings
-from fedlens.privacy.ring import WEIGHTS
-from fedlens.tables.columns.agreement import Agreement
-from fedlens.tables.models.network import Architecture, Network
+from fedlens.tables.models.network import Network
 from fedlens.tables.models.shap_weighting import BY_IMPORTANCE, importance_factors
+from fedlens.tables.models.training import TrainingTask
 
 _DRIFT = 0.15  # how far all rounds' noise together may move a weight; a third of that if the start is not random
 _FASTEST = 1.5  # the longest step that is stable, with momentum's gain in it
 _MOMENTUM_GAIN = 10  # 1 / (1 − 0.9)
 _OUTPUT_GAIN = 6.0  # so that the first layer, which learns first, needs to move little
-
-
-def _can_start_linear(architecture: Architecture) -> bool:
-    return architecture.kind == "mlp" and min(architecture.hidden, default=0) >= 2
 
 
 def linear_start(model: Network, seed: int) -> Network:
@@ -105,23 +94,15 @@ def clipped_update(
 
 @stage("training", [private_gradient, clipped_update], title="Training", share=TRAINING)
 def train_privately(
-    federation: Federation,
-    components: Components,
-    *,
-    agreement: Agreement,
-    start: Network,
-    settings: TrainingSettings,
-    reference: Array | None,
-    privacy: PrivacySettings,
-    least_noise: float,
+    federation: Federation, components: Components, *, task: TrainingTask, privacy: PrivacySettings, least_noise: float
 ) -> Trained[Network]:
     """Take full-batch steps of clipped gradients or, where whole sites are protected, clipped updates."""
-    plan, people, by_record = agreement.plan, agreement.counts.people, federation.allows(private_gradient)
-    linear, given = _can_start_linear(start.architecture), bool(start.weights)
-    start = start.initialised(components.network, federation.seed)
+    plan, people, settings, reference = task.agreement.plan, task.agreement.counts.people, task.settings, task.reference
+    start, by_record = task.start.initialised(components.network, federation.seed), federation.allows(private_gradient)
+    linear = start.architecture.kind == "mlp" and min(start.architecture.hidden, default=0) >= 2
     if has_batch_norm(start.weights):
         raise FedlensError("Batch normalisation mixes rows, which differential privacy forbids. Use LayerNorm instead.")
-    if by_record and linear and not given:
+    if by_record and linear and not task.start.weights:
         start = linear_start(start, federation.seed)
     rounds = settings.rounds or 1
     noise = federation.allot(rounds, least_noise=least_noise) * math.sqrt(len(federation.invited))

@@ -12,7 +12,7 @@ import numpy as np
 from fedlens.arrays import Array, Arrays
 from fedlens.explain.game import Background
 from fedlens.explain.shapley import ShapleySettings
-from fedlens.federation.protocols import Means
+from fedlens.federation.summing import Means
 from fedlens.learning.fedavg import BY_ROWS
 from fedlens.tables.models.model import Predictor
 

@@ -1,18 +1,13 @@
 """FedAvg for a network on tables."""
 
+from dataclasses import dataclass
+
 from fedlens.arrays import Array, Arrays
-from fedlens.data.holdout import TRAIN, VALIDATION
-from fedlens.data.site_rows import Plan, site_part
-from fedlens.federation.answers import Sum, Update
-from fedlens.federation.federation import Federation
-from fedlens.federation.site import Site
-from fedlens.federation.stages import stage
-from fedlens.federation.steps import Call, step
-from fedlens.learning.components import Components
-from fedlens.learning.fedavg import BY_ROWS, Trained, TrainingSettings, fedavg, validation_means
+from fedlens.data import TRAIN, VALIDATION, Plan, site_part
+from fedlens.federation import WEIGHTS, Call, Federation, Site, Sum, Update, stage, step
+from fedlens.learning.fedavg import BY_ROWS, Components, Trained, TrainingSettings, fedavg, validation_means
 from fedlens.learning.local_training import LocalTraining
 from fedlens.learning.networks import change_since
-from fedlens.privacy.ring import WEIGHTS
 from fedlens.tables.columns.agreement import Agreement
 from fedlens.tables.models.model import TableModel
 from fedlens.tables.models.network import Network
@@ -38,31 +33,30 @@ def validation_sums(site: Site, *, plan: Plan, model: TableModel) -> Sum:
     return Sum(plan.columns.target.validation_sums(margins, rows.y), rows.people)
 
 
-def default_decay(agreement: Agreement) -> float:
-    """It is a fixed prior on the weights, without which a small table's model grows too sure."""
-    return agreement.plan.columns.target.prior / max(agreement.counts.rows["train"], 1)
+@dataclass(frozen=True)
+class TrainingTask:
+    """What the training of a network reads."""
+
+    agreement: Agreement
+    start: Network  # without weights, unless the user gave some
+    settings: TrainingSettings
+    reference: Array | None = None  # rows against which sites weight their updates by their importances
+
+    def local(self, pace: float) -> LocalTraining:
+        """The default decay is a fixed prior on the weights, without which a small table's model grows too sure."""
+        return self.settings.local(self.agreement.plan.columns.target.prior / self.agreement.counts.rows["train"], pace)
 
 
 @stage("training", [weight_update, validation_sums], title="Training")
-def train_network(
-    federation: Federation,
-    components: Components,
-    *,
-    agreement: Agreement,
-    start: Network,
-    settings: TrainingSettings,
-    reference: Array | None,
-) -> Trained[Network]:
-    plan = agreement.plan
+def train_network(federation: Federation, components: Components, *, task: TrainingTask) -> Trained[Network]:
+    plan, start = task.agreement.plan, task.start.initialised(components.network, federation.seed)
 
     def update(model: Network, pace: float) -> Call:
-        local = settings.local(default_decay(agreement), pace)
-        return weight_update(plan=plan, model=model, local=local, reference=reference)
+        return weight_update(plan=plan, model=model, local=task.local(pace), reference=task.reference)
 
     def validate(model: Network, _kept: Arrays) -> dict[str, float]:
         if not plan.holdout.validation:
             return {}
         return validation_means(federation.sum(validation_sums(plan=plan, model=model), training=True))
 
-    start = start.initialised(components.network, federation.seed)
-    return fedavg(federation, start, settings, components.aggregator, update=update, validate=validate)
+    return fedavg(federation, start, task.settings, components.aggregator, update=update, validate=validate)

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 import fedlens
-from fedlens.arrays import pack
+from fedlens.arrays import pack, plain
 from fedlens.cli.run import Simulation, simulate
 from fedlens.cli.sites import SiteOptions
 from fedlens.explain.explainers import Explainers
@@ -24,7 +24,7 @@ from fedlens.privacy.policy import Policy
 from fedlens.progress import Progress
 from fedlens.results.folder import write_result
 from fedlens.tables.columns.agreement import agree_on_columns
-from fedlens.tables.columns.settings import DataSettings
+from fedlens.tables.columns.header import DataSettings
 from fedlens.tables.models.network import Architecture, Network
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -79,6 +79,19 @@ def run(folder, tables, *settings, job="fedshap_fcm", policy=(), network=None, c
     return result
 
 
+class Forgetful(Journal):
+    """A journal that stores nothing, and shows a test every entry that the server wrote."""
+
+    def __init__(self):
+        self.entries = []
+
+    def write(self, name, value):
+        self.entries.append(plain(value))
+
+    open = names = lambda self, *_: []
+    read = remove = clear = archive = lambda self, *_: None
+
+
 class Recorder(InProcess):
     """Keeps all that the server receives. `before` is called with each message, and may raise."""
 
@@ -109,7 +122,7 @@ def federation_of(folder, tables, promise=None, secure=True, noise=None, **polic
     """Sites that are ready for single steps, outside any stage. Under a `promise` those get the multiplier `noise`."""
     configs = configs_for(folder, tables, **policy)
     transport = Recorder(configs)
-    federation = Federation(transport, list(configs), Journal(), Progress(), FederationSettings(secure=secure))
+    federation = Federation(transport, list(configs), Forgetful(), Progress(), FederationSettings(secure=secure))
     federation.transport = transport
     federation.begin("test", "default", 0, promise)
     federation.position.noise = noise
@@ -129,7 +142,7 @@ def run_over(transport, method, settings, out, journal=None, listener=lambda _ev
     """Run a job over a transport of the test's own, and return its summary."""
     settings = method.configured(method.chosen({}, settings))
     sites = list(transport.agents)
-    federation = Federation(transport, sites, journal or Journal(), Progress(listener), settings.federation)
+    federation = Federation(transport, sites, journal or Forgetful(), Progress(listener), settings.federation)
     job = Job(federation, settings, Components(method.aggregator(settings), Explainers()), Inputs(**inputs))
     return run_method(method, job, lambda files: write_result(out, files))
 

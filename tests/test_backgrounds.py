@@ -7,7 +7,7 @@ from scipy.spatial.distance import cdist
 
 import helpers
 from common import builder_for, evenly, experiment, relative_error
-from fedlens.evaluation import fidelity
+from fedlens.evaluation import metrics
 from fedlens.explain.shapley import ShapleySettings, shapley_values
 from fedlens.tables.background.copies import NEAR
 from fedlens.tables.background.fcm import federated_fcm, to_unit_box
@@ -71,7 +71,7 @@ def test_the_audit_sees_through_its_noise_and_claims_no_error_that_it_cannot_res
     rng = np.random.default_rng(0)
     pooled = np.ones((2, 32, 8))
     without, with_error = (
-        [fidelity.relative_error(pooled + error + rng.normal(0, 0.1, pooled.shape), pooled) for _ in range(200)]
+        [metrics.relative_error(pooled + error + rng.normal(0, 0.1, pooled.shape), pooled) for _ in range(200)]
         for error in (0, 0.1)
     )
     assert np.mean(with_error) == pytest.approx(0.1, rel=0.02)

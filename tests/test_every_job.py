@@ -12,9 +12,9 @@ from pydantic import TypeAdapter
 import cases
 import fedlens
 import helpers
-from fedlens.arrays import pack, plain
+from fedlens.arrays import pack
 from fedlens.errors import FedlensError, SiteFailure
-from fedlens.federation.journal import FileJournal, Journal
+from fedlens.federation.journal import Journal
 from fedlens.methods import METHODS
 from fedlens.results.summary import Summary
 
@@ -22,16 +22,6 @@ from fedlens.results.summary import Summary
 @pytest.fixture(params=cases.JOBS)
 def case(request, prepared):
     return prepared(request.param)
-
-
-class Keeper(Journal):
-    """Keeps every total that the server opened."""
-
-    def __init__(self):
-        self.entries = []
-
-    def write(self, name, value):
-        self.entries.append(plain(value))
 
 
 def run_recorded(case, folder, transport, journal):
@@ -45,7 +35,7 @@ def numbers_in(value):
 
 
 def test_nothing_planted_reaches_the_server(case, tmp_path):
-    transport, journal = helpers.Recorder(helpers.configs_for(tmp_path, case.files, min_sites=3)), Keeper()
+    transport, journal = helpers.Recorder(helpers.configs_for(tmp_path, case.files, min_sites=3)), helpers.Forgetful()
     summary = run_recorded(case, tmp_path, transport, journal)
     assert cases.secrets_in(transport.raw + pack(journal.entries)) == []
     assert cases.secrets_under(tmp_path / "out") == {}
@@ -68,7 +58,7 @@ def test_the_search_finds_what_is_planted(case):
 def test_a_failure_tells_the_server_no_cell(case, tmp_path):
     transport = helpers.Recorder(helpers.configs_for(tmp_path, [case.broken, *case.files[1:]]))
     with pytest.raises(SiteFailure, match="Site 'site-1'") as failure:
-        run_recorded(case, tmp_path, transport, Journal())
+        run_recorded(case, tmp_path, transport, helpers.Forgetful())
     assert cases.secrets_in(transport.raw + str(failure.value).encode()) == []
     assert (tmp_path / "state/site-1/errors.log").exists()
     assert not (tmp_path / "out").exists()
@@ -103,7 +93,7 @@ def test_a_run_that_is_killed_again_and_again_resumes_to_the_same_result(case, t
                 raise KilledError
 
         assert attempts < 40
-        with suppress(KilledError), closing(FileJournal(tmp_path / "journal")) as journal:
+        with suppress(KilledError), closing(Journal(tmp_path / "journal")) as journal:
             run_recorded(case, tmp_path, helpers.Recorder(configs, die), journal)
     assert attempts > 1
     resumed = fedlens.load(tmp_path / "out").summary

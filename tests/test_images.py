@@ -15,9 +15,9 @@ from fedlens.errors import FedlensError
 from fedlens.explain.expected_gradients import expected_gradients
 from fedlens.federation.site import DemoShare
 from fedlens.images import gan
+from fedlens.images.audit import frechet_distance
 from fedlens.images.moments import gather_moments
 from fedlens.images.networks import CNN, GAN, ResNet20
-from fedlens.images.quality import frechet_distance
 from fedlens.images.reading import as_images, read_images
 from fedlens.images.site_images import ImagePlan, ImageSettings, agree_on_images, scaled
 from fedlens.methods.fedshap_gan import METHOD

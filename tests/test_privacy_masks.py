@@ -9,7 +9,6 @@ import helpers
 from fedlens.errors import FedlensError, Refusal, SiteFailure, SitesLost
 from fedlens.federation.answers import Sum
 from fedlens.federation.federation import Federation, FederationSettings
-from fedlens.federation.journal import Journal
 from fedlens.federation.steps import step
 from fedlens.privacy import ring
 from fedlens.privacy.masks import Masker, unmask
@@ -143,7 +142,9 @@ def test_only_training_is_repeated_without_a_lost_site_and_on_new_keys(tmp_path,
             raise SitesLost(["site-3"], "gone")
 
     transport = helpers.Recorder(helpers.configs_for(tmp_path, tables), lose)
-    federation = Federation(transport, list(transport.agents), Journal(), Progress(), FederationSettings(min_sites=2))
+    federation = Federation(
+        transport, list(transport.agents), helpers.Forgetful(), Progress(), FederationSettings(min_sites=2)
+    )
     federation.begin("test", "default", 0)
     call = given_numbers(by_site={"site-1": [1], "site-2": [2], "site-3": [4]})
     if training:

@@ -15,7 +15,7 @@ from fedlens.errors import FedlensError, Refusal, SiteFailure
 from fedlens.learning.clipping import clipped_gradient_sum
 from fedlens.learning.fedavg import BY_ROWS
 from fedlens.learning.local_training import LocalTraining
-from fedlens.learning.perceptron import MLP
+from fedlens.learning.networks import MLP
 from fedlens.privacy.budget import published_noise
 from fedlens.privacy.ledger import Charge, Ledger
 from fedlens.privacy.noise import affordable_cost, epsilon_of, gaussian

@@ -14,8 +14,8 @@ from fedlens.privacy.policy import Promise
 from fedlens.reading.settings import Reading
 from fedlens.reading.table import Table
 from fedlens.tables.columns.agreement import agree_on_columns
+from fedlens.tables.columns.header import DataSettings
 from fedlens.tables.columns.noised import noisy_types
-from fedlens.tables.columns.settings import DataSettings
 
 PROMISE = Promise(epsilon=8, unit="record")
 

@@ -11,9 +11,9 @@ import pytest
 
 import helpers
 from fedlens.errors import FedlensError
-from fedlens.reading.grid import MAX_COLUMNS
 from fedlens.reading.reader import read_table
 from fedlens.reading.settings import Reading
+from fedlens.reading.table import MAX_COLUMNS
 
 
 def saved(rows, path, rng):

@@ -280,6 +280,6 @@ def test_an_item_that_few_liked_keeps_no_trace_of_them(result, shop):
 
 
 def test_sites_with_catalogues_of_their_own_share_one(shop, tmp_path):
-    from fedlens.simulation.users import united_catalogue
+    from fedlens.simulation.splitting import united_catalogue
 
     pd.testing.assert_frame_equal(read_catalogue(united_catalogue([shop, shop], tmp_path)), read_catalogue(shop))

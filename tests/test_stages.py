@@ -11,7 +11,7 @@ import helpers
 from fedlens.arrays import pack, seeded
 from fedlens.data.site_rows import Source
 from fedlens.errors import FedlensError
-from fedlens.federation.journal import FileJournal
+from fedlens.federation.journal import Journal
 from fedlens.federation.stages import stage
 from fedlens.files import digest
 from fedlens.methods import METHODS
@@ -44,7 +44,7 @@ def die_at(*prefixes):
 def attempt(case, folder, *settings, before=lambda _sites, _message: None, resume=False):
     """Run the job with its journal in `folder`, and return the steps that the sites were asked for."""
     transport = helpers.Recorder(helpers.configs_for(folder, case.files), before)
-    with suppress(KilledError), closing(FileJournal(folder / "journal", resume)) as journal:
+    with suppress(KilledError), closing(Journal(folder / "journal", resume)) as journal:
         helpers.run_over(
             transport, METHODS[case.job], [*case.settings, *settings], folder / "out", journal, **case.inputs
         )

@@ -15,7 +15,7 @@ from fedlens.simulation.splitting import Cut
 from fedlens.simulation.tables import split_table
 from fedlens.tables.checks.numbers import examine
 from fedlens.tables.columns.agreement import agree_on_columns
-from fedlens.tables.columns.settings import DataSettings
+from fedlens.tables.columns.header import DataSettings
 
 
 def test_sites_that_spell_differently_agree_as_if_they_did_not(tmp_path):

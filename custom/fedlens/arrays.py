@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 Array = np.ndarray[Any, Any]
 Arrays = dict[str, Array]
+Rng = np.random.Generator
 
 
 def plain(value: Any) -> Any:
@@ -46,7 +47,7 @@ def pack(value: Any) -> bytes:
 
 
 def size_of(value: Any) -> int:
-    """The bytes in the arrays and byte strings of a plain value."""
+    """Return the bytes in the arrays and byte strings of a plain value."""
     if isinstance(value, dict | list):
         return sum(map(size_of, value.values() if isinstance(value, dict) else value))
     return len(value) if isinstance(value, bytes) else getattr(value, "nbytes", 0)
@@ -61,7 +62,7 @@ def fingerprint(*values: Any) -> str:
 
 
 def seeded(*keys: str | int) -> np.random.Generator:
-    """A generator that depends on `keys` alone, so that no stage's draws move another's."""
+    """Return a generator that depends on `keys` alone, so that no stage's draws move another's."""
     return np.random.default_rng(int(fingerprint(*keys), 16))
 
 

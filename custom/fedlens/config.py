@@ -28,7 +28,7 @@ Several = Annotated[tuple[T, ...], BeforeValidator(_listed)]
 
 
 def leaves(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """The dotted name and the pydantic field of every setting."""
+    """Return the dotted name and the pydantic field of every setting."""
     for name, field in section.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
             yield from leaves(field.annotation, f"{prefix}{name}.")

@@ -78,6 +78,6 @@ def quoted(names: Iterable[object]) -> str:
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """A sentence to append to a message, or nothing when no choice is near."""
+    """Return a sentence to append to a message, or nothing when no choice is near."""
     nearest = get_close_matches(word, list(choices), n=1)
     return f" Did you mean '{nearest[0]}'?" if nearest else ""

@@ -14,7 +14,7 @@ def device() -> torch.device:
 
 
 def tensor(array: Array) -> torch.Tensor:
-    """On this machine's device. On a CPU it shares the array's memory."""
+    """Put an array on this machine's device. On a CPU it shares the array's memory."""
     return torch.as_tensor(array, device=device())
 
 

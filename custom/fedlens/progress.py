@@ -13,10 +13,14 @@ def unwatched(_done: int, _rows: int) -> None:
     pass
 
 
+def unheard(_event: Event) -> None:
+    pass
+
+
 class Progress:
     """Hands events to a listener, and keeps the notes for the result."""
 
-    def __init__(self, listener: Listener = lambda _event: None) -> None:
+    def __init__(self, listener: Listener = unheard) -> None:
         self._listener = listener
         self.notes: list[str] = []
 

@@ -82,7 +82,9 @@ class Experiment:
 
     def private_background(self, epsilon: float) -> Background:
         """The sketch alone under differential privacy: the model, the columns' scale and the row count are public."""
-        self.federation.begin("private", "default", self.result.card.seed, Promise(epsilon=epsilon, unit="record"))
+        self.federation.begin(
+            "private", "default", self.result.card.seed, Promise(epsilon=epsilon, unit="record"), given=epsilon
+        )
         return self.background()
 
     def stored_background(self) -> Background:
@@ -145,7 +147,9 @@ def run_job(job: str, out: Path, sites: SiteOptions, *settings: str, nvflare: bo
     bare = {"page": lambda _summary: Page("", "", [], []), "delivery": lambda files: keep_nothing()}
     method = whole if nvflare else replace(whole, run=lambda *given: replace(whole.run(*given), **bare))
     chosen = method.chosen({"federation": {"secure": nvflare}}, settings)
-    simulate(Simulation(method, chosen, sites, Inputs(**inputs)), out, in_process=not nvflare, overwrite=True)
+    simulate(
+        Simulation(method, chosen, sites, Inputs(**inputs)), out, in_process=not nvflare, resume=False, overwrite=True
+    )
     return fedlens.load(out)
 
 
@@ -168,7 +172,8 @@ def reopened(
     configured = method.configured(method.chosen({}, settings))
     files, _ = method.split(configured, Cut(data, options.numbered, split, folder, configured.seed), Inputs())
     configs = options.configs(files, "default", folder / "again")
-    federation = Federation(InProcess(configs), list(configs), Journal(), Progress(), FederationSettings(secure=False))
+    journal = Journal(folder / "journal")
+    federation = Federation(InProcess(configs), list(configs), journal, Progress(), FederationSettings(secure=False))
     federation.begin(job, "default", configured.seed)
     return federation, list(files.values())
 

@@ -12,11 +12,11 @@ from common import RESULTS, data_folder, publish, relative_error, reopened, run_
 from fedlens.cli.sites import SiteOptions
 from fedlens.data.holdout import TRAIN
 from fedlens.explain.expected_gradients import expected_gradients
+from fedlens.images.audit import measure_features
 from fedlens.images.gan import GanSettings, train_gan
 from fedlens.images.moments import gather_moments
-from fedlens.images.plots import heat_map
-from fedlens.images.quality import measure_features
 from fedlens.images.reading import read_images
+from fedlens.images.report import heat_map
 from fedlens.images.site_images import scaled
 from fedlens.report.drawing import drawing
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fedlens.errors import FedlensError, quoted
 from fedlens.files import cache_folder, write_file, write_folder
-from fedlens.reading.table import Table
+from fedlens.reading import Table
 from fedlens.recommender.catalogue import as_catalogue, genres_of, read_catalogue
 from fedlens.recommender.generator import CLASSES, generate_users
 from fedlens.recommender.item_vectors import FIELDS, embed

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Collection, Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -16,51 +17,43 @@ from fedlens.federation.federation import FederationSettings
 from fedlens.federation.in_process import InProcess
 from fedlens.federation.journal import Journal
 from fedlens.federation.site_config import CONFIG_FILE, Dataset, SiteConfig, read_site_config
-from fedlens.learning.fedavg import Components, RowMean
+from fedlens.learning import Components, RowMean
 from fedlens.methods.base import Inputs, Job, Method
 from fedlens.privacy.ledger import Ledger
 from fedlens.privacy.policy import Policy, Promise
 from fedlens.progress import Progress
 
 
-def check_file(
-    method: Method[Any], chosen: Mapping[str, Any], path: Path, kit: Path | None, public: Path | None
-) -> None:
+def check_file(method: Method[Any], chosen: Mapping[str, Any], path: Path, kit: Path | None, inputs: Inputs) -> None:
     """The job's own first stages run on this one file, in this process and under the site's smallest group."""
     settings = method.configured(chosen)
     console = Console(markup=False, highlight=False, emoji=False)
     own = read_site_config(kit / "local" / CONFIG_FILE) if kit else SiteConfig()
 
     def first_stages(promise: Promise | None, shown: Collection[str]) -> list[dict[str, str]]:
-        progress = Progress(
-            lambda event: console.print(event["text"], soft_wrap=True) if event["kind"] in shown else None
-        )
+        progress = Progress(lambda event: print(event["text"]) if event["kind"] in shown else None)
         with tempfile.TemporaryDirectory(prefix="fedlens-") as temporary:
             policy = Policy(min_group=own.policy.min_group, min_sites=1)
             config = SiteConfig(datasets={settings.dataset: Dataset(path=path)}, policy=policy, state=Path(temporary))
-            federation = Federation(InProcess({"this": config}), ["this"], Journal(), progress, FederationSettings())
-            job = Job(federation, settings, Components(RowMean(), Explainers()), Inputs(public=public))
             try:
-                federation.begin("check", settings.dataset, settings.seed, promise)
-                return method.check(job, path)
+                with closing(Journal(config.state / "journal")) as journal:
+                    federation = Federation(
+                        InProcess({"this": config}), ["this"], journal, progress, FederationSettings()
+                    )
+                    federation.begin("check", settings.dataset, settings.seed, promise)
+                    return method.check(Job(federation, settings, Components(RowMean(), Explainers()), inputs), path)
             except FedlensError as error:
                 raise FedlensError(site_detail(config) or str(error).replace("Site 'this'", "This site")) from None
 
     # Under differential privacy a job cannot tell of faults in the rows, so the exact pass finds those first.
-    rows, title = (
-        first_stages(None, ["warning"] if settings.promise else ["warning", "note"]),
-        f"How {path.name} is read",
-    )
+    rows = first_stages(None, ["warning"] if settings.promise else ["warning", "note"])
+    title = f"How {path.name} is read"
     if settings.promise:
         try:
             rows, title = first_stages(settings.promise, ["note"]), f"{title} at ε = {settings.promise.epsilon:g}"
-            console.print(
-                "The noise differs in each run, and counts for less beside other sites' rows. No budget was spent."
-            )
+            console.print("The noise differs in each run, and matters less with more sites. No budget was spent.")
         except FedlensError as error:
-            console.print(
-                f"Warning: With this file alone, the job would stop under its privacy noise. {error}", soft_wrap=True
-            )
+            print(f"Warning: With this file alone, the job would stop under its privacy noise. {error}")
             title += " without privacy noise"
     console.print(_grid(title, rows))
     releases = [
@@ -68,7 +61,7 @@ def check_file(
         for step in method.steps(settings)
     ]
     console.print(_grid(f"What {method.name} would release", releases))
-    console.print(f"Policy: {own.policy.model_dump_json()}", soft_wrap=True)
+    print(f"Policy: {own.policy.model_dump_json()}")
     if kit and own.policy.budget:
         spent = Ledger(own.state / "ledger.jsonl").spent(settings.dataset, own.policy.budget.delta)
         console.print(f"Data set '{settings.dataset}' has spent ε = {spent:.3g} of {own.policy.budget.epsilon:g}.")

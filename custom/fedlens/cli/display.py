@@ -40,7 +40,7 @@ class Display:
 
 @contextmanager
 def row_bar(title: str) -> Iterator[Advance]:
-    """A bar with the time that remains, in a terminal only."""
+    """Show a bar with the time that remains, in a terminal only."""
     console = Console(stderr=True)
     with Bars(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task(title, total=None)

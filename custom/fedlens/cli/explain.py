@@ -8,7 +8,7 @@ from pathlib import Path
 from fedlens.cli.display import row_bar
 from fedlens.errors import FedlensError
 from fedlens.files import write_file, write_folder
-from fedlens.learning.networks import OwnNetwork
+from fedlens.learning import OwnNetwork
 from fedlens.methods import load_result
 from fedlens.report.page import REPORT, render
 from fedlens.results.folder import SUMMARY

@@ -33,9 +33,7 @@ def prepare_kit(kit: Path, options: KitOptions) -> list[str]:
     kit = kit.resolve()
     role = "server" if (kit / "startup" / "fed_server.json").exists() else "site"
     if role == "site" and not (kit / "startup" / "fed_client.json").exists():
-        raise FedlensError(
-            f"{kit} is not the kit of a server or a site. Give the folder that holds startup/ and local/."
-        )
+        raise FedlensError(f"{kit} is not the kit of a server or a site. Give the folder with startup/ and local/.")
     if role == "server" and (options.datasets or options.policy or options.gpus is not None):
         raise FedlensError("--dataset, --policy and --gpus are for a site's kit, and this is the server's.")
     local, templates = kit / "local", TEMPLATES / role / "local"

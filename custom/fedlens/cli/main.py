@@ -28,9 +28,7 @@ ResultFolder = Annotated[Path, Argument(help="A result folder.")]
 Target = Annotated[str | None, Option(help="The column to predict: its name or, without a header, its number.")]
 Positive = Annotated[str | None, Option(help="The positive class: labels, or a rule such as '>0'.")]
 Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting; may be repeated.")]
-Reading = Annotated[
-    list[str] | None, Option("--set", metavar="KEY=VALUE", help="How this file is read, as in data.decimal.")
-]
+Reading = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="How the file is read: data.decimal…")]
 Preset = Annotated[str | None, Option(help="'paper': the paper's method and hyper-parameters.")]
 Seed = Annotated[int | None, Option(help="Repeats a run exactly, privacy noise aside.")]
 Start = Annotated[Path | None, Option(help="An earlier result, or a safetensors file of weights, to start from.")]
@@ -157,9 +155,12 @@ def check(
     """How a site's file is read, and what would leave the site."""
     from fedlens.cli.check import check_file
     from fedlens.methods import method_named
+    from fedlens.methods.base import Inputs
 
     method = method_named(job)
-    check_file(method, method.chosen(_chosen(target, positive, None, None), settings or ()), path, kit, public)
+    check_file(
+        method, method.chosen(_chosen(target, positive, None, None), settings or ()), path, kit, Inputs(public=public)
+    )
 
 
 @app.command()
@@ -208,9 +209,7 @@ def site(
     """Apply the workspace templates to a startup kit, keeping what it already has."""
     from fedlens.cli.kits import KitOptions, prepare_kit
 
-    options = KitOptions(
-        dataset or (), policy or (), allow or (), gpus=gpus, gpu_memory=gpu_memory, no_custom=no_custom
-    )
+    options = KitOptions(dataset or (), policy or (), allow or (), gpus, gpu_memory, no_custom=no_custom)
     print("\n".join(prepare_kit(kit, options)))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fedlens.errors import FedlensError
-from fedlens.learning.networks import OwnNetwork
+from fedlens.learning import OwnNetwork
 
 
 def import_network(name: str | None, code: Sequence[Path]) -> OwnNetwork | None:

@@ -15,12 +15,12 @@ from fedlens.errors import FedlensError
 from fedlens.explain.explainers import Explainers
 from fedlens.federation import Federation
 from fedlens.federation.in_process import InProcess
-from fedlens.federation.journal import FileJournal
-from fedlens.learning.fedavg import Components
+from fedlens.federation.journal import Journal
+from fedlens.learning import Components
 from fedlens.methods import DEMOS
 from fedlens.methods.base import Inputs, Job, Method
 from fedlens.methods.running import run_method
-from fedlens.progress import Listener, Progress
+from fedlens.progress import Listener, Progress, unheard
 from fedlens.results.folder import SUMMARY, write_result
 from fedlens.simulation.splitting import Cut
 
@@ -36,13 +36,7 @@ class Simulation:
 
 
 def simulate(
-    simulation: Simulation,
-    out: Path,
-    show: Listener = lambda _event: None,
-    *,
-    in_process: bool = False,
-    resume: bool = False,
-    overwrite: bool = False,
+    simulation: Simulation, out: Path, show: Listener = unheard, *, in_process: bool, resume: bool, overwrite: bool
 ) -> None:
     method, options = simulation.method, simulation.sites
     settings = method.configured(simulation.chosen)
@@ -60,16 +54,14 @@ def simulate(
             inputs = replace(inputs, public=method.public_part(list(files.values()), scratch))
         configs = options.configs(files or None, settings.dataset, state / "sites")
         if not resume:
-            FileJournal(state / "journal").clear_all()
+            Journal(state / "journal").clear_all()
         try:
             if in_process:
-                with closing(FileJournal(state / "journal", resume)) as journal:
+                with closing(Journal(state / "journal", resume)) as journal:
                     transport = InProcess(configs, network, DEMOS)
                     federation = Federation(transport, list(configs), journal, Progress(show), settings.federation)
-                    job = Job(
-                        federation, settings, Components(method.aggregator(settings), Explainers(), network), inputs
-                    )
-                    run_method(method, job, partial(write_result, out))
+                    components = Components(method.aggregator(settings), Explainers(), network)
+                    run_method(method, Job(federation, settings, components, inputs), partial(write_result, out))
             else:
                 from fedlens.cli.simulator import run_simulator
                 from fedlens.flare.job import JobFolder

@@ -62,7 +62,7 @@ def check_site_name(name: str) -> str:
 
 
 def site_detail(config: SiteConfig) -> str:
-    """What a failed site kept from the server. A simulated site's files are the user's own, so it can be shown."""
+    """Return what a failed site kept from the server. In a simulation the files are the user's own to see."""
     if not (log := config.state / "errors.log").exists():
         return ""
     detail: str = json.loads(log.read_text("utf-8").splitlines()[-1])["detail"]

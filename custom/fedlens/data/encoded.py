@@ -44,5 +44,5 @@ class Encoded:
 
 
 def row_blocks(x: Encoded | Array, most: int = 4096) -> Iterator[slice]:
-    """Slices of at most `most` rows, and fewer where the rows are wide."""
+    """Return slices of at most `most` rows, and fewer where the rows are wide."""
     return slices(len(x), min(most, max(_BLOCK_CELLS // x.shape[1], 1)))

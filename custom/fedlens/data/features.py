@@ -7,8 +7,7 @@ from pydantic import Field
 
 from fedlens.arrays import Array
 from fedlens.config import Section
-from fedlens.reading.cells import positions
-from fedlens.reading.table import Table
+from fedlens.reading import Table, positions
 
 OTHER = "(other)"
 
@@ -80,13 +79,13 @@ class Categorical(Section):
         return len(self.levels)
 
     def codes(self, table: Table) -> Array:
-        """Each row's position among the categories; one past them for another label, two past for a missing cell."""
+        """Return each row's position among the categories: one past them for another label, two for a blank."""
         labels, count = table.labels(self.name), len(self.categories)
         found = positions(self.categories, labels.names)
         return labels.mapped(np.where(found < 0, count, found), count + 1)
 
     def places(self, table: Table, first: int) -> Array:
-        """The input that is 1 in each row, where the feature's inputs start at `first`; -1 if none is."""
+        """Return the input that is 1 in each row, where the feature's inputs start at `first`; -1 if none is."""
         kept = np.array([True] * len(self.categories) + [self.other, self.missing])
         return np.asarray(np.where(kept, first + np.cumsum(kept) - 1, -1)[self.codes(table)])
 

@@ -5,8 +5,7 @@ import pandas as pd
 
 from fedlens.arrays import Array, seeded
 from fedlens.config import Section
-from fedlens.reading.cells import label_key, name_key
-from fedlens.reading.table import Table
+from fedlens.reading import Table, label_key, name_key
 
 TRAIN, VALIDATION, TEST = 0, 1, 2
 
@@ -29,7 +28,7 @@ class Holdout(Section):
     cuts: tuple[float, float] = (0, 0)
 
     def parts(self, table: Table) -> Array:
-        """TRAIN, VALIDATION or TEST for each row."""
+        """Return TRAIN, VALIDATION or TEST for each row."""
         if self.time:
             moments = table.times(self.time)  # a row without one trains
             return np.where(moments >= self.cuts[1], TEST, np.where(moments >= self.cuts[0], VALIDATION, TRAIN))
@@ -55,7 +54,7 @@ class Holdout(Section):
 
 
 def uniform_draws(hashes: Array, seed: int) -> Array:
-    """A number in [0, 1) for each hash."""
+    """Return a number in [0, 1) for each hash."""
     salt = seeded("holdout", seed).integers(2**64, dtype=np.uint64)
     return np.asarray(_mixed(hashes, np.full(len(hashes), salt)) / 2.0**64)
 
@@ -65,7 +64,7 @@ def parts_by(draw: Array, validation: float, test: float) -> Array:
 
 
 def persons(table: Table, group: str | None) -> Array:
-    """A number for each row's person. A row without one is a person of its own."""
+    """Return a number for each row's person. A row without one is a person of its own."""
     if group is None:
         return np.arange(len(table))
     hashes = _label_hashes(table, group)

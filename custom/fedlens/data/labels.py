@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from fedlens.arrays import Array
-from fedlens.reading.cells import LabelColumn, label_key, meaning_keys
+from fedlens.reading import label_key
+from fedlens.reading.cells import LabelColumn, meaning_keys
 from fedlens.reading.words import NO, YES
 
 MAX_CATEGORIES = 1000
@@ -28,9 +29,8 @@ def united(named: Named, column: str) -> tuple[str, ...]:
     labels = sorted(label for answer in named.values() for label in answer[column])
     labels.sort(key=lambda label: _PREFERENCE.get(label_key(label), len(YES)))
     # Yes and 1 are one label, unless a site has both.
-    apart = any(
-        len(set(meaning_keys(labels, own[column]))) < len(set(map(label_key, own[column]))) for own in named.values()
-    )
+    by_site = [answer[column] for answer in named.values()]
+    apart = any(len(set(meaning_keys(labels, own))) < len(set(map(label_key, own))) for own in by_site)
     spellings: dict[str, str] = {}
     for label, key in zip(labels, map(label_key, labels) if apart else meaning_keys(labels, labels), strict=True):
         spellings.setdefault(key, label)

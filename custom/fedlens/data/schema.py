@@ -5,13 +5,12 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from fedlens.arrays import Array
+from fedlens.arrays import Array, Rng
 from fedlens.config import Section
 from fedlens.data.encoded import Encoded
 from fedlens.data.features import Categorical, Feature, Numeric
 from fedlens.data.targets import AnyTarget
-from fedlens.reading.settings import Reading
-from fedlens.reading.table import Table
+from fedlens.reading import Reading, Table
 
 
 class Schema(Section):
@@ -38,7 +37,7 @@ class Schema(Section):
         return [(feature, slice(end - feature.width, end)) for feature, end in zip(self.features, ends, strict=True)]
 
     def encode(self, table: Table, lenient: bool = False) -> Array:
-        """float32 `(rows, inputs)`."""
+        """Return the rows as float32 `(rows, inputs)`."""
         return self.encode_compactly(table, lenient)[:]
 
     def encode_compactly(self, table: Table, lenient: bool = False) -> Encoded:
@@ -54,7 +53,7 @@ class Schema(Section):
         return Encoded(compact, numeric, self.inputs)
 
     def decode(self, encoded: Array) -> pd.DataFrame:
-        """The valid rows, in the user's units, that are nearest to `encoded`."""
+        """Return the valid rows, in the user's units, that are nearest to `encoded`."""
         return pd.DataFrame({feature.name: feature.decode(encoded[:, block]) for feature, block in self.blocks})
 
     def min_max_scaled(self) -> "Schema":
@@ -69,7 +68,7 @@ class Schema(Section):
         """`encoded` as it will be once it has been stored in the user's units and read again."""
         return self.encode(self.table(self.decode(encoded)))
 
-    def random_rows(self, count: int, rng: np.random.Generator) -> Array:
+    def random_rows(self, count: int, rng: Rng) -> Array:
         """Draw valid encoded rows that know nothing of the data but each column's centre, scale and categories."""
         rows = rng.normal(size=(count, self.inputs))
         for feature, block in self.blocks:
@@ -78,7 +77,7 @@ class Schema(Section):
         return self.valid(rows)
 
     def box(self) -> tuple[Array, Array]:
-        """The least and the greatest value of each input in a valid row."""
+        """Return the least and the greatest value of each input in a valid row."""
         low, high = np.zeros(self.inputs), np.ones(self.inputs)
         for feature, block in self.blocks:
             if isinstance(feature, Numeric):

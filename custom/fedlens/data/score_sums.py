@@ -15,7 +15,7 @@ def score_bins(outputs: int) -> int:
 
 
 def bin_logits(bins: int) -> Array:
-    """The log-odds in the middle of each bin of a score histogram."""
+    """Return the log-odds in the middle of each bin of a score histogram."""
     return np.asarray(((np.arange(bins) + 0.5) * 2 / bins - 1) * LOGIT_LIMIT)
 
 
@@ -24,7 +24,7 @@ def logit(probability: float) -> float:
 
 
 def log_odds(logits: Array) -> Array:
-    """Of each class against the rest, `(rows, outputs)`."""
+    """Return the log-odds of each class against the rest, `(rows, outputs)`."""
     if logits.shape[1] == 1:
         return logits
     odds = np.exp(logits - logits.max(axis=1, keepdims=True))
@@ -45,7 +45,7 @@ def class_sums(logits: Array, y: Array, threshold: float = 0.0) -> Arrays:
 
 
 def value_sums(predicted: Array, y: Array) -> Arrays:
-    """Of standardised values: the products of 1, y, y², the squared and the absolute error; and the errors' counts."""
+    """Sum the products of 1, y, y², the squared and the absolute error, and count errors. Values are standardised."""
     error = y - predicted
     terms = np.stack([np.ones_like(y), y, y**2, error**2, np.abs(error)])
     residuals = np.histogram(np.clip(error, RESIDUAL_EDGES[0], RESIDUAL_EDGES[-1]), RESIDUAL_EDGES)[0]

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fedlens.arrays import Array
+from fedlens.arrays import Array, Rng
 from fedlens.config import Section
 from fedlens.data.encoded import Encoded
 from fedlens.data.holdout import TEST, TRAIN, VALIDATION, Holdout, count_people, persons
@@ -14,10 +14,7 @@ from fedlens.data.targets import Target
 from fedlens.errors import Refusal
 from fedlens.federation import Site, site_cache
 from fedlens.federation.site_config import Dataset
-from fedlens.reading.cells import name_key
-from fedlens.reading.reader import read_table
-from fedlens.reading.settings import Reading
-from fedlens.reading.table import Table
+from fedlens.reading import Reading, Table, name_key, read_table
 
 
 class Source(Section):
@@ -54,8 +51,8 @@ class Part:
     def people(self) -> int:
         return count_people(self.persons)
 
-    def sample(self, count: int, min_group: int, rng: np.random.Generator) -> Array:
-        """Random row numbers: `count` of them, or as many more as reach twice the smallest group of people."""
+    def sample(self, count: int, min_group: int, rng: Rng) -> Array:
+        """Return random row numbers: `count` of them, or as many more as reach twice the smallest group of people."""
         order = rng.permutation(len(self))
         firsts = np.sort(np.unique(self.persons[order], return_index=True)[1])
         return order[: max(count, firsts[: 2 * min_group][-1] + 1)]
@@ -77,7 +74,7 @@ def site_persons(site: Site, source: Source) -> Array:
 
 
 def person_shares(persons: Array) -> Array:
-    """Row weights that add up to 1 for each person, so that a bound on one row's effect bounds a person's."""
+    """Return row weights that add up to 1 for each person, so that a bound on one row's effect bounds a person's."""
     return np.asarray(1 / np.bincount(persons)[persons])
 
 

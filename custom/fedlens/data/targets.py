@@ -21,9 +21,7 @@ from fedlens.config import Section
 from fedlens.data.features import Numeric
 from fedlens.data.score_sums import class_sums, logit, value_sums
 from fedlens.errors import FedlensError
-from fedlens.reading.cells import label_key, positions
-from fedlens.reading.table import Table
-from fedlens.reading.words import NO_OUTCOME
+from fedlens.reading import NO_OUTCOME, Table, label_key, positions
 
 Task = Literal["binary", "multiclass", "regression"]
 Output = Literal["probability", "log_odds"]

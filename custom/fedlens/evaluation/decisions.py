@@ -26,7 +26,7 @@ def log_loss(scores: Array, calibration: tuple[float, float] = (1, 0)) -> float:
 
 
 def platt(scores: Array) -> tuple[float, float]:
-    """The slope and shift on the logit that fit the outcomes best (Platt 1999)."""
+    """Return the slope and shift on the logit that fit the outcomes best (Platt 1999)."""
     from scipy.optimize import minimize
 
     def objective(line: Array) -> float:
@@ -38,12 +38,12 @@ def platt(scores: Array) -> tuple[float, float]:
 
 
 def shift_for(rate: float, true_rate: float | None) -> float:
-    """What to add to a logit that is calibrated for positives at `rate`."""
+    """Return what to add to a logit that is calibrated for positives at `rate`."""
     return logit(true_rate) - logit(rate) if true_rate else 0.0
 
 
 def choose_threshold(scores: Array, settings: ThresholdSettings, shift: float = 0.0) -> float:
-    """As a probability: within the alert budget if there is one, the least cost if one is given, else the best F1.
+    """Return a probability: within the alert budget if there is one, the least cost if given, else the best F1.
 
     `shift` is that of a downsampled file, each of whose negative rows stands for exp(−shift) real ones.
     """

@@ -3,7 +3,7 @@
 import numpy as np
 from typing_extensions import TypedDict
 
-from fedlens.arrays import Array, Arrays, seeded
+from fedlens.arrays import Array, Arrays, Rng, seeded
 from fedlens.evaluation.metrics import Metrics, decision_metrics, metrics_from, ranking_metrics, rows_in, value_metrics
 
 Intervals = dict[str, tuple[float, float]]
@@ -31,19 +31,15 @@ def intervals(sums: Arrays, scale: float = 1.0, noise: float = 0.0) -> Intervals
         scores = _fewer_bins(sums["scores"], max(_BINS // len(sums["scores"]), _FEWEST_BINS))
         samples |= ranking_metrics(_resampled(scores, 1 / scores.size, noise, rng))
     finite = {name: values[np.isfinite(values)] for name, values in samples.items()}
-    return {
-        name: (float(np.quantile(values, 0.025)), float(np.quantile(values, 0.975)))
-        for name, values in finite.items()
-        if len(values)
-    }
+    return {name: tuple(np.quantile(values, [0.025, 0.975]).tolist()) for name, values in finite.items() if len(values)}
 
 
-def _resampled(counts: Array, prior: Array | float, noise: float, rng: np.random.Generator) -> Array:
+def _resampled(counts: Array, prior: Array | float, noise: float, rng: Rng) -> Array:
     return rng.gamma(np.maximum(counts + rng.normal(0, noise, (_DRAWS, *counts.shape)), 0) + prior)
 
 
 def _fewer_bins(scores: Array, most: int) -> Array:
-    """Fewer bins, each with about an equal share of the classes, or none to spare."""
+    """Return fewer bins, each with about an equal share of the classes, or none to spare."""
     if scores.shape[-1] <= most:
         return scores
     shares = scores / np.maximum(scores.sum(axis=-1, keepdims=True), 1)
@@ -61,11 +57,10 @@ def group_metrics(sums: Arrays, unit: float = 1.0, noise: float = 0.0) -> GroupM
     if not rows_in(sums):
         return GroupMetrics(rows=None, metrics={}, intervals={})
     metrics = metrics_from(sums, unit)
-    defined = {
-        name: (min(low, value), max(high, value))
-        for name, (low, high) in intervals(sums, unit, noise).items()
-        if (value := metrics[name]) is not None
-    }
+    defined = {}
+    for name, (low, high) in intervals(sums, unit, noise).items():
+        if (value := metrics[name]) is not None:
+            defined[name] = min(low, value), max(high, value)
     return GroupMetrics(rows=rows_in(sums), metrics=metrics, intervals=defined)
 
 

@@ -1,5 +1,7 @@
 """Metrics from statistics that add up over sites."""
 
+import math
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -38,7 +40,7 @@ def class_metrics(sums: Arrays) -> Arrays:
 
 
 def decision_metrics(confusion: Array) -> Arrays:
-    """Of the positive class if there are two, else means over the classes that occur. Leading axes are kept."""
+    """Return the positive class's metrics, or means over several classes that occur. Leading axes are kept."""
     right, true, predicted = np.diagonal(confusion, axis1=-2, axis2=-1), confusion.sum(-1), confusion.sum(-2)
     totals = {"precision": predicted, "recall": true, "f1": (true + predicted) / 2}
     by_class = {name: ratio(right, total) for name, total in totals.items()}
@@ -51,7 +53,7 @@ def decision_metrics(confusion: Array) -> Arrays:
 
 
 def ranking_metrics(scores: Array) -> Arrays:
-    """Areas under the ROC and precision-recall curves, as means over the outputs that define them."""
+    """Return areas under the ROC and precision-recall curves, as means over the outputs that define them."""
     others, members = scores[..., 0, ::-1], scores[..., 1, ::-1]
     false, true = others.cumsum(-1), members.cumsum(-1)
     pairs = false[..., -1] * true[..., -1]
@@ -62,5 +64,15 @@ def ranking_metrics(scores: Array) -> Arrays:
 
 
 def ratio(top: ArrayLike, bottom: ArrayLike) -> Array:
-    """NaN where `bottom` is zero."""
+    """Return NaN where `bottom` is zero."""
     return np.asarray(np.divide(top, np.where(np.equal(bottom, 0), np.nan, bottom)))
+
+
+def relative_error(values: Array, pooled: Array) -> float | None:
+    """Estimate it from two independent estimates of each side. None if the pooled values are lost in their noise.
+
+    It is never less than the audit can resolve: the standard error that their noise gives the product.
+    """
+    size, (first, second) = np.vdot(pooled[0], pooled[1]), np.asarray(values - pooled, np.float64)
+    resolution = math.sqrt(np.sum((first - second) ** 4) / 12)
+    return math.sqrt(max(np.vdot(first, second), resolution) / size) if size > 0 else None

@@ -17,14 +17,11 @@ from fedlens.explain.shapley import Attribution, ShapleySettings, shapley_values
 if TYPE_CHECKING:
     import shap
 
+Predict = Callable[[pd.DataFrame], Any]
+
 
 def explain_function(
-    predict: Callable[[pd.DataFrame], Any],
-    rows: pd.DataFrame,
-    background: pd.DataFrame,
-    weights: Array,
-    settings: ShapleySettings,
-    seed: int,
+    predict: Predict, rows: pd.DataFrame, background: pd.DataFrame, weights: Array, settings: ShapleySettings, seed: int
 ) -> shap.Explanation:
     """The game is played on row numbers, so `predict` gets every cell as it was, text and missing ones too."""
     cells = pd.concat([background, rows], ignore_index=True)

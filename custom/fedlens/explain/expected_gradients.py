@@ -42,7 +42,7 @@ def logits_of(network: Logits, images: Tensor) -> Tensor:
 
 
 def margin(logits: Tensor, label: int) -> Tensor:
-    """The log-odds of one class against the rest."""
+    """Return the log-odds of one class against the rest."""
     return logits[:, label] - torch.cat([logits[:, :label], logits[:, label + 1 :]], dim=1).logsumexp(1)
 
 
@@ -55,7 +55,7 @@ def expected_gradients(
     log_odds: bool = False,
     advance: Advance = unwatched,
 ) -> Maps:
-    """Of each image's predicted class. With the base value, they add up to its probability or its log-odds."""
+    """Explain each image's predicted class. With the base value, they add up to its probability or its log-odds."""
     rng, size = seeded("expected gradients", seed), -(-samples // _GROUPS)
     # Each background image is used equally often, and each group covers the path evenly.
     passes = [rng.permutation(len(background)) for _ in range(-(-size * _GROUPS // len(background)))]
@@ -89,7 +89,7 @@ def expected_gradients(
 
 
 def _importance_samples(start: Tensor, end: Tensor, spots: Tensor) -> tuple[Tensor, Tensor]:
-    """Places on each path, and their importance weights.
+    """Return places on each path, and their importance weights.
 
     A probability has a gradient only where the class is in doubt. Samples gather where that would be if the
     log-odds ran straight from one end to the other.
@@ -104,7 +104,7 @@ def _importance_samples(start: Tensor, end: Tensor, spots: Tensor) -> tuple[Tens
 
 
 def _mean_with_total(groups: Array, total: float, shape: tuple[int, ...]) -> tuple[Array, Array]:
-    """The mean of the estimates and its error. What it lacks of the known `total` goes to the least sure pixels."""
+    """Return the estimates' mean and its error. What it lacks of the known `total` goes to the least sure pixels."""
     errors = groups.std(axis=0, ddof=1) / np.sqrt(len(groups))
     values = groups.mean(axis=0)
     values += (total - values.sum()) * (errors + 1e-30) / (errors + 1e-30).sum()

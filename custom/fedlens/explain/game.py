@@ -45,7 +45,7 @@ class Game:
         return torch.cat([self.function(block) for block in x.split(BLOCK)]).double()
 
     def worth(self, x: Tensor, coalitions: Tensor, among: slice) -> Tensor:
-        """`(rows, coalitions, outputs)`: the weighted sum of the function over the points `among` the background."""
+        """Return `(rows, coalitions, outputs)`: the function's weighted sum over the background points `among`."""
         worth = torch.zeros(len(x), len(coalitions), len(self.base), dtype=torch.float64, device=self.device)
         for points, weights in zip(self.points[among].split(BLOCK), self.weights[among].split(BLOCK), strict=True):
             for some in slices(len(coalitions), BLOCK // len(points)):
@@ -58,7 +58,7 @@ class Game:
         return worth
 
     def pairwise(self, x: Tensor, coalitions: Tensor, points: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """The outputs `(some rows, coalitions, outputs)` where each coalition has a background point of its own."""
+        """Return `(some rows, coalitions, outputs)`, where each coalition has a background point of its own."""
         inside = coalitions[:, self.owners].to(x.dtype)
         outside = points * (1 - inside)
         for rows in slices(len(x), max(BLOCK // len(inside), 1)):

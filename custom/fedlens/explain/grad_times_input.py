@@ -9,7 +9,7 @@ from fedlens.arrays import Array
 
 
 def grad_times_input(score: Callable[..., Tensor], *inputs: Tensor) -> list[Array]:
-    """One array like each of `inputs`. `score` gives one number for each row, from that row alone."""
+    """Return one array like each of `inputs`. `score` gives one number for each row, from that row alone."""
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
     with torch.enable_grad():
         slopes = torch.autograd.grad(score(*leaves).sum(), leaves, materialize_grads=True)

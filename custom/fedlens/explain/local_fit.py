@@ -13,9 +13,7 @@ from fedlens.config import Section
 
 class LimeSettings(Section):
     samples: int = Field(5000, ge=100, description="Perturbed rows for each explanation.")
-    quartiles: bool = Field(
-        False, description="Fit on quartiles, as `lime` does by default. The fit is then far worse."
-    )
+    quartiles: bool = Field(False, description="Fit on quartiles, as `lime` does by default. It then fits far worse.")
 
 
 class Distribution(Section):

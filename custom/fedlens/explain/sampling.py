@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedlens.arrays import Array, seeded, slices
+from fedlens.arrays import Array, Rng, seeded, slices
 from fedlens.explain.game import BLOCK, Game
 
 
@@ -44,8 +44,8 @@ def by_regression(game: Game, x: Tensor, evaluations: int, seed: int) -> tuple[T
     return values, variance
 
 
-def _coalitions(features: int, pairs: int, rng: np.random.Generator) -> tuple[Array, Array]:
-    """The smaller halves of `pairs` pairs, with their Shapley kernel weights: each single feature, then a sample.
+def _coalitions(features: int, pairs: int, rng: Rng) -> tuple[Array, Array]:
+    """Return the smaller halves of `pairs` pairs with their Shapley kernel weights: single features, then a sample.
 
     Sizes are drawn systematically, and coalitions of one size are cut from shuffles, so features occur equally often.
     """
@@ -62,8 +62,8 @@ def _coalitions(features: int, pairs: int, rng: np.random.Generator) -> tuple[Ar
     return np.concatenate(blocks), kernel / kernel.sum()
 
 
-def order_gains(game: Game, x: Tensor, points: Tensor, rng: np.random.Generator) -> Iterator[tuple[slice, Tensor]]:
-    """Each feature's gain `(some rows, points, features, outputs)` along one random order for each of `points`.
+def order_gains(game: Game, x: Tensor, points: Tensor, rng: Rng) -> Iterator[tuple[slice, Tensor]]:
+    """Return each feature's gain `(some rows, points, features, outputs)` along one random order for each of `points`.
 
     The order is walked forwards and backwards, which is exact for interactions of two features.
     """

@@ -19,11 +19,10 @@ def similarity(cosine: Array) -> Array:
 
 
 def fixed_memberships(cosine: Array) -> Array:
-    """`(pairs, 3)`."""
+    """Return each pair's membership in the three rules, `(pairs, 3)`."""
     shapes = [(corners, [corners[0] == corners[1], 1, corners[1] == corners[2]]) for corners, _ in FIXED_RULES.values()]
-    return np.stack(
-        [np.interp(similarity(cosine), corners, np.array(heights, float)) for corners, heights in shapes], axis=-1
-    )
+    memberships = [np.interp(similarity(cosine), corners, np.array(heights, float)) for corners, heights in shapes]
+    return np.stack(memberships, axis=-1)
 
 
 def tsk_score(cosine: Array) -> Array:
@@ -50,7 +49,7 @@ class RuleBase(Section):
     rules: tuple[Rule, ...]
 
     def strengths(self, features: Mapping[str, Array]) -> Array:
-        """`(pairs, rules)`."""
+        """Return how well each pair fits each rule, `(pairs, rules)`."""
         highs = _highs(features, self.ramps)
         return np.stack([_strength(highs, rule.conditions) for rule in self.rules], axis=1)
 

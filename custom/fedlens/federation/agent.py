@@ -70,7 +70,7 @@ class Agent:
         return self._gate.protect(draft, request)
 
     def _control(self, message: Message) -> Message:
-        """Messages that carry versions, policy and keys, and no statistic of the rows."""
+        """Answer the messages that carry versions, policy and keys, and no statistic of the rows."""
         match message["op"]:
             case "hello":
                 return self._hello(message) if message["version"] == __version__ else {"version": __version__}
@@ -114,7 +114,7 @@ class Agent:
         else:
             raise Refusal("no_dataset", dataset)
         self._site = Site(
-            self._name, source, config.policy, config.state, Mechanism(config.policy), network=self._network
+            self._name, source, config.policy, self._state, Mechanism(config.policy), network=self._network
         )
         self._gate, self._dataset, self._identity = Gate(self._site, dataset), dataset, self._data_identity(source)
         return {

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
@@ -59,12 +59,7 @@ class Federation:
     """Results are journalled by their address, so running the same job again replays it to where it was."""
 
     def __init__(
-        self,
-        transport: Transport,
-        sites: Sequence[str],
-        journal: Journal,
-        progress: Progress,
-        settings: FederationSettings,
+        self, transport: Transport, sites: list[str], journal: Journal, progress: Progress, settings: FederationSettings
     ) -> None:
         if len(sites) > MAX_SITES:
             raise FedlensError(f"A job takes at most {MAX_SITES} sites, and this one has {len(sites)}.")
@@ -124,7 +119,7 @@ class Federation:
             self.position = outer
 
     def allows(self, step: Step[...]) -> bool:
-        """Whether the sites run `step` under this job's protection."""
+        """Tell whether the sites run `step` under this job's protection."""
         return self.protection in step.under
 
     def allot(self, releases: int = 1, *, columns: int = 0, wanted: float = 1.0, least_noise: float = 0.0) -> float:

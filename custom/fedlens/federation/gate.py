@@ -58,7 +58,7 @@ class Gate:
         return draft
 
     def release(self, draft: Draft) -> Message:
-        """The reply to the server. Nothing is returned that is not in the disclosure log."""
+        """Return the reply to the server. Nothing is returned that is not in the disclosure log."""
         answer, policy = draft.answer, self._site.policy
         reply: Message
         match answer:
@@ -118,7 +118,7 @@ class Gate:
 
 
 def _has_shape(values: Arrays, declared: Mapping[str, str]) -> bool:
-    """Whether each value is declared, with as many axes, and axes of one name have one length."""
+    """Tell whether each value is declared, with as many axes, and axes of one name have one length."""
     if any(name not in declared or value.ndim != len(declared[name].split()) for name, value in values.items()):
         return False
     sizes = {pair for name, value in values.items() for pair in zip(declared[name].split(), value.shape, strict=True)}

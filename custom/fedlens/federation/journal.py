@@ -17,30 +17,6 @@ from fedlens.files import write_file
 
 
 class Journal:
-    """This one keeps nothing, for runs that will not be resumed."""
-
-    def open(self, key: str) -> list[str]:
-        """Choose the entries of the job with this `key`. Returns what the user should be told."""
-        return []
-
-    def read(self, name: str) -> Any:
-        """Return the entry, or None."""
-
-    def names(self) -> list[str]:
-        return []
-
-    def write(self, name: str, value: Any) -> None: ...
-
-    def remove(self, prefix: str) -> None:
-        """Remove the entries whose names start with `prefix`."""
-
-    def clear(self) -> None: ...
-
-    def archive(self, name: str, content: bytes) -> None:
-        """Store a file that `clear` leaves."""
-
-
-class FileJournal(Journal):
     """One folder for each unfinished job, named after the version, and one atomically written file for each entry."""
 
     def __init__(self, root: Path, must_exist: bool = False) -> None:
@@ -49,6 +25,7 @@ class FileJournal(Journal):
         self._lock: IO[str] | None = None
 
     def open(self, key: str) -> list[str]:
+        """Choose the entries of the job with this `key`, and return a warning for each foreign checkpoint."""
         self._folder = self._root / f"{__version__}-{key}"
         foreign = [
             f"{folder} is a checkpoint of another version of fedlens, and only that version can finish its run. It "
@@ -83,6 +60,7 @@ class FileJournal(Journal):
         self._store(self._folder / f"{name}.msgpack", pack(value))
 
     def archive(self, name: str, content: bytes) -> None:
+        """Store a file that `clear` leaves."""
         self._store(self._root.with_name("rounds") / name, content)
 
     def remove(self, prefix: str) -> None:

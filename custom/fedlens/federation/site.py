@@ -8,7 +8,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import numpy as np
 
-from fedlens.arrays import fingerprint
+from fedlens.arrays import Rng, fingerprint
 from fedlens.federation.site_config import Dataset
 from fedlens.privacy.mechanisms import Mechanism
 from fedlens.privacy.policy import Policy
@@ -46,7 +46,7 @@ class Site:
     run: str = ""
     network: Any = None  # the job's own network component, if it has one
     public: bytes = b""  # what the server has sent for later steps, such as a catalogue
-    rng: np.random.Generator = field(default_factory=np.random.default_rng)  # made anew for each call
+    rng: Rng = field(default_factory=np.random.default_rng)  # made anew for each call
     cache: dict[object, tuple[str, Any]] = field(default_factory=dict)
     stage_cache: dict[object, tuple[str, Any]] = field(default_factory=dict)
 

@@ -25,7 +25,7 @@ from fedlens.flare.job import EVENTS_FILE, job_inputs, read_settings
 from fedlens.flare.persistor import run_folder, server_config
 from fedlens.flare.transport import FlareTransport, reply_message
 from fedlens.flare.wire import NETWORK_ID, READY
-from fedlens.learning.fedavg import Components
+from fedlens.learning import Components
 from fedlens.methods import method_named
 from fedlens.methods.base import Job
 from fedlens.methods.running import closing_words, run_method
@@ -45,12 +45,8 @@ class MethodController(Controller):
         explainer_id: str = "explainer",
     ) -> None:
         super().__init__()
-        self.job, self.aggregator_id, self.persistor_id, self.explainer_id = (
-            job,
-            aggregator_id,
-            persistor_id,
-            explainer_id,
-        )
+        self.job, self.aggregator_id = job, aggregator_id
+        self.persistor_id, self.explainer_id = persistor_id, explainer_id
         self._simulated = make_sites_resident()
 
     def start_controller(self, fl_ctx: FLContext) -> None:
@@ -101,7 +97,7 @@ class MethodController(Controller):
         return component
 
     def _wait_for_sites(self, patience: float, abort_signal: Signal, fl_ctx: FLContext) -> list[str]:
-        """One ordinary task. Once a site has answered it, its process is up and takes aux requests."""
+        """Send one ordinary task. Once a site has answered it, its process is up and takes aux requests."""
         sites = sorted(client.name for client in fl_ctx.get_engine().get_clients())
         limit = math.ceil(2 * patience + 30 + 5 * len(sites))
         replies: dict[str, Shareable] = {}

@@ -26,9 +26,8 @@ def make_sites_resident() -> bool:
     """
     from nvflare.private.fed.app.simulator import simulator_runner
 
-    live = [
-        item for item in gc.get_objects() if type(item) is simulator_runner.SimulatorRunner and item.server is not None
-    ]
+    runners = [item for item in gc.get_objects() if type(item) is simulator_runner.SimulatorRunner]
+    live = [runner for runner in runners if runner.server is not None]
     if not live:
         return False
     runner = live[0]
@@ -78,6 +77,6 @@ def tidy_after_messages() -> None:
 
 
 def configured_filters(fl_ctx: FLContext, kind: str) -> dict[str, list[Any]]:
-    """The job's `task_data_filters` or `task_result_filters`, by task and direction, on a site or the server."""
+    """Return the job's `task_data_filters` or `task_result_filters`, by task and direction, on a site or the server."""
     runner = fl_ctx.get_prop(FLContextKey.RUNNER)
     return dict(getattr(getattr(runner, "config", runner), kind))

@@ -105,12 +105,12 @@ class JobFolder:
 
 
 def full_settings(method: Method[Any], chosen: Mapping[str, Any]) -> dict[str, Any]:
-    """Every setting with its value, so that a site's administrator sees all of what a job asks."""
+    """Return every setting with its value, so that a site's administrator sees all of what a job asks."""
     return dict(method.configured(chosen).model_dump(mode="json"))
 
 
 def stock_job(method: Method[Any]) -> JobFolder:
-    """The folder under jobs/, set up for the method's demo data."""
+    """Return the folder under jobs/, set up for the method's demo data."""
     return JobFolder(method.name, full_settings(method, method.demo.settings))
 
 

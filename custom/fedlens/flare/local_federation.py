@@ -82,7 +82,7 @@ class LocalFederation:
             )
 
     def processes(self, name: str) -> list[psutil.Process]:
-        """A kit's own process and its jobs', which outlive it but inherit its mark."""
+        """Return a kit's own process and its jobs', which outlive it but inherit its mark."""
         everyone = psutil.process_iter(["environ"])
         return [process for process in everyone if (process.info["environ"] or {}).get(_MARK) == str(self.kits / name)]
 
@@ -119,14 +119,14 @@ class LocalFederation:
         return match[1]
 
     def events(self, job_id: str) -> list[dict[str, Any]]:
-        """The progress of a job while it runs."""
+        """Return the progress of a job while it runs."""
         with suppress(FileNotFoundError):
             lines = (self.kits / SERVER / job_id / EVENTS_FILE).read_text("utf-8").splitlines(keepends=True)
             return [json.loads(line) for line in lines if line.endswith("\n")]
         return []
 
     def wait(self, job_id: str, seconds: float = 3600) -> str:
-        """The job's final status, such as FINISHED:COMPLETED."""
+        """Return the job's final status, such as FINISHED:COMPLETED."""
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             time.sleep(2)
@@ -136,7 +136,7 @@ class LocalFederation:
         raise FedlensError(f"Job {job_id} did not end within {seconds:g} s.")
 
     def download(self, job_id: str) -> Path:
-        """The server's run folder, as the admin gets it."""
+        """Return the server's run folder, as the admin gets it."""
         answer, folder = self.console(f"download_job {job_id}"), self.kits / ADMIN / "transfer" / job_id / "workspace"
         if not folder.is_dir():
             raise FedlensError(f"The download failed:\n{answer}")

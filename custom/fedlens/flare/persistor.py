@@ -7,7 +7,7 @@ from nvflare.apis.fl_component import FLComponent
 from nvflare.apis.fl_context import FLContext
 
 from fedlens.config import Section, validated
-from fedlens.federation.journal import FileJournal
+from fedlens.federation.journal import Journal
 from fedlens.files import Files
 from fedlens.results.folder import write_result
 
@@ -35,9 +35,9 @@ def run_folder(fl_ctx: FLContext) -> Path:
 class ResultPersistor(FLComponent):
     """The result goes into the run's folder, which an admin downloads. The journal stays outside it."""
 
-    def journal(self, fl_ctx: FLContext) -> FileJournal:
+    def journal(self, fl_ctx: FLContext) -> Journal:
         config, workspace = server_config(fl_ctx), Path(fl_ctx.get_workspace().get_root_dir())
-        return FileJournal(config.journal or workspace / "fedlens" / "journal", config.must_resume)
+        return Journal(config.journal or workspace / "fedlens" / "journal", config.must_resume)
 
     def folder(self, fl_ctx: FLContext) -> Path:
         return server_config(fl_ctx).result or run_folder(fl_ctx) / "result"

@@ -27,7 +27,7 @@ _UNDELIVERED = {ReturnCode.TIMEOUT, ReturnCode.COMMUNICATION_ERROR, ReturnCode.E
 
 
 def means_as_shareable(means: Means) -> Shareable:
-    """One WEIGHT_DIFF, as stock filters and aggregators expect, or a collection of them by weighting."""
+    """Return one WEIGHT_DIFF, as stock filters and aggregators expect, or a collection of them by weighting."""
     dxos = {name: DXO(DataKind.WEIGHT_DIFF, mean, {MetaKey.NUM_STEPS_CURRENT_ROUND: 1}) for name, mean in means.items()}
     return (next(iter(dxos.values())) if len(dxos) == 1 else DXO(DataKind.COLLECTION, dxos)).to_shareable()
 

@@ -15,13 +15,12 @@ from fedlens.arrays import Array, seeded
 from fedlens.config import Section
 from fedlens.data import TRAIN
 from fedlens.errors import FedlensError
-from fedlens.evaluation.fidelity import relative_error
+from fedlens.evaluation.metrics import relative_error
 from fedlens.federation import COUNTS, Federation, Site, Sum, stage, step
-from fedlens.images.audit import ImageAudit, audit_images, image_audit_sums, two_estimates
+from fedlens.images.audit import ImageAudit, RealFeatures, audit_images, image_audit_sums, two_estimates
 from fedlens.images.gan import TrainedGan
 from fedlens.images.moments import Moments
 from fedlens.images.networks import Classifier
-from fedlens.images.quality import RealFeatures
 from fedlens.images.site_images import ImagePlan, distinct_images, image_part
 from fedlens.results.summary import Fidelity, TriedMethod
 
@@ -50,7 +49,7 @@ def image_copies(site: Site, *, plan: ImagePlan, pixels: Array) -> Sum:
 
 
 def without_image_copies(federation: Federation, plan: ImagePlan, pixels: Array, source: str) -> Array:
-    """Which of `pixels` may be published. A few that are near by chance may not; more than that ends the job."""
+    """Return which of `pixels` may be published. A few that are near by chance may not; more than that ends the job."""
     flagged: Array = federation.sum(image_copies(plan=plan, pixels=pixels))["copies"] > 0.5
     if flagged.mean() > _CHANCE:
         raise FedlensError(
@@ -94,10 +93,8 @@ def choose_image_background(
 ) -> ImageBackground:
     backgrounds, probes, samples = {}, [], dict[str, Array]()
     for name, source in sources.items():
-        rng, rounds = (
-            seeded("background", federation.seed, name),
-            source.by_round if isinstance(source, TrainedGan) else {},
-        )
+        rng = seeded("background", federation.seed, name)
+        rounds = source.by_round if isinstance(source, TrainedGan) else {}
         images = federation.once("images", partial(source.sample, settings.size + 2 * settings.probes, rng))
         sets = [*np.split(images, [settings.size]), *rounds.values()]
         cleared = without_image_copies(federation, model.plan, np.concatenate(sets), _IN_WORDS[name])
@@ -116,7 +113,7 @@ def choose_image_background(
         federation.progress.say(f"For {_IN_WORDS[name]}, the audit finds {found}.")
     best = min(tried, key=lambda name: (tried[name]["relative_error"] or 0, tried[name]["frechet_distance"]))
     fidelity = Fidelity(
-        relative_error=tried[best]["relative_error"], method=best, background_size=len(backgrounds[best])
+        relative_error=tried[best]["relative_error"], method=best, tried=tried, probes=len(audit.probes)
     )
-    fidelity.update({"probes": len(audit.probes), "noise_floor": audit.noise_floor, "tried": tried})
+    fidelity.update({"background_size": len(backgrounds[best]), "noise_floor": audit.noise_floor})
     return ImageBackground(backgrounds[best], audit, fidelity, samples)

@@ -10,16 +10,17 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from fedlens import hardware
-from fedlens.arrays import Array, Arrays, seeded
+from fedlens.arrays import Array, Arrays, Rng, seeded
 from fedlens.config import Section
 from fedlens.data import TRAIN
 from fedlens.errors import FedlensError
 from fedlens.federation import WEIGHTS, Call, Federation, Site, Sum, Update, stage, step
+from fedlens.images.audit import RealFeatures
 from fedlens.images.networks import GAN, LATENT, GeneratorKind
-from fedlens.images.quality import RealFeatures
 from fedlens.images.site_images import ImagePlan, as_pixels, image_part, scaled
-from fedlens.learning.fedavg import BY_ROWS, Criterion, RowMean, Trained, TrainingSettings, fedavg
-from fedlens.learning.local_training import LocalTraining, batches, seeded_torch
+from fedlens.learning import BY_ROWS, Criterion, LocalTraining, RowMean, Trained, TrainingSettings
+from fedlens.learning.fedavg import fedavg
+from fedlens.learning.local_training import batches, seeded_torch
 from fedlens.learning.networks import NetworkModel, OwnNetwork, change_since, load_weights
 from fedlens.learning.optimisers import Adam, flatten_parameters
 
@@ -83,7 +84,7 @@ def gan_update(site: Site, *, model: GanModel) -> Update:
 
 
 def _energy_distance(fake: Tensor, real: Tensor, labels: Tensor) -> Tensor:
-    """Between the two batches, class by class (Székely and Rizzo 2013), less its constant term."""
+    """Return the batches' energy distance class by class (Székely and Rizzo 2013), less its constant term."""
     same = (labels[:, None] == labels).float().fill_diagonal_(0)
     weights, fake = same / same.sum(1, keepdim=True).clamp_min(1), fake.flatten(1)
     across, within = (
@@ -109,7 +110,7 @@ class TrainedGan:
     trained: Trained[GanModel]  # it keeps a few images from the same noise for each round
     shares: Array  # of the classes
 
-    def sample(self, count: int, rng: np.random.Generator) -> Array:
+    def sample(self, count: int, rng: Rng) -> Array:
         return _sample(cast(GAN, self.trained.model.network(None)), self.shares, count, rng)
 
     @property
@@ -119,7 +120,7 @@ class TrainedGan:
 
 
 @torch.no_grad()
-def _sample(gan: GAN, shares: Array, count: int, rng: np.random.Generator) -> Array:
+def _sample(gan: GAN, shares: Array, count: int, rng: Rng) -> Array:
     noise = hardware.tensor(rng.normal(size=(count, LATENT))).float()
     labels = hardware.tensor(rng.permutation(np.searchsorted(shares.cumsum(), (np.arange(count) + 0.5) / count)))
     blocks = zip(noise.split(128), labels.split(128), strict=True)
@@ -138,15 +139,13 @@ def train_gan(
             raise FedlensError("No site has enough training images of any one class. Set gan.conditional=false.")
         means, shares = sums["total"] / sums["rows"].clip(1)[:, None, None, None], sums["rows"] / sums["rows"].sum()
         start.weights["start"][:] = np.arctanh(np.clip(2 * means - 1, -0.98, 0.98)).transpose(0, 3, 1, 2)
-    gan = start.network(None)
+    gan = cast(GAN, start.network(None))
 
     def update(model: GanModel, _pace: float) -> Call:
         return gan_update(model=model)
 
     def validate(model: GanModel, kept: Arrays) -> dict[str, float]:
-        images = _sample(
-            cast(GAN, load_weights(gan, model.weights)), shares, _JUDGED, seeded("judged", federation.seed)
-        )
+        images = _sample(load_weights(gan, model.weights), shares, _JUDGED, seeded("judged", federation.seed))
         kept[str(federation.position.round)] = images[:_SHOWN]
         return {"frechet_distance": real.distance(judge, images)}
 

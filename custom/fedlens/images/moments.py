@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from fedlens.arrays import Array
+from fedlens.arrays import Array, Rng
 from fedlens.data import TRAIN
 from fedlens.errors import FedlensError
 from fedlens.federation import COUNTS, Federation, Site, Sum, stage, step
@@ -68,13 +68,13 @@ class Moments:
     pixels: Array
     products: Array
 
-    def sample(self, count: int, rng: np.random.Generator) -> Array:
-        """uint8 images, of each class in its share."""
+    def sample(self, count: int, rng: Rng) -> Array:
+        """Draw uint8 images, of each class in its share."""
         counts = np.diff(np.floor(np.cumsum([0, *self.rows]) / self.rows.sum() * count + rng.uniform(0.01, 0.99)))
         images = [self._of_class(label, int(number), rng) for label, number in enumerate(counts) if number]
         return rng.permutation((np.concatenate(images) * 255).round().astype(np.uint8))
 
-    def _of_class(self, label: int, count: int, rng: np.random.Generator) -> Array:
+    def _of_class(self, label: int, count: int, rng: Rng) -> Array:
         basis, (mean, square) = Basis(self.plan), self.pixels[label] / self.rows[label]
         variance, centre = (square - mean**2).clip(0), basis.analyse(mean[None])[0]
         covariance = np.zeros((basis.rank, basis.rank))

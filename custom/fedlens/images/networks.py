@@ -11,7 +11,8 @@ from torch.nn import functional
 from fedlens.data import Target
 from fedlens.data.targets import Multiclass
 from fedlens.images.site_images import ImagePlan
-from fedlens.learning.networks import NetworkModel, OwnNetwork, own_network
+from fedlens.learning import NetworkModel, OwnNetwork
+from fedlens.learning.networks import own_network
 
 Shape = tuple[int, int, int]  # height, width, channels
 ClassifierKind = Literal["cnn", "resnet20", "own"]
@@ -123,7 +124,7 @@ def _dense(shape: Shape, verdicts: int) -> tuple[nn.Module, nn.Module]:
 
 
 def _convolutional(shape: Shape, verdicts: int) -> tuple[nn.Module, nn.Module]:
-    """From 4×4, doubled until it covers the image, with 64 channels next to the pixels."""
+    """Start from 4×4, and double until the image is covered, with 64 channels next to the pixels."""
     doublings = max(math.ceil(math.log2(max(shape[:2]) / 4)), 1)
     widths, side = [min(64 << level, 512) for level in range(doublings)], 4 << doublings
     generator: list[nn.Module] = [nn.Unflatten(1, (LATENT, 1, 1)), nn.ConvTranspose2d(LATENT, widths[-1], 4)]

@@ -40,7 +40,7 @@ class Images:
         return fingerprint(self.labels, [hashlib.sha256(image.tobytes()).digest() for image in self.pixels])
 
     def shaped(self, shape: tuple[int, int, int]) -> Array:
-        """uint8 `(images, *shape)`."""
+        """Return the images as uint8 `(images, *shape)`."""
         if isinstance(self.pixels, np.ndarray) and self.pixels.shape[1:] == shape:
             return self.pixels
         if len(self) * math.prod(shape) > MAX_BYTES:
@@ -54,9 +54,7 @@ class Images:
 def as_images(x: object, y: Sequence[object] | Array | None = None) -> Images:
     x = np.asarray(x)
     if x.dtype != np.uint8 or x.ndim not in (3, 4) or x.shape[3:] not in ((), (1,), (3,)) or not x.size:
-        raise FedlensError(
-            f"Images must be uint8 of shape [N,H,W] or [N,H,W,3], and these are {x.dtype} {list(x.shape)}"
-        )
+        raise FedlensError(f"Images must be uint8 of shape [N,H,W] or [N,H,W,3], not {x.dtype} {list(x.shape)}")
     if x.shape[2:] == (3,):
         raise FedlensError("That is one colour image. Give several, or this one as image[None]")
     labels = pd.Series([None] * len(x) if y is None else np.ravel(np.asarray(y)))

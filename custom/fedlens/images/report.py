@@ -1,16 +1,62 @@
-"""The image job's report."""
+"""The image job's report, with its sheets of images and their heat maps."""
 
-from collections.abc import Mapping
+import io
+from collections.abc import Mapping, Sequence
 from typing import cast
+
+import numpy as np
+from PIL import Image
 
 from fedlens.arrays import Array, Arrays, slices
 from fedlens.explain.expected_gradients import Maps
-from fedlens.images.plots import heat_map, sheet
+from fedlens.report.drawing import drawing, short
 from fedlens.report.page import Block, Chapter, Grid, Page, Plot
 from fedlens.report.performance_plots import calibration_plot, history_plots, ranking_plots
 from fedlens.report.words import METRICS, counted, figure
 from fedlens.results import chapters
 from fedlens.results.summary import Summary, TriedMethod
+
+_RED, _BLUE = np.array([200, 55, 79]), np.array([31, 111, 178])
+
+
+def _rgb(image: Array) -> Array:
+    return np.broadcast_to(image, (*image.shape[:2], 3))
+
+
+def heat_map(image: Array, values: Array) -> Array:
+    """Draw the image in pale grey, under red for its class and blue against it. `values` has channels first."""
+    heat = values.sum(axis=0)[..., None]
+    strength = np.minimum(np.abs(heat) / max(np.quantile(np.abs(heat), 0.995), 1e-30), 1)
+    pale = 215 + image.mean(axis=2, keepdims=True) * (40 / 255)
+    return np.asarray(pale * (1 - strength) + np.where(heat > 0, _RED, _BLUE) * strength, np.uint8)
+
+
+def heat_map_png(image: Array, values: Array) -> bytes:
+    """Return the image beside its heat map, enlarged to about 256 pixels."""
+    pair, zoom = np.hstack([_rgb(image), heat_map(image, values)]), max(256 // len(image), 1)
+    content = io.BytesIO()
+    Image.fromarray(pair.repeat(zoom, axis=0).repeat(zoom, axis=1)).save(content, "PNG")
+    return content.getvalue()
+
+
+def sheet(rows: Mapping[str, Sequence[Array] | Array], caption: str, titles: Sequence[str] = ()) -> Plot:
+    columns = max(map(len, rows.values()))
+    height, width = next(image for images in rows.values() for image in images).shape[:2]
+    zoom = max(64 // max(height, width), 1)
+    tall, wide = height * zoom + 4, width * zoom + 4
+    page = np.full((len(rows) * tall, columns * wide, 3), 255, np.uint8)
+    for row, images in enumerate(rows.values()):
+        for column, image in enumerate(images):
+            tile = _rgb(image).repeat(zoom, axis=0).repeat(zoom, axis=1)
+            page[row * tall + 2 : (row + 1) * tall - 2, column * wide + 2 : (column + 1) * wide - 2] = tile
+    with drawing(8, 0.45 + min(6.6 / columns * tall / wide, 1.3) * len(rows)) as canvas:
+        canvas.axes.imshow(page, interpolation="none")
+        canvas.axes.set_yticks((np.arange(len(rows)) + 0.5) * tall, rows)
+        canvas.axes.set_xticks((np.arange(len(titles)) + 0.5) * wide, [short(title, 14) for title in titles])
+        canvas.axes.tick_params(length=0)
+        canvas.axes.spines[:].set_visible(False)
+    return Plot(canvas.svg, caption, wide=True)
+
 
 _HEADLINE = ("accuracy", "f1")
 _NETWORKS = {"cnn": "A convolutional network", "resnet20": "A ResNet-20", "own": "A neural network"}
@@ -31,17 +77,17 @@ def image_page(summary: Summary, sums: Arrays, samples: Mapping[str, Array], pro
         _heat_maps(summary, probes, maps),
     ]
     by_site = chapters.sites_chapter(summary, list(METRICS))
-    own = [_performance(summary, sums), by_site, Chapter("What drives it", drivers), _backgrounds(summary, samples)]
+    own = [_performance(summary, sums), by_site, Chapter("What drives it", *drivers), _backgrounds(summary, samples)]
     return chapters.whole_page(summary, "A federated image classifier", opening, _HEADLINE, own)
 
 
 def maps_page(summary: Summary, pixels: Array, maps: Maps) -> Page:
-    """The page that `fedlens explain --report` draws of a site's own images."""
+    """Return the page that `fedlens explain --report` draws of a site's own images."""
     return Page(
         "What drives each prediction",
         chapters.subtitle(summary),
         [f"This page shows {min(len(pixels), 64)} of {len(pixels):,} images. {chapters.fidelity_sentence(summary)}"],
-        [Chapter("Heat maps", [_heat_maps(summary, pixels[:64], maps)])],
+        [Chapter("Heat maps", _heat_maps(summary, pixels[:64], maps))],
         warnings=["It shows real images. Keep it wherever their files may be kept."],
     )
 
@@ -62,7 +108,7 @@ def _performance(summary: Summary, sums: Arrays) -> Chapter:
             chapters.metrics_grid("Group", {"Everyone": chapters.overall_group(summary)}, list(METRICS), "image"),
             ranking_plots(sums["scores"], summary["classes"], least) + calibration_plot(sums["scores"], least),
         ]
-    return Chapter("How good the model is", [*blocks, history_plots(summary["history"], summary["best_round"])])
+    return Chapter("How good the model is", *blocks, history_plots(summary["history"], summary["best_round"]))
 
 
 def _backgrounds(summary: Summary, samples: Mapping[str, Array]) -> Chapter:
@@ -74,13 +120,11 @@ def _backgrounds(summary: Summary, samples: Mapping[str, Array]) -> Chapter:
         rows.append([label, error, figure(tried["frechet_distance"])])
     return Chapter(
         "How faithful the explanations are",
-        [
-            f"Explanations are measured against one shared background of {fidelity['background_size']:,} synthetic "
-            f"images. For the audit, each site explained {fidelity['probes']} synthetic probes against its own images. "
-            f"Two such estimates differ by {fidelity['noise_floor']:.1%} through sampling alone, and the errors are "
-            "corrected for that. The Fréchet distance is in this classifier's own features.",
-            Grid(["Background", "Relative error", "Fréchet distance"], rows),
-            [sheet(samples, "Synthetic images. Every site checked that none is a near copy of one of its own.")],
-            history_plots(gan["history"], gan["best_round"]) if gan else [],
-        ],
+        f"Explanations are measured against one shared background of {fidelity['background_size']:,} synthetic "
+        f"images. For the audit, each site explained {fidelity['probes']} synthetic probes against its own images. "
+        f"Two such estimates differ by {fidelity['noise_floor']:.1%} through sampling alone, and the errors are "
+        "corrected for that. The Fréchet distance is in this classifier's own features.",
+        Grid(["Background", "Relative error", "Fréchet distance"], rows),
+        [sheet(samples, "Synthetic images. Every site checked that none is a near copy of one of its own.")],
+        history_plots(gan["history"], gan["best_round"]) if gan else [],
     )

@@ -18,7 +18,7 @@ from fedlens.images.networks import Classifier
 from fedlens.images.reading import Images, as_images, read_images
 from fedlens.images.site_images import scaled
 from fedlens.images.training import image_logits, image_sums
-from fedlens.learning.networks import OwnNetwork
+from fedlens.learning import OwnNetwork
 from fedlens.progress import Advance, unwatched
 from fedlens.reading.cells import typed_labels
 from fedlens.results.result import Card, EvaluatedFile, ExplainedFile, Options
@@ -57,7 +57,7 @@ class ImageResult:
         self.classes = typed_labels(self.plan.classes)
 
     def predict(self, images: Array | Images) -> Array:
-        """`(images, classes)` probabilities."""
+        """Return `(images, classes)` probabilities."""
         return self.card.model.target.predictions(image_logits(self.network, self._pixels(images), len(self.classes)))
 
     def attribute(
@@ -67,7 +67,7 @@ class ImageResult:
         output: str | None = None,
         advance: Advance = unwatched,
     ) -> Maps:
-        """At the model's size, as `(images, channels, height, width)`."""
+        """Return heat maps at the model's size, as `(images, channels, height, width)`."""
         self.card.model.target.check_output(output or "probability")
         baselines = scaled(self._pixels(self.background if background is None else background))
         x = scaled(self._pixels(images))
@@ -75,7 +75,7 @@ class ImageResult:
         return expected_gradients(self.network, x, baselines, card.samples, card.seed, log_odds, advance)
 
     def explain(self, images: Array, background: Array | None = None, *, output: str | None = None) -> shap.Explanation:
-        """Values in the images' own shape, for the predicted class. `error_std` holds their standard errors."""
+        """Return values in the images' own shape, for the predicted class. `error_std` holds their standard errors."""
         import shap
 
         maps, shape = self.attribute(images, background, output), np.shape(images)
@@ -83,8 +83,7 @@ class ImageResult:
         return shap.Explanation(values, maps.base, np.asarray(images), error_std=errors)
 
     def explain_file(self, path: Path, options: Options, advance: Advance) -> ExplainedFile:
-        from fedlens.images.plots import heat_map_png
-        from fedlens.images.report import maps_page
+        from fedlens.images.report import heat_map_png, maps_page
 
         options.allow(self.summary["job"], "output")
         images = read_images(path)
@@ -116,7 +115,7 @@ class ImageResult:
 
 
 def _resized_values(values: Array, shape: tuple[int, ...]) -> Array:
-    """From the model's size and channels to those of the user's images, keeping each image's sum."""
+    """Bring values from the model's size and channels to those of the user's images, keeping each image's sum."""
     channels = shape[3] if len(shape) == 4 else 1
     if values.shape[1] != channels:
         values = np.repeat(values.sum(axis=1, keepdims=True) / channels, channels, axis=1)
@@ -125,5 +124,5 @@ def _resized_values(values: Array, shape: tuple[int, ...]) -> Array:
 
 
 def _overlaps(have: int, want: int) -> Array:
-    """`(have, want)`: the share of each of our pixels that lies in each of theirs."""
+    """Return `(have, want)`: the share of each of our pixels that lies in each of theirs."""
     return np.diff((np.arange(want + 1) * have / want - np.arange(have)[:, None]).clip(0, 1))

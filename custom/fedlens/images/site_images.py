@@ -18,7 +18,7 @@ from fedlens.data.labels import MAX_CLASSES, label_counts, united
 from fedlens.errors import FedlensError, Refusal, quoted
 from fedlens.federation import COUNTS, Federation, Labels, Site, Sum, site_cache, stage, step
 from fedlens.images.reading import MAX_SIDE, Images, read_images
-from fedlens.reading.cells import positions
+from fedlens.reading import positions
 
 _DEFAULT_SIDE, _LEAST_SIDE = 64, 4
 
@@ -38,7 +38,7 @@ class ImagePlan(Section):
     test: float
 
     def codes(self, images: Images) -> Array:
-        """Each image's position in `classes`, or -1."""
+        """Return each image's position in `classes`, or -1."""
         return images.labels.mapped(positions(self.classes, images.labels.names), -1)
 
     def labelled(self, images: Images) -> tuple[Array, Array]:
@@ -48,10 +48,9 @@ class ImagePlan(Section):
         return images.shaped(self.shape)[known], self.codes(images)[known]
 
     def parts(self, pixels: Array, codes: Array) -> Array:
-        """By a hash of the pixels, so that copies of an image stay together. -1 for an image without a class."""
-        return np.where(
-            codes < 0, -1, parts_by(uniform_draws(image_hashes(pixels), self.seed), self.validation, self.test)
-        )
+        """Assign by a hash of the pixels, so that copies of an image stay together. One without a class gets -1."""
+        draws = uniform_draws(image_hashes(pixels), self.seed)
+        return np.where(codes < 0, -1, parts_by(draws, self.validation, self.test))
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,7 @@ def distinct_images(pixels: Iterable[Array]) -> Array:
 
 
 def scaled(pixels: Tensor | Array) -> Tensor:
-    """As the networks take them: `(images, channels, height, width)` in [0, 1], with channels last in memory."""
+    """Return the networks' input: `(images, channels, height, width)` in [0, 1], with channels last in memory."""
     tensor = pixels if isinstance(pixels, Tensor) else torch.tensor(pixels)
     return tensor.to(hardware.device()).permute(0, 3, 1, 2) / 255
 
@@ -145,10 +144,8 @@ def _new_plan(federation: Federation, settings: ImageSettings) -> ImagePlan:
             f"The sites have {len(classes)} classes with enough images, and the job takes 2 to {MAX_CLASSES}. Give "
             "labels as y, as an IDX file of labels, or as a folder for each class."
         )
-    shape = (int(size[0]), int(size[1]), 3 if coloured >= federation.min_group else 1)
-    return ImagePlan(
-        shape=shape, classes=classes, seed=federation.seed, validation=settings.validation, test=settings.test
-    )
+    shape, seed = (int(size[0]), int(size[1]), 3 if coloured >= federation.min_group else 1), federation.seed
+    return ImagePlan(shape=shape, classes=classes, seed=seed, validation=settings.validation, test=settings.test)
 
 
 @stage("images", [image_sizes, image_classes, image_counts], title="Agreeing on images")
@@ -162,8 +159,6 @@ def agree_on_images(
     rows, (height, width, channels) = row_totals(federation.sum(image_counts(plan=plan))["parts"]), plan.shape
     kind = "colour" if channels == 3 else "grey"
     federation.progress.say(f"The task has {len(plan.classes)} classes of {kind} images, at {height}×{width} pixels.")
-    if rows["without_target"]:
-        federation.progress.note(
-            f"Left out: {rows['without_target']:,} images without a class, or of one too rare to name."
-        )
+    if left_out := rows["without_target"]:
+        federation.progress.note(f"Left out: {left_out:,} images without a class, or of one too rare to name.")
     return plan, rows

@@ -16,9 +16,8 @@ from fedlens.federation import COUNTS, WEIGHTS, Call, Federation, Figures, Site,
 from fedlens.images.networks import Classifier
 from fedlens.images.reading import Images
 from fedlens.images.site_images import ImagePlan, image_part, scaled
-from fedlens.learning.fedavg import BY_ROWS, Components, Trained, TrainingSettings, fedavg, validation_means
-from fedlens.learning.local_training import LocalTraining, train_locally
-from fedlens.learning.networks import change_since
+from fedlens.learning import BY_ROWS, Components, LocalTraining, Trained, TrainingSettings, change_since, train_locally
+from fedlens.learning.fedavg import fedavg, validation_means
 from fedlens.results.summary import Scores
 
 _PSEUDO_COUNT = 0.1  # images, so that a class that a site lacks has a finite shift
@@ -30,7 +29,7 @@ def image_logits(network: nn.Module, pixels: Tensor | Array, classes: int) -> Ar
 
 
 def _logits_of_part(site: Site, model: Classifier, part: int) -> tuple[Array, Array, int]:
-    """Also return the images' classes, and the number of people."""
+    """Return the logits and the classes of a part's images, and the number of people."""
     images = image_part(site, model.plan, part)
     logits = image_logits(model.network_at(site), images.pixels, len(model.plan.classes))
     return logits, images.y.cpu().numpy(), images.people

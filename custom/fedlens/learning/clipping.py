@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from fedlens.learning.perceptron import MLP
+from fedlens.learning.networks import MLP
 
 Gradients = dict[str, Tensor]
 RowLoss = Callable[[Tensor, Tensor], Tensor]
@@ -16,7 +16,7 @@ RowLoss = Callable[[Tensor, Tensor], Tensor]
 def clipped_gradient_sum(
     network: nn.Module, loss: RowLoss, x: Tensor, y: Tensor, shares: Tensor, clip: float
 ) -> Gradients:
-    """By parameter: Σ shareᵢ · gᵢ · min(1, clip / ‖gᵢ‖). The network is in evaluation mode, so rows never mix."""
+    """Return Σ shareᵢ · gᵢ · min(1, clip / ‖gᵢ‖) by parameter. In evaluation mode, rows never mix."""
     total = {name: torch.zeros_like(value, dtype=torch.float64) for name, value in network.named_parameters()}
     size = 4096 if isinstance(network, MLP) else max(2**24 // sum(value.numel() for value in total.values()), 1)
     block_sum = partial(_perceptron_sum, network) if isinstance(network, MLP) else partial(_any_sum, network.eval())

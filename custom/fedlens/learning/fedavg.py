@@ -46,7 +46,7 @@ class TrainingSettings(LocalTraining):
 
 class Aggregator(Protocol):
     def change(self, means: Means, number: int) -> Arrays:
-        """The change of weights in round `number`, from the sites' means."""
+        """Return the change of weights in round `number`, from the sites' means."""
 
 
 class RowMean:

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Literal
 
-import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
 from fedlens import hardware
+from fedlens.arrays import Rng
 from fedlens.config import Section
 from fedlens.learning.optimisers import Adam, flatten_parameters
 
@@ -26,8 +26,8 @@ class LocalTraining(Section):
     proximal: float = Field(0.0, ge=0, description="FedProx's μ: the pull towards the round's global weights.")
 
 
-def batches(rows: int, settings: LocalTraining, rng: np.random.Generator) -> list[Tensor]:
-    """Row numbers for each step of a round, in batches of nearly equal size, so that none is a row or two."""
+def batches(rows: int, settings: LocalTraining, rng: Rng) -> list[Tensor]:
+    """Return row numbers for each step of a round, in batches of nearly equal size, so that none is a row or two."""
     count = -(-rows // settings.batch_size)
     steps = settings.epochs * count if settings.epochs else settings.steps
     if 2 * steps <= count:  # a large site's round must not cost a shuffle of all its rows
@@ -38,7 +38,7 @@ def batches(rows: int, settings: LocalTraining, rng: np.random.Generator) -> lis
 
 
 @contextmanager
-def seeded_torch(rng: np.random.Generator) -> Iterator[None]:
+def seeded_torch(rng: Rng) -> Iterator[None]:
     """torch's own draws, such as dropout's, follow `rng` inside the block."""
     with torch.random.fork_rng(devices=[hardware.device()] if torch.cuda.is_available() else []):
         # torch.manual_seed also queues a seed for every kind of device, which takes longer than a small step.
@@ -49,11 +49,7 @@ def seeded_torch(rng: np.random.Generator) -> Iterator[None]:
 
 
 def train_locally(
-    network: nn.Module,
-    batch_loss: Callable[[Tensor], Tensor],
-    rows: int,
-    settings: LocalTraining,
-    rng: np.random.Generator,
+    network: nn.Module, batch_loss: Callable[[Tensor], Tensor], rows: int, settings: LocalTraining, rng: Rng
 ) -> int:
     """Train in place, on the loss of batches of row numbers. Returns the number of steps."""
     hardware.reuse_freed_memory()

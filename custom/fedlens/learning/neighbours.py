@@ -20,7 +20,7 @@ _ROUNDING = 1e-5  # of squared norms in single precision, with room to spare
 
 
 def kept_by_vote(x: Array, y: Array, neighbours: int = 5) -> Array:
-    """Which rows are of the class that is commonest among their `neighbours` nearest other rows."""
+    """Return which rows are of the class that is commonest among their `neighbours` nearest other rows."""
     from sklearn.neighbors import NearestNeighbors
 
     classes, codes = np.unique(y, return_inverse=True)

@@ -1,13 +1,14 @@
-"""Models that are torch modules, users' own networks, and weights as named arrays."""
+"""Models that are torch modules: the perceptron, users' own networks, and weights as named arrays."""
 
 import copy
 from abc import abstractmethod
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Self, TypeVar
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fedlens import hardware
 from fedlens.arrays import Arrays, seeded
@@ -15,6 +16,32 @@ from fedlens.errors import FedlensError, Refusal
 from fedlens.federation import Site, site_cache
 from fedlens.learning.local_training import seeded_torch
 from fedlens.learning.model import Model
+
+
+class MLP(nn.Module):
+    def __init__(self, inputs: int, hidden: tuple[int, ...], outputs: int, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(a, b) for a, b in pairwise([inputs, *hidden, outputs]))
+        self.dropout = dropout
+
+    def forward(self, x: Tensor) -> Tensor:
+        # oneDNN's fused layer is twice as fast on a CPU, and explaining is nearly all forward passes.
+        fused = torch.is_inference_mode_enabled() and x.is_cpu and len(x) >= 256 and x.dtype == torch.float32
+        fused = fused and torch.backends.mkldnn.is_available()
+        for number, layer in enumerate(self.layers, 1):
+            hidden = number < len(self.layers)
+            if fused:
+                activation = "relu" if hidden else "none"
+                x = torch.ops.mkldnn._linear_pointwise(x, layer.weight, layer.bias, activation, [], "")
+            else:
+                x = dropout(layer(x).relu_(), self.dropout * self.training) if hidden else layer(x)
+        return x
+
+
+def dropout(x: Tensor, rate: float) -> Tensor:
+    """Drop units at random. On a CPU, torch's dropout spends longer on its draws than a small network on the rest."""
+    return x * torch.rand_like(x).ge_(rate).div_(1 - rate) if rate else x
+
 
 OwnNetwork = nn.Module | Callable[[int, int], nn.Module]
 """A module, or a callable that makes one from the numbers of inputs (for images, channels) and outputs."""
@@ -54,7 +81,7 @@ def build_seeded(make: Callable[[], N], seed: int = 0) -> N:
 
 
 def own_network(own: OwnNetwork | None, inputs: tuple[int, ...], outputs: int) -> nn.Module:
-    """A fresh copy of the user's network, checked against the shape of one row or image."""
+    """Return a fresh copy of the user's network, checked against the shape of one row or image."""
     if own is None:
         raise Refusal("network", detail="This model is a network of your own: hand it in as `network`.")
     try:

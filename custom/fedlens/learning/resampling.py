@@ -59,7 +59,7 @@ class KMeansSMOTEENN(BaseSampler):  # type: ignore[misc]
         return type(X)(x[kept]) if issparse(X) else x[kept], y[kept]
 
     def oversampled(self, x: Array, y: Array, wanted: dict[Any, int]) -> tuple[Array, Array]:
-        """The rows, followed by the `wanted` number of new ones for each class, before any is edited out."""
+        """Return the rows, followed by the `wanted` number of new ones for each class, before any is edited out."""
         rng, parts, labels = check_random_state(self.random_state), [x], [y]
         for label, count in wanted.items():
             if not count:
@@ -72,7 +72,7 @@ class KMeansSMOTEENN(BaseSampler):  # type: ignore[misc]
         return np.concatenate(parts), np.concatenate(labels)
 
     def _clusters(self, x: Array, rare: Array, rng: np.random.RandomState) -> list[Array]:
-        """The distinct rare rows of each usable cluster. Where none is usable, all of them are one."""
+        """Return the distinct rare rows of each usable cluster. Where none is usable, all of them are one."""
         distinct = np.unique(x[rare], axis=0)
         count = min(self.n_clusters, len(distinct) // (self.k_neighbors + 1))
         if count < 2:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fedlens.errors import FedlensError, suggestion
-from fedlens.learning.networks import OwnNetwork
+from fedlens.learning import OwnNetwork
 from fedlens.methods import ears_xtsk, fedshap_fcm, fedshap_gan, fedxai_dp, fraud_fedavg
 from fedlens.methods.base import AnyResult, Method
 from fedlens.results.folder import read_result

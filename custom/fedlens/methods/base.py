@@ -14,7 +14,8 @@ from fedlens.federation.federation import FederationSettings
 from fedlens.federation.site import DemoWriter
 from fedlens.files import Files
 from fedlens.images.result import ImageResult
-from fedlens.learning.fedavg import Aggregator, Components, RowMean, Trained
+from fedlens.learning import Components, RowMean, Trained
+from fedlens.learning.fedavg import Aggregator
 from fedlens.privacy.policy import Promise
 from fedlens.recommender.result import RecommenderResult
 from fedlens.report.page import Page
@@ -98,12 +99,12 @@ class Method(Generic[S]):
     split: Callable[[S, Cut, Inputs], tuple[dict[str, Path], Inputs]]
     check: Callable[[Job[S], Path], list[dict[str, str]]]  # the rows that `fedlens check` shows
     demo: Demo
-    aggregator: Callable[[S], Aggregator] = lambda _settings: RowMean()
     defaults: Mapping[str, Any] = field(default_factory=dict)  # where they differ from those of `settings`
     paper: Mapping[str, Any] = field(default_factory=dict)
-    simulation: tuple[int, Split] = (2, "iid")  # into how many sites `--data` is split by default, and how
     # For a simulation without --public: what is public in the sites' own data, written into a folder.
     public_part: Callable[[Sequence[Path], Path], Path | None] = lambda _paths, _folder: None
+    aggregator: Callable[[S], Aggregator] = lambda _settings: RowMean()
+    simulation: tuple[int, Split] = (2, "iid")  # into how many sites `--data` is split by default, and how
 
     def steps(self, settings: S) -> list[Step[...]]:
         """List all that the job may ask of a site."""
@@ -116,7 +117,7 @@ class Method(Generic[S]):
         return dict(values)
 
     def configured(self, values: Mapping[str, Any]) -> S:
-        """The defaults, then the preset, then `values`."""
+        """Apply the defaults, then the preset, then `values`."""
         if not isinstance(values, Mapping):
             raise FedlensError("The job's settings must be a JSON object.")
         if values.get("preset") != "paper":

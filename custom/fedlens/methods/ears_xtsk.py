@@ -3,31 +3,30 @@
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from pydantic import Field
 
 from fedlens.config import Section
 from fedlens.errors import FedlensError, quoted
-from fedlens.federation import Federation, stage
-from fedlens.learning.fedavg import TrainingSettings
+from fedlens.federation import Federation, Stage, stage
+from fedlens.learning import TrainingSettings
 from fedlens.methods.base import Demo, Inputs, Job, JobSettings, Method, Outcome
 from fedlens.recommender.catalogue import generated_catalogue, read_catalogue
 from fedlens.recommender.explanations import explain_towers, log_records, persona_pairs
 from fedlens.recommender.folder import table_file
 from fedlens.recommender.item_vectors import FIELDS, Items, embed
 from fedlens.recommender.result import ITEMS, RecommenderResult, TowerCard, recommender_files
-from fedlens.recommender.site_training import TowerModel, keep_recommender
 from fedlens.recommender.site_users import Holding, UserPlan, agree_on_users, count_interactions, receive_items
 from fedlens.recommender.towers import TowerSettings
-from fedlens.recommender.training import score_towers, train_towers
+from fedlens.recommender.training import TowerModel, keep_recommender, score_towers, train_towers
 from fedlens.recommender.users import ages, read_records
 from fedlens.report.page import Page
 from fedlens.results.result import starting_point
 from fedlens.results.summary import JobDetails, Summary, data_summary
 from fedlens.simulation.demo import write_demo_users
-from fedlens.simulation.splitting import Cut
-from fedlens.simulation.users import split_users, united_catalogue
+from fedlens.simulation.splitting import Cut, split_users, united_catalogue
 
 
 class DataSettings(Holding):
@@ -50,28 +49,21 @@ class Settings(JobSettings):
 
 
 DEFAULTS = {
-    "training": {
-        "rounds": 60,
-        "patience": None,
-        "anneal": True,
-        "steps": 5,
-        "batch_size": 128,
-        "optimiser": "adam",
-        "learning_rate": 0.01,
-        "weight_decay": 1e-5,
-        "server_optimiser": "average",
-    }
+    "training": dict(
+        rounds=60,
+        patience=None,
+        anneal=True,
+        steps=5,
+        batch_size=128,
+        optimiser="adam",
+        learning_rate=0.01,
+        weight_decay=1e-5,
+        server_optimiser="average",
+    )
 }
 PAPER = {
-    "towers": {"published": True},
-    "training": {
-        "rounds": 50,
-        "anneal": False,
-        "epochs": 1,
-        "batch_size": 32,
-        "learning_rate": 0.001,
-        "weight_decay": 0,
-    },
+    "towers": dict(published=True),
+    "training": dict(rounds=50, anneal=False, epochs=1, batch_size=32, learning_rate=0.001, weight_decay=0),
 }
 
 
@@ -100,10 +92,8 @@ def _first_model(job: Job[Settings]) -> tuple[TowerModel, Items]:
     earlier, weights = starting_point(inputs.start, TowerCard, settings.training.rounds)
     if earlier and inputs.start:
         return earlier.model, _distribute_catalogue(job, inputs.start / ITEMS)
-    items, users = (
-        _distribute_catalogue(job, inputs.public),
-        agree_on_users(job.federation, centred=not settings.towers.published),
-    )
+    items = _distribute_catalogue(job, inputs.public)
+    users = agree_on_users(job.federation, centred=not settings.towers.published)
     plan = UserPlan(inputs=users, holding=settings.data.holding, catalogue=items.digest, seed=settings.seed)
     return TowerModel(users=plan, towers=settings.towers, weights=weights), items
 
@@ -132,9 +122,8 @@ def run(job: Job[Settings]) -> Outcome:
 
         return recommender_page(summary, rules, pairs, personas)
 
-    records = log_records(
-        pairs, model.users.inputs, rules, "synthetic demo" if federation.demo else settings.dataset, "personas"
-    )
+    dataset = "synthetic demo" if federation.demo else settings.dataset
+    records = log_records(pairs, model.users.inputs, rules, dataset, "personas")
     records = [record | {"persona": persona} for record, persona in zip(records, personas, strict=True)]
     data, delivery = data_summary("recommendation", counts.rows, "user"), partial(keep_recommender, model=model)
     details = JobDetails(items=len(items), users=counts.users, popularity=popular, weight_drift=drift)
@@ -164,16 +153,11 @@ def check(job: Job[Settings], path: Path) -> list[dict[str, str]]:
     return [{"Field": name, "Read as": text} for name, text in readings.items()]
 
 
+def stages(_settings: Settings) -> list[Stage[..., Any]]:
+    return [agree_on_users, count_interactions, train_towers, score_towers, explain_towers]
+
+
+DEMO = Demo("synthetic users, who are no one's data", {"catalogue": {"generated": True}}, write_demo_users)
 METHOD = Method(
-    name="ears_xtsk",
-    settings=Settings,
-    run=run,
-    stages=lambda _settings: [agree_on_users, count_interactions, train_towers, score_towers, explain_towers],
-    result=RecommenderResult,
-    split=split,
-    check=check,
-    demo=Demo("synthetic users, who are no one's data", {"catalogue": {"generated": True}}, write_demo_users),
-    defaults=DEFAULTS,
-    paper=PAPER,
-    public_part=united_catalogue,
+    "ears_xtsk", Settings, run, stages, RecommenderResult, split, check, DEMO, DEFAULTS, PAPER, united_catalogue
 )

@@ -5,18 +5,18 @@ from fedlens.methods.base import Job, Outcome
 from fedlens.methods.table_settings import TableSettings
 
 PAPER = {
-    "data": {"scaling": "minmax", "validation": 0},
-    "training": {
-        "rounds": None,
-        "epochs": 5,
-        "batch_size": 64,
-        "optimiser": "adam",
-        "learning_rate": 0.01,
-        "weight_decay": 0,
-        "patience": None,
-        "server_optimiser": "average",
-    },
-    "background": {"method": "fcm"},
+    "data": dict(scaling="minmax", validation=0),
+    "training": dict(
+        rounds=None,
+        epochs=5,
+        batch_size=64,
+        optimiser="adam",
+        learning_rate=0.01,
+        weight_decay=0,
+        patience=None,
+        server_optimiser="average",
+    ),
+    "background": dict(method="fcm"),
 }
 
 

@@ -10,24 +10,23 @@ from fedlens.config import Section
 from fedlens.data.labels import label_counts
 from fedlens.errors import FedlensError
 from fedlens.federation import Stage
-from fedlens.images.audit import keep_image_result
+from fedlens.images.audit import keep_image_result, measure_features
 from fedlens.images.backgrounds import ImageBackgroundSettings, choose_image_background
 from fedlens.images.gan import GanSettings, TrainedGan, train_gan
 from fedlens.images.moments import Moments, gather_moments
 from fedlens.images.networks import Classifier, ClassifierKind
-from fedlens.images.quality import measure_features
 from fedlens.images.reading import read_images
 from fedlens.images.result import ImageCard, ImageResult, image_files
 from fedlens.images.site_images import ImageSettings, agree_on_images, scaled
 from fedlens.images.training import score_classifier, train_classifier
-from fedlens.learning.fedavg import Trained, TrainingSettings
+from fedlens.learning import Trained, TrainingSettings
 from fedlens.learning.networks import has_batch_norm
-from fedlens.methods.base import Demo, Job, JobSettings, Method, Outcome
+from fedlens.methods.base import Demo, Inputs, Job, JobSettings, Method, Outcome
 from fedlens.report.page import Page
 from fedlens.results.result import starting_point
 from fedlens.results.summary import JobDetails, Summary, data_summary
 from fedlens.simulation.demo import write_demo_images
-from fedlens.simulation.images import split_images
+from fedlens.simulation.splitting import Cut, split_images
 
 
 class NetworkSettings(Section):
@@ -67,46 +66,38 @@ class Settings(JobSettings):
 
 
 DEFAULTS = {
-    "training": {
-        "rounds": 120,
-        "patience": 20,
-        "steps": 10,
-        "batch_size": 32,
-        "learning_rate": 0.06,
-        "weight_decay": 1e-4,
-        "decay": 0.6,
-    }
+    "training": dict(rounds=120, patience=20, steps=10, batch_size=32, learning_rate=0.06, weight_decay=1e-4, decay=0.6)
 }
 _BATCH_NORM = {"optimiser": "adam", "learning_rate": 0.002, "server_optimiser": "average"}
 PAPER: dict[str, dict[str, object]] = {
-    "data": {"validation": 0.2},
-    "network": {"balance": False},
-    "training": {
-        "rounds": 200,
-        "epochs": 3,
-        "batch_size": 64,
-        "optimiser": "adam",
-        "learning_rate": 0.001,
-        "weight_decay": 0,
-        "decay": 1,
-        "server_optimiser": "average",
-    },
-    "gan": {
-        "rounds": 200,
-        "patience": 50,
-        "epochs": 1,
-        "batch_size": 64,
-        "generator_rate": 2e-4,
-        "discriminator_rate": 1e-4,
-        "conditional": False,
-        "matching": 0,
-    },
-    "background": {"method": "gan", "size": 6000},
+    "data": dict(validation=0.2),
+    "network": dict(balance=False),
+    "training": dict(
+        rounds=200,
+        epochs=3,
+        batch_size=64,
+        optimiser="adam",
+        learning_rate=0.001,
+        weight_decay=0,
+        decay=1,
+        server_optimiser="average",
+    ),
+    "gan": dict(
+        rounds=200,
+        patience=50,
+        epochs=1,
+        batch_size=64,
+        generator_rate=2e-4,
+        discriminator_rate=1e-4,
+        conditional=False,
+        matching=0,
+    ),
+    "background": dict(method="gan", size=6000),
 }
 _PAPER_COLOUR: dict[str, dict[str, object]] = {
-    "training": {"epochs": 10, "batch_size": 32},
-    "gan": {"rounds": 600, "batch_size": 128, "discriminator_rate": 2e-4},
-    "background": {"size": 5000},
+    "training": dict(epochs=10, batch_size=32),
+    "gan": dict(rounds=600, batch_size=128, discriminator_rate=2e-4),
+    "background": dict(size=5000),
 }
 
 
@@ -118,9 +109,8 @@ def _train(job: Job[Settings], settings: Settings, start: Classifier) -> Trained
             f"The network has batch normalisation, so it is trained by Adam at {training.learning_rate:g} and plain "
             "averaging, in place of the default optimisers."
         )
-    return train_classifier(
-        job.federation, job.components, start=start, settings=training, balance=settings.network.balance
-    )
+    balance = settings.network.balance
+    return train_classifier(job.federation, job.components, start=start, settings=training, balance=balance)
 
 
 def run(job: Job[Settings]) -> Outcome:
@@ -177,10 +167,8 @@ def stages(settings: Settings) -> list[Stage[..., Any]]:
 
 
 def check(job: Job[Settings], path: Path) -> list[dict[str, str]]:
-    counts, (plan, rows) = (
-        label_counts(read_images(path).labels),
-        agree_on_images(job.federation, settings=job.settings.data),
-    )
+    counts = label_counts(read_images(path).labels)
+    plan, rows = agree_on_images(job.federation, settings=job.settings.data)
     job.federation.progress.say(
         f"{rows['train']:,} images to train, {rows['validation']:,} to validate, {rows['test']:,} to test."
     )
@@ -190,15 +178,9 @@ def check(job: Job[Settings], path: Path) -> list[dict[str, str]]:
     ]
 
 
-METHOD = Method(
-    name="fedshap_gan",
-    settings=Settings,
-    run=run,
-    stages=stages,
-    result=ImageResult,
-    split=lambda _settings, cut, inputs: (split_images(cut), inputs),
-    check=check,
-    demo=Demo("the handwritten digits that scikit-learn ships (Alpaydin and Kaynak)", {}, write_demo_images),
-    defaults=DEFAULTS,
-    paper=PAPER,
-)
+def split(_settings: Settings, cut: Cut, inputs: Inputs) -> tuple[dict[str, Path], Inputs]:
+    return split_images(cut), inputs
+
+
+DEMO = Demo("the handwritten digits that scikit-learn ships (Alpaydin and Kaynak)", {}, write_demo_images)
+METHOD = Method("fedshap_gan", Settings, run, stages, ImageResult, split, check, DEMO, DEFAULTS, PAPER)

@@ -21,17 +21,17 @@ class Settings(TableSettings):
 
 DEFAULTS = {"network": {"hidden": [128, 64, 32]}, "training": {"rounds": 50}, "privacy": {"epsilon": 2}}
 PAPER = {
-    "training": {
-        "steps": 200,
-        "batch_size": 200,
-        "optimiser": "adam",
-        "learning_rate": 0.001,
-        "weight_decay": 1e-4,
-        "patience": None,
-        "server_optimiser": "average",
-    },
-    "data": {"validation": 0},
-    "privacy": {"unit": "site", "clip": 3},
+    "training": dict(
+        steps=200,
+        batch_size=200,
+        optimiser="adam",
+        learning_rate=0.001,
+        weight_decay=1e-4,
+        patience=None,
+        server_optimiser="average",
+    ),
+    "data": dict(validation=0),
+    "privacy": dict(unit="site", clip=3),
 }
 
 

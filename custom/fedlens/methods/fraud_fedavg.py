@@ -8,7 +8,6 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from fedlens.arrays import plain
 from fedlens.config import Section, Several
 from fedlens.data.targets import Binary
 from fedlens.errors import FedlensError, quoted
@@ -22,18 +21,11 @@ from fedlens.report.page import Chapter
 from fedlens.results.folder import to_json
 from fedlens.results.summary import Summary
 from fedlens.simulation.demo import write_card_rows
-from fedlens.tables.fraud.candidates import (
-    Candidate,
-    NetworkName,
-    calibrate,
-    comparison,
-    named_network,
-    train_candidate,
-)
-from fedlens.tables.fraud.lime_columns import column_distributions, lime_by_feature
+from fedlens.tables.fraud.candidates import Candidate, calibrate, comparison, train_candidate
+from fedlens.tables.fraud.lime_columns import Lime, column_distributions, lime_by_feature
 from fedlens.tables.fraud.report import choice_chapter, lime_chapter, suspicious_rows
 from fedlens.tables.fraud.result import LIME, FraudResult
-from fedlens.tables.fraud.training import Recipe, ResamplingSettings
+from fedlens.tables.fraud.training import NetworkName, Recipe, ResamplingSettings, named_network
 from fedlens.tables.models.model import Predictor
 
 
@@ -63,24 +55,24 @@ class Settings(TableSettings):
 
 
 DEFAULTS = {
-    "network": {"hidden": [128, 64, 32], "dropout": 0.3},
-    "training": {
-        "rounds": 40,
-        "patience": None,
-        "anneal": True,
-        "steps": 40,
-        "batch_size": 256,
-        "optimiser": "adam",
-        "learning_rate": 0.004,
-        "server_optimiser": "average",
-    },
-    "background": {"max_size": 50},
+    "network": dict(hidden=[128, 64, 32], dropout=0.3),
+    "training": dict(
+        rounds=40,
+        patience=None,
+        anneal=True,
+        steps=40,
+        batch_size=256,
+        optimiser="adam",
+        learning_rate=0.004,
+        server_optimiser="average",
+    ),
+    "background": dict(max_size=50),
 }
 PAPER = {
-    "training": {"rounds": 50, "anneal": False, "epochs": 1, "learning_rate": 0.001, "weight_decay": 0},
-    "resampling": {"ratios": [1], "correct": False},
-    "fraud": {"focus": False},
-    "lime": {"quartiles": True},
+    "training": dict(rounds=50, anneal=False, epochs=1, learning_rate=0.001, weight_decay=0),
+    "resampling": dict(ratios=[1], correct=False),
+    "fraud": dict(focus=False),
+    "lime": dict(quartiles=True),
 }
 TABLE_I: dict[str, tuple[float, float]] = {"dnn": (1, 0.3), "cnn": (0.1, 0.2), "lstm": (1, 0.2)}
 """Under the preset: a network's factor on the learning rate, and its decay."""
@@ -120,35 +112,28 @@ def run(job: Job[Settings]) -> Outcome:
         )
     start = _prepare(job)
     candidates = list(_train_candidates(job, start))
-    best = max(candidates, key=lambda candidate: candidate.auprc or 0)
-    model = calibrate(
-        federation, agreement=start.agreement, best=best, rate=settings.fraud.rate, settings=settings.threshold
-    )
-    columns = column_distributions(federation, plan=start.agreement.plan)
+    best, agreement = max(candidates, key=lambda candidate: candidate.auprc or 0), start.agreement
+    model = calibrate(federation, agreement=agreement, best=best, rate=settings.fraud.rate, settings=settings.threshold)
+    lime = Lime(settings=settings.lime, columns=column_distributions(federation, plan=agreement.plan))
 
     def chapters(summary: Summary, predictor: Predictor, background: Background) -> list[Chapter]:
         x = suspicious_rows(predictor, background)
-        found = lime_by_feature(
-            predictor, x, columns, settings.lime, settings.seed, explain=job.components.explainer.lime
-        )
+        found = lime_by_feature(predictor, x, lime, settings.seed, "log_odds", job.components.explainer.lime)
         return [choice_chapter(summary), lime_chapter(predictor.schema.decode(x), predictor.predict(x)[:, 1], found)]
 
     presentation = table_jobs.Presentation("log_odds", ("auprc", "precision", "recall"), chapters)
     outcome = table_jobs.conclude(job, start, replace(best.trained, model=model), presentation)
     outcome.details["fraud"] = {"threshold": model.threshold, "candidates": comparison(candidates, best)}
-    outcome.files[LIME] = to_json(plain({"settings": settings.lime, "columns": columns}))
+    outcome.files[LIME] = to_json(lime.model_dump())
     return outcome
 
 
-METHOD = table_jobs.table_method(
-    "fraud_fedavg",
-    Settings,
-    run,
-    stages=lambda settings: table_jobs.table_stages(settings, [train_candidate, calibrate, column_distributions]),
-    result=FraudResult,
+DEMO = Demo("synthetic card transactions, which are no one's data", {"data": {"target": "Class"}}, write_card_rows)
+
+METHOD = replace(
+    table_jobs.table_method("fraud_fedavg", Settings, run, demo=DEMO, defaults=DEFAULTS, paper=PAPER),
+    stages=partial(table_jobs.table_stages, training=[train_candidate, calibrate, column_distributions]),
     check=partial(table_jobs.check, first_stages=_prepare),
-    demo=Demo("synthetic card transactions, which are no one's data", {"data": {"target": "Class"}}, write_card_rows),
-    defaults=DEFAULTS,
-    paper=PAPER,
+    result=FraudResult,
     simulation=(3, "iid"),
 )

@@ -36,12 +36,8 @@ def run_method(method: Method[Any], job: Job[Any], save: Callable[[Files], None]
 
 
 def _summary(name: str, job: Job[JobSettings], outcome: Outcome) -> Summary:
-    federation, promise, tally, scores = (
-        job.federation,
-        job.settings.promise,
-        job.federation.record.tally,
-        outcome.scores,
-    )
+    federation, promise = job.federation, job.settings.promise
+    tally, scores = federation.record.tally, outcome.scores
     # Less the rows that were scored, these would be a lost site's own.
     hidden = ("validation", "test") if tally.lost else ()
     rows = {part: count for part, count in outcome.data["rows"].items() if part not in hidden}
@@ -81,7 +77,7 @@ def _summary(name: str, job: Job[JobSettings], outcome: Outcome) -> Summary:
 
 
 def closing_words(folder: Path) -> list[str]:
-    """What a run ends with: its metrics, its top features and where the result is."""
+    """Return what a run ends with: its metrics, its top features and where the result is."""
     summary = read_result(folder)[0]
     shown = {name: value for name, value in summary["metrics"].items() if value is not None}
     lines = ["No metrics: there were too few test rows, or none."]

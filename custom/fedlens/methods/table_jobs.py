@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from fedlens.arrays import Array
 from fedlens.data import Output
@@ -12,12 +12,11 @@ from fedlens.errors import FedlensError
 from fedlens.explain.game import Background
 from fedlens.explain.shapley import ShapleySettings
 from fedlens.federation import Stage
-from fedlens.learning.fedavg import Trained
+from fedlens.learning import Trained
 from fedlens.methods.base import Demo, Inputs, Job, Method, Outcome
 from fedlens.methods.table_settings import TableSettings
 from fedlens.privacy.budget import published_noise
-from fedlens.reading.reader import read_table
-from fedlens.reading.table import Table
+from fedlens.reading import Table, read_table
 from fedlens.report.page import Chapter, Page
 from fedlens.results.result import starting_point
 from fedlens.results.summary import Summary, data_summary
@@ -30,9 +29,8 @@ from fedlens.tables.checks.preview import announce, column_readings
 from fedlens.tables.columns.agreement import Agreement, adopt_columns, agree_on_columns
 from fedlens.tables.evidence.audit import choose_background, run_audit
 from fedlens.tables.evidence.importance import ROUGH, measure_importance
-from fedlens.tables.evidence.scores import held_out_scores, labelled_rows, noise_warnings, noisy_scores, score_model
+from fedlens.tables.evidence.scores import Subgroups, agree_on_subgroups, labelled_rows, noise_warnings, score_model
 from fedlens.tables.evidence.site_metrics import keep_table_result
-from fedlens.tables.evidence.subgroups import Subgroups, agree_on_subgroups
 from fedlens.tables.models.model import Predictor, Study, TableModel
 from fedlens.tables.models.network import Architecture, Network
 from fedlens.tables.models.private_training import train_privately
@@ -68,13 +66,10 @@ class Presentation:
 def table_stages(
     settings: TableSettings, training: Sequence[Stage[..., Any]] = (train_network, train_privately)
 ) -> list[Stage[..., Any]]:
-    optional = [
-        (agree_on_subgroups, settings.report.subgroup),
-        (measure_sketch, settings.sketched),
-        (run_audit, settings.audited),
-    ]
-    always = [agree_on_columns, examine, *training, score_model, choose_background, measure_importance]
-    return cast(list[Stage[..., Any]], always + [one for one, wanted in optional if wanted])
+    wanted = {"subgroups": settings.report.subgroup, "sketch": settings.sketched, "audit": settings.audited}
+    stages: list[Stage[..., Any]] = [agree_on_columns, examine, agree_on_subgroups, *training, score_model]
+    stages += [measure_sketch, run_audit, choose_background, measure_importance]
+    return [one for one in stages if wanted.get(one.name, True)]
 
 
 def prepare(job: Job[T]) -> Start:
@@ -82,7 +77,7 @@ def prepare(job: Job[T]) -> Start:
     earlier, weights = starting_point(job.inputs.start, TableCard, settings.training.rounds)
     public, test = _outside_rows(job)
     # No rows are held out for a step that the sites will not run.
-    scored = not test and (federation.allows(held_out_scores) or federation.allows(noisy_scores))
+    scored = not test and score_model.steps(federation.protection)
     validation = settings.data.validation if federation.allows(validation_sums) else 0.0
     data = settings.data.model_copy(update={"validation": validation, "test": settings.data.test if scored else 0.0})
     if federation.accountant:
@@ -106,9 +101,8 @@ def prepare(job: Job[T]) -> Start:
 def _outside_rows(job: Job[T]) -> tuple[Table | None, Table | None]:
     """Read the public rows and the test rows, and note what a privacy guarantee does not cover."""
     data, inputs, note = job.settings.data, job.inputs, job.federation.progress.note
-    public, test = (
-        read_table(path, data.reading, [data.target or ""]) if path else None for path in (inputs.public, inputs.test)
-    )
+    read = partial(read_table, reading=data.reading, expected=[data.target or ""])
+    public, test = (read(path) if path else None for path in (inputs.public, inputs.test))
     if job.federation.protection == "none":
         return public, test
     if inputs.start:
@@ -118,9 +112,7 @@ def _outside_rows(job: Job[T]) -> tuple[Table | None, Table | None]:
         shard, held_back, _ = (Table(rows, data.missing) for rows in outside_rows())
         return public or shard, test or held_back
     if public and inputs.public and inputs.public.name.endswith(SHARD):
-        note(
-            f"{len(public)} rows were set aside as public rows, outside the guarantee. They are not stored or plotted."
-        )
+        note(f"{len(public)} rows were set aside as public, outside the guarantee. They are not stored or plotted.")
     if test:
         note("The test rows were scored outside the run, without noise and outside its guarantee.")
     return public, test
@@ -152,24 +144,18 @@ def conclude(job: Job[T], start: Start, trained: Trained[Any], presentation: Pre
     """Score and explain a model of any family."""
     presentation = presentation or Presentation()
     federation, settings, agreement, output = job.federation, job.settings, start.agreement, presentation.output
-    plan, schema, target, counts = (
-        agreement.plan,
-        agreement.plan.columns,
-        agreement.plan.columns.target,
-        agreement.counts,
-    )
+    plan, schema, counts = agreement.plan, agreement.plan.columns, agreement.counts
+    target = schema.target
     predictor: Predictor = trained.model.predictor(schema, job.components.network)
     people = counts.people or (0 if start.public is None else len(start.public))
     study = Study(plan, predictor, output, rows=counts.rows.get("train", 0), people=people, public=start.public)
     scores = score_model(federation, study=study, groups=start.subgroups, test=start.test)
     federation.progress.warn(warnings := noise_warnings(scores))
-    wanted = settings.background
+    wanted, rows = settings.background, settings.explain.importance_rows
     sketch = measure_sketch(federation, study=study, count=wanted.frequencies) if settings.sketched else None
     audit = run_audit(federation, study=study, sketch=sketch) if settings.audited else None
     background, fidelity = choose_background(federation, study=study, sketch=sketch, audit=audit, settings=wanted)
-    importance = measure_importance(
-        federation, study=study, background=background, rows=settings.explain.importance_rows
-    )
+    importance = measure_importance(federation, study=study, background=background, rows=rows)
 
     def page(summary: Summary) -> Page:
         from fedlens.tables.report import TableReport, plotted_output
@@ -177,10 +163,8 @@ def conclude(job: Job[T], start: Start, trained: Trained[Any], presentation: Pre
         function, points = predictor.function(output), background.points
         values = job.components.explainer.shapley(function, points, background, schema.owners, ROUGH, settings.seed)
         examples = plotted_output(target, output, schema.decode(points), values, "synthetic rows")
-        headline, extra = (
-            presentation.headline or target.headline,
-            presentation.chapters(summary, predictor, background),
-        )
+        headline = presentation.headline or target.headline
+        extra = presentation.chapters(summary, predictor, background)
         return TableReport(schema, scores.sums, examples, headline, predictor.model.in_words, extra).page(summary)
 
     shapley = ShapleySettings(**settings.explain.model_dump(include=set(ShapleySettings.model_fields)))

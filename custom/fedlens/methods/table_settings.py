@@ -7,12 +7,12 @@ from pydantic import Field, model_validator
 from fedlens.config import Section
 from fedlens.data.targets import Task
 from fedlens.explain.shapley import ShapleySettings
-from fedlens.learning.fedavg import TrainingSettings
+from fedlens.learning import TrainingSettings
 from fedlens.methods.base import JobSettings
 from fedlens.privacy.budget import PrivacySettings
 from fedlens.privacy.policy import Promise
 from fedlens.tables.background.building import BackgroundSettings
-from fedlens.tables.columns.settings import DataSettings
+from fedlens.tables.columns.header import DataSettings
 from fedlens.tables.models.network import NetworkSettings
 
 

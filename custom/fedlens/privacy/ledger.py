@@ -33,7 +33,7 @@ class Charge:
 
 
 def allowance(budget: Budget, risk: float) -> float:
-    """The greatest cost that stays within `budget` beside `risk`, which adds itself to δ and −ln(1 − risk) to ε."""
+    """Return the greatest cost within `budget` beside `risk`, which adds itself to δ and −ln(1 − risk) to ε."""
     return affordable_cost(budget.epsilon + math.log1p(-risk), budget.delta - risk) if risk < budget.delta else 0.0
 
 
@@ -63,7 +63,7 @@ class Ledger:
             raise Refusal("ledger", detail=f"The privacy ledger {self._path} cannot be read: {error}.") from None
 
     def spent(self, dataset: str, delta: float) -> float:
-        """The ε at `delta` of all jobs so far, for one record."""
+        """Return the ε at `delta` of all jobs so far, for one record."""
         charges = self.charges(dataset)
         return _epsilon(sum(charge.record_cost for charge in charges), sum(charge.risk for charge in charges), delta)
 

@@ -74,7 +74,7 @@ class Masker:
         return masked
 
     def open(self, ticket: int, arrived: Iterable[str]) -> list[bytes]:
-        """The self-masks' seeds for the latest sum, if the whole roster has replied to it."""
+        """Return the self-masks' seeds for the latest sum, if the whole roster has replied to it."""
         if ticket != self._last_ticket or sorted(arrived) != self.roster:
             raise Refusal("protocol", "a void round cannot be opened")
         return [_derive(self._shared, "self", name, ticket) for name in self.roster]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fedlens.arrays import Array, Arrays, pack, seeded, unpack
+from fedlens.arrays import Array, Arrays, Rng, pack, seeded, unpack
 from fedlens.errors import Refusal
 from fedlens.files import write_file
 from fedlens.privacy.ledger import Charge, Ledger
@@ -45,7 +45,7 @@ class Mechanism:
         if self._policy.require_dp or self._policy.budget:
             raise Refusal("policy", "require_dp" if self._policy.require_dp else "budget")
 
-    def generator(self, *address: str | int) -> np.random.Generator:
+    def generator(self, *address: str | int) -> Rng:
         return seeded(*address)
 
     def protect(self, request: Request, values: Mapping[str, Any]) -> tuple[Any, LogEntry]:
@@ -77,7 +77,7 @@ class Gaussian(Mechanism):
         if self._policy.budget:
             self._ledger.check_room(self._dataset, self._run, self.promise, self._policy.budget)
 
-    def generator(self, *address: str | int) -> np.random.Generator:
+    def generator(self, *address: str | int) -> Rng:
         """Draws that the server could repeat would depend visibly on the rows' positions."""
         return np.random.default_rng()
 

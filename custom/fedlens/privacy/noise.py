@@ -15,7 +15,7 @@ from fedlens.arrays import Array
 
 
 def gaussian(shape: tuple[int, ...], deviation: float) -> Array:
-    """Box and Muller's transform of `os.urandom`. No seed can repeat it."""
+    """Apply Box and Muller's transform to `os.urandom`. No seed can repeat it."""
     count = math.prod(shape)
     bits = np.frombuffer(os.urandom(16 * count), np.uint64) >> np.uint64(12)
     radius, angle = ((bits + 0.5) / 2.0**52).reshape(2, count)
@@ -37,7 +37,7 @@ def epsilon_of(cost: float, delta: float) -> float:
 
 
 def naming_threshold(deviation: float, columns: int, risk: float) -> float:
-    """The noised count above which a category may be named.
+    """Return the noised count above which a category may be named.
 
     A person can bring one new category to each column. The chance that any of them passes is at most `risk`.
     """

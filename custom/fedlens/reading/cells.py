@@ -19,7 +19,7 @@ DATE = r"(\d{4}[-/.]\d{1,2}[-/.]\d{1,2}|\d{1,2}[-/. ](\d{1,2}|[A-Za-z]{3,9})[-/.
 
 
 def key(text: object) -> str:
-    """The form in which names and labels are compared: letter case and spacing do not count."""
+    """Return the form in which names and labels are compared: letter case and spacing do not count."""
     return " ".join(unicodedata.normalize("NFKC", str(text)).casefold().split())
 
 
@@ -28,7 +28,7 @@ def name_key(name: object) -> str:
 
 
 def spelling(cell: object) -> str:
-    """A label as it is shown. NumberColumn have one spelling, so that 1, 1.0 and 01 are one label."""
+    """Return a label as it is shown. NumberColumn have one spelling, so that 1, 1.0 and 01 are one label."""
     text = " ".join(unicodedata.normalize("NFC", str(cell)).split())
     if _WHOLE.fullmatch(text) and len(text) < 100:
         return str(int(text))
@@ -40,18 +40,18 @@ def label_key(cell: object) -> str:
 
 
 def truth(label: object) -> bool | None:
-    """What a label such as 1, True or no says; None for any other."""
+    """Return what a label such as 1, True or no says; None for any other."""
     return _TRUTH.get(label_key(label))
 
 
 def meaning_keys(among: Collection[str], labels: Sequence[str]) -> list[str]:
-    """Keys by which to compare `labels`. Where all that they are compared `among` say yes or no, only that counts."""
+    """Return keys to compare `labels` by. If all that they are compared `among` say yes or no, only that counts."""
     flags = all(truth(label) is not None for label in among)
     return [str(said) if flags and (said := truth(label)) is not None else label_key(label) for label in labels]
 
 
 def positions(known: Sequence[str], labels: Sequence[str]) -> Array:
-    """Each label's position among the `known` ones, by its spelling or else its meaning; -1 if it has none."""
+    """Return each label's position among the `known` ones, by its spelling or else its meaning; -1 if it has none."""
     by_spelling = {label_key(label): index for index, label in enumerate(known)}
     by_meaning = {meaning: index for index, meaning in enumerate(meaning_keys(known, known))}
     pairs = zip(map(label_key, labels), meaning_keys(known, labels), strict=True)
@@ -59,7 +59,7 @@ def positions(known: Sequence[str], labels: Sequence[str]) -> Array:
 
 
 def flattened(cell: object) -> object:
-    """A list as text with | between its entries, and bytes as their text with escapes."""
+    """Write a list as text with | between its entries, and bytes as their text with escapes."""
     if isinstance(cell, bytes):
         return cell.decode(errors="backslashreplace")
     return "|".join(map(str, cell)) if isinstance(cell, list | tuple | dict | np.ndarray) else cell
@@ -96,7 +96,7 @@ def numbers(column: pd.Series, missing: Collection[str] = ()) -> NumberColumn:
 
 
 def compacted(column: pd.Series) -> pd.Series:
-    """Text that is all plain numbers or missing, as floats: they take half the room and need no more parsing."""
+    """Turn text that is all plain numbers or missing into floats, which take half the room and no more parsing."""
     if pd.api.types.is_string_dtype(column):
         rest = column[~column.str.fullmatch(_EXACT_NUMBER, na=True)]
         if len(rest) < len(column) and pd.Series(rest.unique(), dtype="str").str.lower().isin(MISSING).all():

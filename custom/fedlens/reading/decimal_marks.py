@@ -43,7 +43,7 @@ def rewrite_marks(
 def _choose_mark(
     evidence: Counter[str], unclear: Mapping[str, int], decimal: str | None, separator: str
 ) -> tuple[str, str]:
-    """The file's mark, and the signs that are still in doubt where a number such as 1.234 has them.
+    """Return the file's mark, and the signs that are still in doubt where a number such as 1.234 has them.
 
     `unclear` is, by sign, the most such numbers in one column.
     """
@@ -69,7 +69,7 @@ def _pattern(grouping: str, decimal: str) -> str:
 
 
 def _readable_cells(cells: pd.Series, separator: str) -> _Readable | None:
-    """None unless the column has marks among digits, and most such cells are numbers."""
+    """Return None unless the column has marks among digits, and most such cells are numbers."""
     if not pd.api.types.is_string_dtype(cells):
         return None
     marked = cells.str.contains(rf"\d[.,]|[.,]\d|\d{_GROUPING}\d" if separator else r"\d,\d", na=False)
@@ -81,7 +81,7 @@ def _readable_cells(cells: pd.Series, separator: str) -> _Readable | None:
 
 
 def _evidence(frame: pd.DataFrame, fits: Mapping[str, _Readable], parsed: Collection[str]) -> Counter[str]:
-    """By mark: the cells that read with it alone. Those of the columns `parsed` may have become floats already."""
+    """Count, by mark, the cells that read with it alone. Those of the columns `parsed` may be floats already."""
     fractions = sum(int((frame[name] % 1 > 0).sum()) for name in parsed if frame[name].dtype == float)
     evidence = Counter(point=fractions, comma=0)
     for name, fit in fits.items():

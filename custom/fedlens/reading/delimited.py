@@ -16,7 +16,7 @@ import pyarrow.csv
 
 from fedlens.errors import FedlensError
 from fedlens.reading.cells import name_key
-from fedlens.reading.grid import SAMPLE_ROWS, as_frame, filled
+from fedlens.reading.table import SAMPLE_ROWS, as_frame, filled
 from fedlens.reading.words import MISSING
 
 _SEPARATORS = "\t;|, "
@@ -31,7 +31,7 @@ def _lines(text: str) -> Iterator[str]:
 
 
 def sample(text: str, expected: Collection[str]) -> tuple[str, list[tuple[list[str], int]]]:
-    """The separator that cuts the first rows best, and those rows, each with the line on which it ends.
+    """Return the separator that cuts the first rows best, and those rows, each with the line on which it ends.
 
     The best one cuts them evenly, and a header with an `expected` name into as many cells.
     """
@@ -54,7 +54,7 @@ def sample(text: str, expected: Collection[str]) -> tuple[str, list[tuple[list[s
 
 
 def is_padded(text: str, lines: int, separator: str) -> bool:
-    """Whether the first `lines` have spaces that matter to the parser."""
+    """Tell whether the first `lines` have spaces that matter to the parser."""
     before_quote = any(re.search(f'[{separator}] +"[^"]', line) for line in islice(_lines(text), lines))
     return separator == " " or (separator != "\t" and before_quote)
 
@@ -77,7 +77,7 @@ class Body:
     padded: bool
 
     def read(self, types: Mapping[int, Any]) -> pd.DataFrame:
-        """Text, but for the columns in `types`. A row with another number of cells is an error, unless it is blank."""
+        """Return text, but for the columns in `types`. A row of another length is an error, unless it is blank."""
         frame = as_frame(self._padded_rows(), self.width) if self.padded else self._read(types)
         for _, column in frame.items():
             for row, cell in column[column.str.contains("\n")].items() if pd.api.types.is_string_dtype(column) else ():
@@ -115,14 +115,13 @@ class Body:
 
         names = [str(position) for position in range(self.width)]
         kinds = {name: types.get(position, pyarrow.large_string()) for position, name in enumerate(names)}
-        reading = {"column_names": names, "skip_rows": self.skipped, "encoding": self.encoding, "block_size": 1 << 21}
+        reading = pyarrow.csv.ReadOptions(use_threads=False, block_size=1 << 21, encoding=self.encoding)
+        reading.column_names, reading.skip_rows = names, self.skipped
         parsing = pyarrow.csv.ParseOptions(delimiter=self.separator, newlines_in_values=True, invalid_row_handler=skip)
         converting = pyarrow.csv.ConvertOptions(column_types=kinds, null_values=_NULLS)
         try:
             with self.open() as file:
-                table = pyarrow.csv.read_csv(
-                    file, pyarrow.csv.ReadOptions(use_threads=False, **reading), parsing, converting
-                )
+                table = pyarrow.csv.read_csv(file, reading, parsing, converting)
         except pyarrow.ArrowInvalid as error:
             if ragged:
                 raise self._ragged(ragged[0].number, ragged[0].actual_columns) from None
@@ -136,7 +135,7 @@ class Body:
 
 
 def plain_columns(rows: Sequence[Sequence[str]], decimal: str | None) -> dict[int, Any]:
-    """Types for the columns whose first `rows` are numbers that read one way only. Text takes thrice the room."""
+    """Return types for the columns whose first `rows` are unambiguous numbers. Text takes three times the room."""
     types = {}
     for position, column in enumerate(zip(*rows, strict=True)):
         cells = [cell for cell in column if cell not in _NULLS]

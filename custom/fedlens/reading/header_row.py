@@ -15,7 +15,7 @@ _NO_NAMES = (*NO_OUTCOME, "refused")  # above a column of numbers, these are som
 
 
 def header_row(rows: Sequence[Sequence[str]], reading: Reading, expected: Collection[str]) -> int | None:
-    """Among a file's first `rows`: the one with the `expected` names, or else a first one with words above numbers."""
+    """Find the header among the first `rows`: the one with the `expected` names, or else words above numbers."""
     wanted = {cells.name_key(name) for name in [*expected, *reading.names] if not name.isdigit()}
     keys = [[cells.name_key(cell) for cell in row] for row in rows]
     filled = [sum(map(bool, row)) for row in keys]
@@ -37,7 +37,7 @@ def header_row(rows: Sequence[Sequence[str]], reading: Reading, expected: Collec
 
 
 def _recurs(keys: Sequence[Sequence[str]], number: int) -> bool:
-    """Whether a quarter or more of the row's words come again down their columns, as labels do."""
+    """Tell whether a quarter or more of the row's words come again down their columns, as labels do."""
     words = [(position, word) for position, word in enumerate(keys[number]) if any(map(str.isalpha, word))]
     others = [row for row in keys if row != keys[number]]
     again = sum(any(row[position : position + 1] == [word] for row in others) for position, word in words)
@@ -45,7 +45,7 @@ def _recurs(keys: Sequence[Sequence[str]], number: int) -> bool:
 
 
 def _heads_numbers(first: Sequence[str], rest: Sequence[Sequence[str]]) -> bool:
-    """Whether `first` has a word above the columns of numbers, of which there is at least one."""
+    """Tell whether `first` has a word above the columns of numbers, of which there is at least one."""
     frame = pd.DataFrame([first, *rest]).fillna("")
     parsed = [cells.numbers(frame[column].str.replace(",", ""), _NO_NAMES) for column in frame.columns]
     numeric = [column for column in parsed if np.isfinite(column.values[1:]).sum() > column.text[1:].sum()]

@@ -17,10 +17,9 @@ import pyarrow.parquet
 from fedlens.errors import FedlensError, Refusal
 from fedlens.reading import cells, delimited, workbooks
 from fedlens.reading.decimal_marks import rewrite_marks
-from fedlens.reading.grid import SAMPLE_ROWS, check_width
 from fedlens.reading.header_row import header_row
 from fedlens.reading.settings import Reading
-from fedlens.reading.table import Table, unnamed
+from fedlens.reading.table import SAMPLE_ROWS, Table, check_width, unnamed
 
 _FIRST_BYTES = 1 << 23
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
@@ -59,7 +58,7 @@ def read_table(
 
 
 def _data_rows(frame: pd.DataFrame) -> pd.DataFrame:
-    """Without blank rows, and without spaces around cells."""
+    """Remove blank rows, and spaces around cells."""
     blank = np.ones(len(frame), bool)
     for position in range(frame.shape[1]):
         if pd.api.types.is_string_dtype(column := frame.iloc[:, position]):
@@ -117,7 +116,7 @@ def _read(
 
 
 def _first_text(content: bytes, reading: Reading) -> tuple[str, str]:
-    """The start of a file as text, and its encoding."""
+    """Return the start of a file as text, and its encoding."""
     if len(content) == _FIRST_BYTES:  # end at a line's end, and so not inside a character
         content = content[: content.rfind(b"\n") - content.startswith(codecs.BOM_UTF16_BE)]
     encodings = [reading.encoding] if reading.encoding else _ENCODINGS

@@ -1,8 +1,9 @@
-"""A table whose columns are found by name, whatever their order, letter case or spacing."""
+"""A table whose columns are found by name, whatever their order, letter case or spacing, and its limits."""
 
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 
 import numpy as np
 import pandas as pd
@@ -21,7 +22,7 @@ def is_unnamed(name: str) -> bool:
 
 
 def find(name: str, names: Sequence[str]) -> str | None:
-    """The one of `names` that `name` means: the same but for case and spacing, or a position from 1."""
+    """Return the one of `names` that `name` means: the same but for case and spacing, or a position from 1."""
     wanted = cells.name_key(name)
     match = next((candidate for candidate in names if cells.name_key(candidate) == wanted), None)
     if match is None and name.isdecimal() and 1 <= int(name) <= len(names):
@@ -48,7 +49,7 @@ class Table:
         return cells.name_key(name) in self._by_key
 
     def resolve(self, name: str) -> str:
-        """The table's own name for a column given by name or position."""
+        """Return the table's own name for a column given by name or position."""
         return find(name, self.names) or str(self.column(name).name)
 
     def column(self, name: str) -> pd.Series:
@@ -61,7 +62,7 @@ class Table:
         return fingerprint(self.names, self.row_hashes())
 
     def row_hashes(self) -> Array:
-        """Equal for rows that are equal in every column."""
+        """Return hashes that are equal for rows that are equal in every column."""
         return np.asarray(pd.util.hash_pandas_object(self.frame, index=False))
 
     def labels(self, name: str) -> cells.LabelColumn:
@@ -73,7 +74,7 @@ class Table:
         return cells.numbers(column, self._missing.get(str(column.name), self._missing_anywhere))
 
     def numbers(self, name: str, *, lenient: bool = False, flag: bool = False) -> Array:
-        """A numeric column, NaN where missing. Text in it is an error, or if `lenient` counts as missing.
+        """Return a numeric column, NaN where missing. Text in it is an error, or if `lenient` counts as missing.
 
         In a `flag`, yes and no are 1 and 0.
         """
@@ -89,7 +90,7 @@ class Table:
         return values
 
     def times(self, name: str) -> Array:
-        """A column of numbers as it is, or one of ISO 8601 dates as seconds since 1970. NaN where missing."""
+        """Return a column of numbers as it is, or one of ISO 8601 dates as seconds since 1970. NaN where missing."""
         parsed = self.parse(name)
         if not parsed.text.any():
             return parsed.values
@@ -108,3 +109,24 @@ def _stray_text(name: str, cell: str, row: int) -> str:
         f"The numeric column '{name}' has '{cell}' in row {row + 1} of the data. Correct it, or set {missing} if it "
         f"means a missing value, or {categorical} if the numbers are codes."
     )
+
+
+MAX_COLUMNS = 2000
+SAMPLE_ROWS = 60
+_BATCH_CELLS = 1 << 17
+
+
+def check_width(columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise FedlensError(f"it has {columns:,} columns, and the limit is {MAX_COLUMNS:,}")
+
+
+def filled(row: Sequence[str]) -> bool:
+    return any(map(str.strip, row))
+
+
+def as_frame(rows: Iterable[Sequence[str]], width: int) -> pd.DataFrame:
+    """Put together in batches, since a cell takes four times the room as a Python string."""
+    remaining, size = iter(rows), max(_BATCH_CELLS // width, 500)
+    batches = [pd.DataFrame(batch, dtype="str") for batch in iter(lambda: list(islice(remaining, size)), [])]
+    return pd.concat(batches, ignore_index=True)

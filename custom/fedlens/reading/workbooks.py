@@ -9,13 +9,13 @@ from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, Shee
 
 from fedlens.errors import FedlensError, quoted
 from fedlens.reading.cells import name_key
-from fedlens.reading.grid import SAMPLE_ROWS, as_frame, check_width, filled
+from fedlens.reading.table import SAMPLE_ROWS, as_frame, check_width, filled
 
 SUFFIXES = {".xlsx", ".xlsm", ".xls", ".ods"}
 
 
 def read_sheet(path: Path, expected: Collection[str]) -> pd.DataFrame:
-    """The one sheet that has an `expected` name among its first rows, or else the only one with anything in it."""
+    """Return the one sheet with an `expected` name among its first rows, or else the only one that is not empty."""
     try:
         with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
             names = [sheet.name for sheet in book.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
@@ -35,7 +35,7 @@ def read_sheet(path: Path, expected: Collection[str]) -> pd.DataFrame:
 
 
 def _rank(sheet: CalamineSheet, wanted: set[str]) -> int:
-    """2 if a `wanted` name is in the first full row, 1 if it comes further down, as in a list of variables, else 0."""
+    """Return 2 if a `wanted` name is in the first full row, 1 if it is further down, as in a codebook, else 0."""
     rows = [set(map(name_key, row)) - {""} for row in islice(_rows(sheet), SAMPLE_ROWS)]
     first = next(row for row in rows if 2 * len(row) > max(map(len, rows)))
     return bool(wanted & first) + any(wanted & row for row in rows) if _width(sheet) > 1 else 0

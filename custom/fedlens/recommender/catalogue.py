@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from fedlens.errors import FedlensError
-from fedlens.reading.cells import flattened, label_key
-from fedlens.reading.table import Table
+from fedlens.reading import Table, label_key
+from fedlens.reading.cells import flattened
 from fedlens.reading.words import MISSING
 from fedlens.recommender.folder import read_named_table, table_file
 
@@ -30,7 +30,7 @@ _THEMES = {
 
 
 def read_catalogue(path: Path) -> pd.DataFrame:
-    """From a table, or from the `items` table of a folder."""
+    """Read a table, or the `items` table of a folder."""
     if not (file := table_file(path, "items") if path.is_dir() else path):
         raise FedlensError(f"{path} has no items table.")
     return as_catalogue(read_named_table(file, "item_id"))
@@ -63,7 +63,7 @@ def _text(table: Table, name: str) -> pd.Series:
 
 
 def genres_of(items: pd.DataFrame, known: list[str] | None = None) -> tuple[list[str], np.ndarray]:
-    """The genres, by default those of `items`, and `(items, genres)` flags. Letter case does not count."""
+    """Return the genres, by default those of `items`, and `(items, genres)` flags. Letter case does not count."""
     spellings = {label_key(name): name for name in known or sorted({name for row in items["genres"] for name in row})}
     if len(spellings) > MAX_GENRES:
         raise FedlensError(f"The catalogue has {len(spellings):,} genres, and the limit is {MAX_GENRES:,}.")

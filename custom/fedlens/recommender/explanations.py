@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedlens.arrays import Array, seeded
+from fedlens.arrays import Array, Rng, seeded
 from fedlens.data import TRAIN
 from fedlens.explain.explainers import Explainers
 from fedlens.explain.tsk import FIXED_RULES, RuleBase, fit_rules, fit_sums, fixed_memberships, r_squared, tsk_score
 from fedlens.federation import Federation, Site, Sum, stage, step
-from fedlens.reading.table import Table
+from fedlens.reading import Table
 from fedlens.recommender.pairs import Pairs, best_pairs, mixed_pairs
 from fedlens.recommender.ranking import Recommender
-from fedlens.recommender.site_training import TowerModel
+from fedlens.recommender.training import TowerModel
 from fedlens.recommender.users import UserInputs
 from fedlens.results.folder import WEIGHTS_FILE
 from fedlens.results.summary import Fidelity, by_size
@@ -26,7 +26,7 @@ _TOP_FEATURES = 10
 
 
 def histories_of(liked: list[Array], items: int) -> Any:
-    """A sparse `(users, items)` matrix from each user's item positions."""
+    """Return a sparse `(users, items)` matrix from each user's item positions."""
     from scipy.sparse import csr_array
 
     rows = [np.unique(row).astype(int) for row in liked]
@@ -42,7 +42,7 @@ def personas(inputs: UserInputs) -> pd.DataFrame:
 
 
 def persona_pairs(recommender: Recommender, inputs: UserInputs, explainers: Explainers) -> tuple[Pairs, list[str]]:
-    """Each persona's two top items, and for each pair the persona in words."""
+    """Return each persona's two top items, and for each pair the persona in words."""
     people = personas(inputs)
     nothing = histories_of([np.zeros(0)] * len(people), len(recommender.items))
     pairs = best_pairs(recommender, inputs.encode(Table(people, {})), nothing, 2)
@@ -50,8 +50,8 @@ def persona_pairs(recommender: Recommender, inputs: UserInputs, explainers: Expl
     return replace(pairs, explainer=explainers.grad_times_input), labels
 
 
-def synthetic_pairs(recommender: Recommender, inputs: UserInputs, rng: np.random.Generator) -> Pairs:
-    """Random personas. Half of them have a history, drawn from the items that the model would offer them."""
+def synthetic_pairs(recommender: Recommender, inputs: UserInputs, rng: Rng) -> Pairs:
+    """Return random personas. Half of them have a history, drawn from the items that the model would offer them."""
     count, places = _FITTED_USERS, inputs.locations or ("",)
     people = pd.DataFrame({"gender": rng.choice(["F", "M"], count), "age": rng.uniform(*inputs.ages, count)})
     x = inputs.encode(Table(people.assign(location=rng.choice(places, count)), {}))
@@ -61,7 +61,7 @@ def synthetic_pairs(recommender: Recommender, inputs: UserInputs, rng: np.random
     return mixed_pairs(recommender, x, histories_of(liked, len(recommender.items)), rng)
 
 
-def _fitted_rules(recommender: Recommender, inputs: UserInputs, rng: np.random.Generator) -> tuple[Any, float | None]:
+def _fitted_rules(recommender: Recommender, inputs: UserInputs, rng: Rng) -> tuple[Any, float | None]:
     """Return the rules as plain values, and their R² on pairs that they were not fitted on."""
     seen, unseen = (synthetic_pairs(recommender, inputs, rng) for _ in range(2))
     rules = fit_rules(seen.matches, seen.similarities)
@@ -95,7 +95,7 @@ def explain_towers(
 
 
 def log_records(pairs: Pairs, inputs: UserInputs, rules: RuleBase, dataset: str, split: str) -> list[dict[str, Any]]:
-    """One record for each pair, with the fields of the paper's Table 2. The three about a user are null."""
+    """Return one record for each pair, with the fields of the paper's Table 2. The three about a user are null."""
     items, values = pairs.recommender.items, pairs.of_prediction()
     learnt = range(values[1].shape[1])
     of_items = [

@@ -6,10 +6,7 @@ import numpy as np
 import pandas as pd
 
 from fedlens.errors import FedlensError, Refusal
-from fedlens.reading.cells import name_key
-from fedlens.reading.reader import read_table
-from fedlens.reading.settings import Reading
-from fedlens.reading.table import Table
+from fedlens.reading import Reading, Table, name_key, read_table
 
 _PUBLISHED = {"users": "u.user", "items": "u.item", "interactions": "u.data"}
 _SPELLINGS = {
@@ -37,7 +34,7 @@ def table_file(folder: Path, name: str) -> Path | None:
 
 
 def read_named_table(path: Path, needed: str) -> Table:
-    """One of the tables, with our names for its columns. It must have the column `needed`."""
+    """Return one of the tables, with our names for its columns. It must have the column `needed`."""
     if path.name.endswith(tuple(_PUBLISHED.values())):
         return Table(_movielens(path), {})
     table = read_table(path, Reading(), [needed, *_SPELLINGS[needed], "age", "rating", "label"], verbatim=True)
@@ -49,9 +46,8 @@ def read_named_table(path: Path, needed: str) -> Table:
 
 def _movielens(path: Path) -> pd.DataFrame:
     try:
-        frame = pd.read_csv(
-            path, sep="\t" if path.suffix == ".data" else "|", header=None, dtype=str, encoding="latin-1"
-        )
+        separator = "\t" if path.suffix == ".data" else "|"
+        frame = pd.read_csv(path, sep=separator, header=None, dtype=str, encoding="latin-1")
         if path.suffix == ".data":
             return frame.set_axis(["user_id", "item_id", "rating", "timestamp"], axis=1)
         if path.suffix == ".user":

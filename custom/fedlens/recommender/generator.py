@@ -10,12 +10,8 @@ import pandas as pd
 from fedlens.arrays import Array, seeded
 from fedlens.errors import FedlensError
 
-CLASSES = [
-    (gender, *group)
-    for gender, group in product(
-        "FM", [("urban", 18, 35), ("rural", 18, 35), ("urban", 45, 70), ("rural", 45, 70), ("remote", 18, 70)]
-    )
-]
+_PLACES_AND_AGES = [("urban", 18, 35), ("rural", 18, 35), ("urban", 45, 70), ("rural", 45, 70), ("remote", 18, 70)]
+CLASSES = [(gender, *group) for gender, group in product("FM", _PLACES_AND_AGES)]
 """Gender, location, and the least and greatest age. Those who live remotely are each gender's outliers."""
 
 _COMMON_GENRES = 12
@@ -29,7 +25,7 @@ class Generated:
     preferred: list[tuple[str, ...]]  # by class
 
     def share(self, index: int, sites: int) -> tuple[pd.DataFrame, pd.DataFrame]:
-        """One site's users and their interactions."""
+        """Return one site's users and their interactions."""
         users = self.users.iloc[index::sites]
         return users, self.interactions[self.interactions["user_id"].isin(users["user_id"])]
 

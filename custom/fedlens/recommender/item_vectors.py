@@ -15,7 +15,8 @@ import safetensors.numpy
 from fedlens.arrays import Array, fingerprint
 from fedlens.config import Section
 from fedlens.errors import FedlensError
-from fedlens.reading.cells import key, label_key
+from fedlens.reading import label_key
+from fedlens.reading.cells import key
 from fedlens.recommender.catalogue import genres_of
 from fedlens.recommender.text_models import SENTENCE_MODEL, sentence_vectors, word_vectors
 
@@ -62,7 +63,7 @@ class Items:
         return [name for name, has in zip(self.about.genres, flags, strict=True) if has]
 
     def positions(self, ids: Sequence[object]) -> Array:
-        """-1 for an identifier that is not in the catalogue."""
+        """Return each identifier's position, or -1 if it is not in the catalogue."""
         return np.array([self._positions.get(label_key(item), -1) for item in ids], int)
 
     @cached_property
@@ -70,7 +71,7 @@ class Items:
         return {label_key(item): position for position, item in enumerate(self.about.ids)}
 
     def with_new(self, items: pd.DataFrame) -> "Items":
-        """These items and then `items`. The fastText model is not kept, so its fields count as missing in them."""
+        """Return these items and then `items`. The fastText model is not kept, so the new ones lack its fields."""
         if (known := self.positions(list(items["item_id"])) >= 0).any():
             raise FedlensError(f"Item '{items['item_id'][known].iloc[0]}' is in the catalogue already.")
         blocks = _blocks(items, self.about.sentence_model, self.about.years, list(self.about.genres))
@@ -104,19 +105,13 @@ def embed(items: pd.DataFrame, sentence_model: str = SENTENCE_MODEL, fasttext: P
     centre = np.nanmean(vectors, axis=0)
     centre[len(centre) - len(genres) :] = 0  # so that only the genres that an item has get an attribution
     widths = {name: block.shape[1] for name, block in blocks.items()}
-    about = Description(
-        ids=tuple(items["item_id"]),
-        titles=tuple(items["title"]),
-        widths=widths,
-        genres=tuple(genres),
-        years=years,
-        sentence_model=sentence_model,
-    )
+    names = {"ids": tuple(items["item_id"]), "titles": tuple(items["title"]), "genres": tuple(genres)}
+    about = Description(**names, widths=widths, years=years, sentence_model=sentence_model)
     return Items(about, np.nan_to_num(vectors - centre), centre)
 
 
 def _blocks(items: pd.DataFrame, model: str, years: tuple[float, float], genres: list[str]) -> dict[str, Array]:
-    """NaN where an item lacks a field. The paper's title is a short description: ours has the plot's first sentence."""
+    """Return vectors by field, NaN where an item lacks it. The paper's titles describe, so ours get a line of plot."""
     opening = items["plot"].map(lambda plot: re.split(r"(?<=[.!?])\s", plot)[0])
     texts = {
         "title": (items["title"] + ". " + opening).str.strip(". "),
@@ -161,7 +156,7 @@ def _word_blocks(items: pd.DataFrame, pretrained: Path | None) -> dict[str, Arra
 
 
 def derived_keywords(plots: Sequence[str]) -> list[list[str]]:
-    """Each plot's most telling words, by tf-idf."""
+    """Return each plot's most telling words, by tf-idf."""
     from sklearn.feature_extraction.text import TfidfVectorizer
 
     counter = TfidfVectorizer(stop_words="english", token_pattern=r"[^\W\d_]{3,}")

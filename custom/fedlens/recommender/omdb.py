@@ -19,15 +19,9 @@ from fedlens.errors import FedlensError
 from fedlens.files import write_file
 
 DAILY_LIMIT = 1000  # of a free key
-_FIELDS = {
-    "item_id": "imdbID",
-    "title": "Title",
-    "year": "Year",
-    "genres": "Genre",
-    "directors": "Director",
-    "cast": "Actors",
-    "plot": "Plot",
-}
+_FIELDS = dict(
+    item_id="imdbID", title="Title", year="Year", genres="Genre", directors="Director", cast="Actors", plot="Plot"
+)
 _ABSENT = re.compile("not found|incorrect imdb id|error getting data", re.IGNORECASE)
 _ATTEMPTS = 3
 
@@ -43,7 +37,7 @@ class Omdb:
     pause: float = 0.1
 
     def catalogue(self, wanted: Sequence[str]) -> tuple[pd.DataFrame, list[str]]:
-        """The table of `wanted` IMDb identifiers or titles, and those that OMDb does not have."""
+        """Return the table of `wanted` IMDb identifiers or titles, and those that OMDb does not have."""
         rows, absent, requests = [], [], 0
         for number, name in enumerate(wanted):
             path = self.cache / f"{fingerprint(name)}.json"
@@ -66,9 +60,7 @@ class Omdb:
             return {field: reply[field] for field in _FIELDS.values() if field in reply}
         if _ABSENT.search(error := str(reply.get("Error"))):
             return {}
-        raise FedlensError(
-            f"OMDb answered: {error.replace(self.key(), '…')} What was fetched is kept for the next run."
-        )
+        raise FedlensError(f"OMDb answered: {error.replace(self.key(), '…')} What was fetched is kept.")
 
     def _get(self, address: str) -> dict[str, Any]:
         for attempt in range(_ATTEMPTS):

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from fedlens import hardware
-from fedlens.arrays import Array
+from fedlens.arrays import Array, Rng
 from fedlens.explain.grad_times_input import grad_times_input
 from fedlens.explain.tsk import RuleBase, similarity
 from fedlens.recommender.ranking import Recommender
@@ -24,13 +24,8 @@ MATCHES = {
 }
 """The features that the fitted rules name, and the groups whose contributions each adds up."""
 
-_IN_WORDS = {
-    "gender": "the user's gender",
-    "age": "the user's age",
-    "location": "the user's location",
-    "history": "what the user liked before",
-    "audience": "who else liked it",
-}
+_IN_WORDS = {name: f"the user's {name}" for name in ("gender", "age", "location")}
+_IN_WORDS |= {"history": "what the user liked before", "audience": "who else liked it"}
 _FIRED = 0.1  # the strength from which a rule is listed
 _NAMED = 0.2  # of an item's greatest contribution: smaller ones are left out of its sentence
 
@@ -61,7 +56,7 @@ class Pairs:
         return self.recommender.towers.logits(hardware.tensor(self.cosines)).sigmoid().detach().cpu().numpy()
 
     def of_prediction(self) -> list[Array]:
-        """The paper's Grad×Input (Eq. 4 and 5), for each of `inputs`."""
+        """Return the paper's Grad×Input (Eq. 4 and 5), for each of `inputs`."""
         return self.explainer(self.recommender.towers, *self.inputs)
 
     @cached_property
@@ -134,8 +129,8 @@ class Pairs:
         return f"{sentence}. In the strongest rule, {listed(levels)}." if levels else f"{sentence}."
 
 
-def mixed_pairs(recommender: Recommender, x: Array, histories: Any, rng: np.random.Generator) -> Pairs:
-    """For each user, two items from their top 50 and two from anywhere: those that rules are fitted and judged on."""
+def mixed_pairs(recommender: Recommender, x: Array, histories: Any, rng: Rng) -> Pairs:
+    """Give each user two items from their top 50 and two from anywhere, to fit and judge rules on."""
     best = recommender.best(x, histories, 50).clip(0)
     picked = np.take_along_axis(best, rng.integers(best.shape[1], size=(len(x), 2)), axis=1)
     items = np.hstack([picked, rng.integers(len(recommender.items), size=(len(x), 2))])

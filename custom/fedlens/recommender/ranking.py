@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from fedlens import hardware
-from fedlens.arrays import Array, Arrays
+from fedlens.arrays import Array, Arrays, Rng
 from fedlens.data import TRAIN
 from fedlens.data.score_sums import class_sums
 from fedlens.evaluation.intervals import GroupMetrics
@@ -35,13 +35,13 @@ class Recommender:
         return normalize(self.towers.items(self.vectors, self.own))
 
     def summaries(self, histories: Any) -> Tensor:
-        """From a sparse `(users, items)` matrix."""
+        """Sum up what each user liked, from a sparse `(users, items)` matrix."""
         sizes = np.sqrt(np.maximum(histories.sum(axis=1), 1)).astype(np.float32)[:, None]
         return hardware.tensor(histories @ self._echoes.cpu().numpy() / sizes)
 
     @torch.no_grad()
     def cosines(self, x: Array, histories: Any) -> Tensor:
-        """`(users, items)`."""
+        """Return each user's cosine with each item, `(users, items)`."""
         return normalize(self.towers.users(hardware.tensor(x), self.summaries(histories))) @ self._directions.T
 
     @torch.no_grad()
@@ -51,7 +51,7 @@ class Recommender:
         return torch.cat([(directions[some] * self._directions[others]).sum(1) for some, others in blocks])
 
     def best(self, x: Array, histories: Any, count: int) -> Array:
-        """`(users, count)`: each user's top items outside their history, or -1 where there are no more."""
+        """Return `(users, count)`: each user's top items outside their history, or -1 where there are no more."""
         return top_items(lambda users: self.cosines(x[users], histories[users]), np.arange(len(x)), histories, count)
 
 
@@ -68,7 +68,7 @@ TOP = 10
 
 
 def ranking_sums(scores: Callable[[Array], Tensor], audience: Audience, part: int) -> Array:
-    """`(2, 3)`: for NDCG and for recall, the number of users, the sum and the sum of squares.
+    """Return `(2, 3)`: for NDCG and for recall, the number of users, the sum and the sum of squares.
 
     The whole catalogue is ranked, less the user's positives in earlier parts.
     """
@@ -83,10 +83,8 @@ def ranking_sums(scores: Callable[[Array], Tensor], audience: Audience, part: in
     return np.stack([(figures**power).sum(axis=1) for power in range(3)], axis=1)
 
 
-def labelled_pairs(
-    audience: Audience, part: int, negatives: int, rng: np.random.Generator
-) -> tuple[Array, Array, Array]:
-    """Users, items and outcomes. Where the site has no negatives, items that the user has not met stand in."""
+def labelled_pairs(audience: Audience, part: int, negatives: int, rng: Rng) -> tuple[Array, Array, Array]:
+    """Return users, items and outcomes. Where the site has no negatives, items that the user has not met stand in."""
     pairs = audience.pairs[audience.pairs["part"] == part]
     users, items, liked = (pairs[name].to_numpy() for name in ("user", "item", "liked"))
     if not len(users) or not audience.pairs["liked"].all():
@@ -97,7 +95,7 @@ def labelled_pairs(
     return np.append(users, others[unmet]), np.append(items, sampled[unmet]), np.pad(liked, (0, unmet.sum()))
 
 
-def held_out_sums(recommender: Recommender, audience: Audience, part: int, rng: np.random.Generator) -> Arrays:
+def held_out_sums(recommender: Recommender, audience: Audience, part: int, rng: Rng) -> Arrays:
     """A user's history is their training positives alone."""
     x, history = audience.x, audience.liked[TRAIN]
     users, items, liked = labelled_pairs(audience, part, recommender.towers.settings.negatives, rng)

@@ -34,10 +34,9 @@ def recommender_page(summary: Summary, rules: RuleBase, pairs: Pairs, personas: 
         f"{counted(len(rules.rules), 'fuzzy rule')} imitate it with R² {figure(fidelity['rules_r2'])} on unseen "
         f"synthetic pairs, and {figure(fidelity['rules_r2_users'])} on real users. The server explained personas only.",
     ]
-    shown = zip(pairs.items, personas, pairs.sentences(rules), strict=True)
-    captions = [
-        f"{pairs.recommender.items.about.titles[item]}, for the persona {who}. {why}" for item, who, why in shown
-    ]
+    titles = [pairs.recommender.items.about.titles[item] for item in pairs.items]
+    shown = zip(titles, personas, pairs.sentences(rules), strict=True)
+    captions = [f"{title}, for the persona {who}. {why}" for title, who, why in shown]
     drivers: list[Block] = [
         f"{_SHARES} Importance is its mean size in real users' top items, which reached the server as a masked sum.",
         [importance_plot(summary["importance"], "mean absolute contribution")],
@@ -48,12 +47,12 @@ def recommender_page(summary: Summary, rules: RuleBase, pairs: Pairs, personas: 
         ],
     ]
     by_site = chapters.sites_chapter(summary, _HEADLINE)
-    own = [_performance(summary), by_site, Chapter("What drives it", drivers), _rules(rules)]
+    own = [_performance(summary), by_site, Chapter("What drives it", *drivers), _rules(rules)]
     return chapters.whole_page(summary, "A federated recommender", opening, _HEADLINE, own)
 
 
 def users_page(summary: Summary, table: pd.DataFrame) -> Page:
-    """The page that `fedlens explain --report` draws of a site's own users."""
+    """Return the page that `fedlens explain --report` draws of a site's own users."""
     groups = table.filter(like="contribution:").rename(columns=lambda name: name.partition(":")[2])
     sizes = groups.abs().mean().sort_values(ascending=False)
     plots = []
@@ -65,7 +64,7 @@ def users_page(summary: Summary, table: pd.DataFrame) -> Page:
         "Why these items",
         chapters.subtitle(summary),
         [f"This page explains {len(table):,} recommendations. {_SHARES}"],
-        [Chapter("Explanations", [[overall], plots])],
+        [Chapter("Explanations", [overall], plots)],
         warnings=["It shows real users. Keep it wherever their files may be kept."],
     )
 
@@ -75,14 +74,12 @@ def _performance(summary: Summary) -> Chapter:
     drift = summary["weight_drift"]
     return Chapter(
         "How good the model is",
-        [
-            "Each user's held-out items are ranked against the whole catalogue. AUROC and accuracy tell held-out "
-            "positives from negatives, which are drawn at random where the data has none.",
-            chapters.metrics_grid("Ranking", groups, [*_HEADLINE, "auroc", "accuracy"], "user"),
-            history_plots(summary["history"], summary["best_round"]),
-            f"Between the first round and the one kept, the weights' norm went from {drift['first_norm']:.1f} to "
-            f"{drift['kept_norm']:.1f}, and their cosine is {drift['cosine']:.2f}.",
-        ],
+        "Each user's held-out items are ranked against the whole catalogue. AUROC and accuracy tell held-out "
+        "positives from negatives, which are drawn at random where the data has none.",
+        chapters.metrics_grid("Ranking", groups, [*_HEADLINE, "auroc", "accuracy"], "user"),
+        history_plots(summary["history"], summary["best_round"]),
+        f"Between the first round and the one kept, the weights' norm went from {drift['first_norm']:.1f} to "
+        f"{drift['kept_norm']:.1f}, and their cosine is {drift['cosine']:.2f}.",
     )
 
 
@@ -106,12 +103,10 @@ def _rules(rules: RuleBase) -> Chapter:
     ordered = sorted(rules.rules, key=lambda rule: -rule.output)
     return Chapter(
         "The rules",
-        [
-            "A match is what some of an item's fields contribute for one user. The rules' outputs, weighted by how "
-            "well each one fits, give the similarity, by which items are ranked.",
-            Grid(["Rule"], [[str(rule)] for rule in ordered], None),
-            plots,
-        ],
+        "A match is what some of an item's fields contribute for one user. The rules' outputs, weighted by how "
+        "well each one fits, give the similarity, by which items are ranked.",
+        Grid(["Rule"], [[str(rule)] for rule in ordered], None),
+        plots,
     )
 
 

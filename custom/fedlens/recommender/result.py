@@ -13,19 +13,18 @@ from fedlens.data import TEST
 from fedlens.errors import FedlensError, suggestion
 from fedlens.explain.tsk import RuleBase, tsk_score
 from fedlens.files import Files
-from fedlens.learning.networks import OwnNetwork
+from fedlens.learning import OwnNetwork
 from fedlens.progress import Advance
-from fedlens.reading.cells import name_key, typed_labels
-from fedlens.reading.table import Table
+from fedlens.reading import Table, name_key
+from fedlens.reading.cells import typed_labels
 from fedlens.recommender.catalogue import as_catalogue
 from fedlens.recommender.explanations import histories_of, log_records
 from fedlens.recommender.folder import read_named_table
 from fedlens.recommender.item_vectors import Items
 from fedlens.recommender.pairs import Pairs, best_pairs
 from fedlens.recommender.ranking import TOP, Recommender, held_out_sums, ranking_group
-from fedlens.recommender.site_training import TowerModel
 from fedlens.recommender.site_users import Audience
-from fedlens.recommender.training import pair_metrics
+from fedlens.recommender.training import TowerModel, pair_metrics
 from fedlens.recommender.users import read_records
 from fedlens.report.page import Page
 from fedlens.results.folder import to_json
@@ -72,13 +71,13 @@ class RecommenderResult:
         *,
         new_items: pd.DataFrame | None = None,
     ) -> pd.DataFrame:
-        """The top `k` items outside the history. `new_items`, in the catalogue's columns, compete too."""
+        """Return the top `k` items outside the history. `new_items`, in the catalogue's columns, compete too."""
         return self._table(self.pairs(user, history, k, new_items))
 
     def log(
         self, user: Mapping[str, Any], history: Sequence[object] = (), k: int = TOP, *, strict: bool = True
     ) -> list[dict[str, Any]]:
-        """Records like the server's. A user's features follow from them even if `strict`: keep them at the site."""
+        """Return records like the server's. They reveal a user's features even if `strict`: keep them at the site."""
         dataset = self.summary["settings"]["data"]["dataset"]
         records = log_records(self.pairs(user, history, k), self.plan.inputs, self.rules, dataset, "site")
         label = {name: value for name, value in user.items() if name != "user_id"}
@@ -93,15 +92,12 @@ class RecommenderResult:
         for name in user:
             if name_key(name) not in (*_FIELDS, "user id"):
                 raise FedlensError(f"A user has gender, age and location, but no '{name}'.{suggestion(name, _FIELDS)}")
-        recommender = self.recommender
+        recommender, items = self.recommender, self.recommender.items
         if new_items is not None:
-            recommender = Recommender(
-                recommender.towers, recommender.items.with_new(as_catalogue(Table(new_items, {})))
-            )
+            items = items.with_new(as_catalogue(Table(new_items, {})))
+            recommender = Recommender(recommender.towers, items)
         x = self.plan.inputs.encode(Table(pd.DataFrame([user], index=[0]), {}))
-        return best_pairs(
-            recommender, x, histories_of([_positions(recommender.items, history)], len(recommender.items)), k
-        )
+        return best_pairs(recommender, x, histories_of([_positions(items, history)], len(items)), k)
 
     def explain_file(self, path: Path, options: Options, advance: Advance) -> ExplainedFile:
         """`path` is a site's folder, or a table of users with an optional `history` of item_id|item_id|…"""

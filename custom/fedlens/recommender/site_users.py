@@ -14,7 +14,7 @@ from fedlens.data.labels import MAX_CATEGORIES, label_counts, united
 from fedlens.errors import FedlensError, Refusal
 from fedlens.federation import COUNTS, Federation, Labels, Site, Sum, site_cache, stage, step
 from fedlens.federation.site_config import Dataset
-from fedlens.reading.table import Table
+from fedlens.reading import Table
 from fedlens.recommender.generator import generate_users
 from fedlens.recommender.item_vectors import Items
 from fedlens.recommender.users import Records, UserInputs, ages, read_records
@@ -52,7 +52,7 @@ class Audience:
         return cls(plan.inputs.encode(records.users), pairs, liked)
 
     def active(self, part: int) -> Array:
-        """The users who have a positive in `part`."""
+        """Return the users who have a positive in `part`."""
         return np.flatnonzero(np.diff(self.liked[part].indptr))
 
 

@@ -64,15 +64,14 @@ def sentence_vectors(texts: Sequence[str], model: str) -> Array:
 
 
 def word_vectors(words: Sequence[str], corpus: Sequence[str], pretrained: Path | None) -> Array:
-    """fastText's vectors of `words`, from the `pretrained` file or else trained on the lines of `corpus`."""
+    """Return fastText's vectors of `words`, from the `pretrained` file or else trained on the lines of `corpus`."""
     _require("fasttext")
     request = {"words": list(words), "corpus": list(corpus), "pretrained": pretrained and str(pretrained)}
     command = [sys.executable, "-m", "fedlens.recommender.fasttext_process"]
     done = subprocess.run(command, input=json.dumps(request).encode(), capture_output=True, check=False)
     if done.returncode:
         cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise FedlensError(
-            f"fastText cannot {f'load {pretrained}' if pretrained else 'train on the catalogue'}: {cause}"
-        )
+        attempt = f"load {pretrained}" if pretrained else "train on the catalogue"
+        raise FedlensError(f"fastText cannot {attempt}: {cause}")
     vectors: Array = np.load(io.BytesIO(done.stdout))
     return vectors

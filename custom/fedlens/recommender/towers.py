@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedlens.config import Section
-from fedlens.learning.perceptron import MLP
+from fedlens.learning import MLP
 
 
 class TowerSettings(Section):
@@ -37,7 +37,7 @@ class Towers(nn.Module):
             self.line = nn.Parameter(torch.tensor([1.0, -0.2]))  # from the cosine to the logit of a positive
 
     def identities(self, vectors: Tensor) -> tuple[Tensor, Tensor]:
-        """For each item: its own part, and what it adds to a history. Both have no columns in the paper's towers."""
+        """Return each item's own part, and what it adds to a history. Both have no columns in the paper's towers."""
         if self.settings.published:
             return vectors[:, :0], vectors[:, :0]
         parts = (torch.lerp(self.rare, self.own, self.common), self.echo * self.common)
@@ -61,5 +61,5 @@ class Towers(nn.Module):
         return cosine if self.settings.published else (self.line[0] * cosine + self.line[1]) / self.settings.temperature
 
     def forward(self, x: Tensor, summary: Tensor, vectors: Tensor, own: Tensor) -> Tensor:
-        """The probability that each user likes the item in the same row."""
+        """Return the probability that each user likes the item in the same row."""
         return self.logits(functional.cosine_similarity(self.users(x, summary), self.items(vectors, own))).sigmoid()

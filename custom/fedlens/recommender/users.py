@@ -11,8 +11,7 @@ from fedlens.config import Section
 from fedlens.data import TEST, TRAIN, VALIDATION, Categorical
 from fedlens.data.holdout import uniform_draws
 from fedlens.errors import FedlensError, Refusal
-from fedlens.reading.cells import label_key
-from fedlens.reading.table import Table
+from fedlens.reading import Table, label_key
 from fedlens.recommender.folder import read_named_table, table_file
 from fedlens.recommender.item_vectors import Items
 

@@ -41,9 +41,8 @@ def drawing(width: float = 3.9, height: float = 3.2, **grid: Any) -> Iterator[Ca
         canvas = Canvas(figure.subplots(**grid))
         yield canvas
         text = io.StringIO()
-        figure.savefig(
-            text, format="svg", transparent=True, metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
-        )
+        no_metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+        figure.savefig(text, format="svg", transparent=True, metadata=no_metadata)
     canvas.svg = text.getvalue()[text.getvalue().index("<svg") :]
 
 

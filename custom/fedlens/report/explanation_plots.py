@@ -48,7 +48,7 @@ def explanation_plots(explained: Explained) -> list[Plot]:
 
 
 def _with_rest(values: Array, names: list[str], order: Array) -> tuple[Array, list[str]]:
-    """The leading features, and the sum of the others as one more."""
+    """Return the leading features, and the sum of the others as one more."""
     if len(order) <= _FEATURES + 1:
         return values[..., order], [names[index] for index in order]
     rest = values[..., order[_FEATURES:]].sum(axis=-1, keepdims=True)
@@ -93,9 +93,8 @@ def _decision(explained: Explained, values: Array, order: Array) -> Plot:
 
 
 def _waterfall(explained: Explained, row: int) -> Plot:
-    labels = [
-        f"{short(str(name))} = {short(shown(cell))}" for name, cell in explained.rows.astype(object).iloc[row].items()
-    ]
+    cells = explained.rows.astype(object).iloc[row]
+    labels = [f"{short(str(name))} = {short(shown(cell))}" for name, cell in cells.items()]
     values, names = _with_rest(explained.values[row], labels, np.argsort(-np.abs(explained.values[row])))
     ends = explained.base + values[::-1].cumsum()[::-1]
     with drawing(8, 0.9 + 0.3 * len(names)) as canvas:

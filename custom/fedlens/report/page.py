@@ -1,7 +1,7 @@
 """A report as data, and as one HTML file that opens offline. Everything but our own drawings is escaped."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 
 import jinja2
@@ -28,10 +28,9 @@ class Grid:
 Block = str | Grid | Sequence[Plot]
 
 
-@dataclass(frozen=True)
 class Chapter:
-    title: str
-    blocks: Sequence[Block]
+    def __init__(self, title: str, *blocks: Block) -> None:
+        self.title, self.blocks = title, blocks
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class Page:
     opening: Sequence[str]
     chapters: Sequence[Chapter]
     headline: Sequence[tuple[str, str, str]] = ()  # a label, a figure, and a line below it
-    warnings: Sequence[str] = field(default_factory=list)
+    warnings: Sequence[str] = ()
 
 
 @cache
@@ -57,6 +56,6 @@ def render(page: Page) -> bytes:
 
 
 def with_site_chapter(report: bytes, chapter: Chapter) -> bytes:
-    """A site's own copy. No user's text can pose as the slot, since its angle brackets would be escaped."""
+    """Return a site's own copy. No user's text can pose as the slot, since its angle brackets would be escaped."""
     own = _templates().get_template("chapter.html").render(chapter=chapter, own=True)
     return report.replace(_SITE_SLOT.encode(), own.encode(), 1)

@@ -75,12 +75,10 @@ def calibration_plot(scores: Array, min_group: int) -> list[Plot]:
     starts = tenths[cuts(np.add.reduceat(rows, tenths), 2 * min_group * len(scores))]
     if len(starts) < 2:
         return []
-    total = np.add.reduceat(rows, starts)
+    total, expected, observed = (np.add.reduceat(counts, starts) for counts in (rows, rows * predicted, members))
     with drawing() as canvas:
         canvas.axes.plot([0, 1], [0, 1], color=GREY, linestyle=":")
-        canvas.axes.plot(
-            np.add.reduceat(rows * predicted, starts) / total, np.add.reduceat(members, starts) / total, "o-"
-        )
+        canvas.axes.plot(expected / total, observed / total, "o-")
         canvas.axes.set(xlabel="predicted probability", ylabel="observed share")
     return [Plot(canvas.svg, "Calibration. On the dotted line, probabilities mean what they say.")]
 
@@ -103,9 +101,7 @@ def comparison_plot(sites: Mapping[str, tuple[float, float]], metric: str) -> Pl
         places, (together, alone) = np.arange(len(sites)), np.array(list(sites.values())).T
         canvas.axes.hlines(places, alone, together, color=GREY, linewidth=1)
         canvas.axes.plot(together, places, "o", label="federated model")
-        canvas.axes.plot(
-            alone, places, "o", color=GREY, markerfacecolor="none", markersize=9, label="the site's own model"
-        )
+        canvas.axes.plot(alone, places, "o", color=GREY, fillstyle="none", markersize=9, label="the site's own model")
         canvas.axes.set_yticks(places, map(short, sites))
         canvas.axes.set(xlabel=metric, ylim=(len(sites) - 0.5, -0.5))
         canvas.axes.figure.legend(loc="outside upper right", ncols=2)

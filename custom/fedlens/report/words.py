@@ -3,23 +3,12 @@
 import math
 from collections.abc import Sequence
 
-METRICS = {
-    "accuracy": "Accuracy",
-    "auroc": "AUROC",
-    "auprc": "AUPRC",
-    "precision": "Precision",
-    "recall": "Recall",
-    "f1": "F1",
-    "r2": "R²",
-    "rmse": "RMSE",
-    "mae": "MAE",
-    "ndcg_at_10": "NDCG@10",
-    "recall_at_10": "Recall@10",
-}
+METRICS = {"accuracy": "Accuracy", "auroc": "AUROC", "auprc": "AUPRC", "precision": "Precision", "recall": "Recall"}
+METRICS |= {"f1": "F1", "r2": "R²", "rmse": "RMSE", "mae": "MAE", "ndcg_at_10": "NDCG@10", "recall_at_10": "Recall@10"}
 
 
 def spelled(name: str) -> str:
-    """A figure's key in words: validation_auprc is validation AUPRC."""
+    """Return a figure's key in words: validation_auprc is validation AUPRC."""
     stage, _, rest = name.partition("_")
     known = {**METRICS, "bce": "BCE", "accuracy": "accuracy"}
     return f"{stage} {known.get(rest, rest.replace('_', ' '))}".strip().replace("frechet", "Fréchet")

@@ -13,12 +13,9 @@ from fedlens.results.summary import Summary, demo_notice
 
 
 def subtitle(summary: Summary) -> str:
-    parts = [
-        summary["job"],
-        counted(len(summary["participation"]), "site"),
-        f"fedlens {summary['versions']['fedlens']}",
-    ]
-    return " · ".join([*parts, "demo data"] if summary["demo"] else parts)
+    sites = counted(len(summary["participation"]), "site")
+    text = f"{summary['job']} · {sites} · fedlens {summary['versions']['fedlens']}"
+    return f"{text} · demo data" if summary["demo"] else text
 
 
 def metric_tiles(summary: Summary, names: Sequence[str]) -> list[tuple[str, str, str]]:
@@ -31,10 +28,8 @@ def evidence_tiles(summary: Summary) -> list[tuple[str, str, str]]:
     tiles = [] if error is None else [("Explanation error", f"{error:.1%}", "against pooled data")]
     if privacy["epsilon"]:
         return [*tiles, ("Privacy", f"ε = {privacy['epsilon']:g}", f"for each {privacy['unit']}")]
-    return [
-        *tiles,
-        ("Privacy", "Sums only" if privacy["secure_aggregation"] else "Unmasked", "no differential privacy"),
-    ]
+    seen = "Sums only" if privacy["secure_aggregation"] else "Unmasked"
+    return [*tiles, ("Privacy", seen, "no differential privacy")]
 
 
 def trained_on(summary: Summary) -> str:
@@ -63,9 +58,7 @@ def fidelity_sentence(summary: Summary) -> str:
 def privacy_sentence(summary: Summary) -> str:
     privacy = summary["privacy"]
     if privacy["secure_aggregation"]:
-        sentence = (
-            "No row left a site. The server saw masked sums, of which it could open only the total over the sites"
-        )
+        sentence = "No row left a site. The server saw masked sums, and could open only their total over the sites"
     else:
         sentence = "No row left a site. The server saw each site's sums unmasked"
     if any(not release["summed"] for release in privacy["released"].values()):
@@ -103,11 +96,9 @@ def overall_group(summary: Summary) -> GroupMetrics:
 
 def sites_chapter(summary: Summary, order: Sequence[str], more: Sequence[Block] = ()) -> Chapter:
     if not summary["sites"]:
-        return Chapter(
-            "By site", ["No site publishes its own figures. Each finds them in its own copy of this report."]
-        )
+        return Chapter("By site", "No site publishes its own figures. Each finds them in its copy of this report.")
     groups = {site: site_group(figures) for site, figures in in_order(summary["sites"]).items()}
-    return Chapter("By site", [metrics_grid("Site", groups, order, summary["scored_unit"]), *more])
+    return Chapter("By site", metrics_grid("Site", groups, order, summary["scored_unit"]), *more)
 
 
 def in_order(sites: Mapping[str, Metrics]) -> dict[str, Metrics]:
@@ -118,11 +109,11 @@ def in_order(sites: Mapping[str, Metrics]) -> dict[str, Metrics]:
 def whole_page(
     summary: Summary, title: str, opening: Sequence[str], headline: Sequence[str], own: Sequence[Chapter]
 ) -> Page:
-    """A job's report, around its `opening` sentences and its `own` chapters."""
+    """Return a job's report, around its `opening` sentences and its `own` chapters."""
     notes: list[Block] = [note for note in summary["notes"] if note not in demo_notice(summary)]
     if set_aside := summary["set_aside"]:
         notes.append(Grid(["Column set aside", "Why"], [[name, f"It {why}."] for name, why in set_aside.items()], None))
-    chapters = [*own, Chapter("Notes on the data", notes), privacy_chapter(summary), repeat_chapter(summary)]
+    chapters = [*own, Chapter("Notes on the data", *notes), privacy_chapter(summary), repeat_chapter(summary)]
     return Page(
         title,
         subtitle(summary),
@@ -149,12 +140,10 @@ def privacy_chapter(summary: Summary) -> Chapter:
             f"The budget went to {listed([f'{stage} ({share:.0%})' for stage, share in privacy['budget'].items()])}."
         )
     if not privacy["epsilon"]:
-        blocks.append(
-            "Without differential privacy, the model and the totals carry no formal guarantee about any one person."
-        )
+        blocks.append("Without differential privacy, the model and the totals carry no formal guarantee for a person.")
     if len(summary["participation"]) == 2:
         blocks.append("With two sites, each could subtract its own share from a total and learn the other's.")
-    return Chapter("What left the sites", blocks)
+    return Chapter("What left the sites", *blocks)
 
 
 def _form(release: Release) -> str:
@@ -173,11 +162,9 @@ def repeat_chapter(summary: Summary) -> Chapter:
     versions = ", ".join(f"{name} {version}" for name, version in summary["versions"].items())
     return Chapter(
         "Repeating the run",
-        [
-            f"The same data and settings give the same result, privacy noise aside. Versions: {versions}.",
-            Grid(["Setting", "Value"], list(_setting_rows(summary["settings"])), None, folded="All settings"),
-            Grid(["Site", "Took part"], sites, None, folded="Who took part"),
-        ],
+        f"The same data and settings give the same result, privacy noise aside. Versions: {versions}.",
+        Grid(["Setting", "Value"], list(_setting_rows(summary["settings"])), None, folded="All settings"),
+        Grid(["Site", "Took part"], sites, None, folded="Who took part"),
     )
 
 

@@ -41,4 +41,4 @@ def _own_chapter(name: str, metrics: Metrics, background_error: float | None, re
             f"With its own rows as the background, this site's explanations would be {background_error:.1%} away "
             "from those of pooled data."
         )
-    return Chapter(f"At {name}", blocks)
+    return Chapter(f"At {name}", *blocks)

@@ -14,7 +14,7 @@ from fedlens.arrays import Arrays
 from fedlens.config import Section
 from fedlens.errors import FedlensError
 from fedlens.files import Files
-from fedlens.learning.model import Model
+from fedlens.learning import Model
 from fedlens.report.page import Page
 from fedlens.results.folder import MODEL_FILE, WEIGHTS_FILE, read_result, to_json
 
@@ -57,9 +57,7 @@ def starting_point(path: Path | None, card: type[C], rounds: int | None) -> tupl
     try:
         return None, safetensors.numpy.load_file(path)
     except (OSError, safetensors.SafetensorError) as error:
-        raise FedlensError(
-            f"Cannot start from {path.name}: it is no result folder or safetensors file ({error})."
-        ) from None
+        raise FedlensError(f"{path.name} is no result folder or safetensors file to start from: {error}.") from None
 
 
 @dataclass(frozen=True)

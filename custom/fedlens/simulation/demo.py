@@ -26,14 +26,14 @@ def cancer_table() -> pd.DataFrame:
 
 
 def outside_rows() -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:
-    """For a private demo: 50 public rows, a fifth as test rows that stay outside the run, and the sites' rows."""
+    """Divide a private demo's table: 50 public rows, a fifth as test rows outside the run, and the sites' rows."""
     table = cancer_table()
     shuffled = table.iloc[np.random.default_rng(0).permutation(len(table))]
     return shuffled[:50], shuffled[50 : 50 + len(table) // 5], shuffled[50 + len(table) // 5 :]
 
 
 def card_table() -> pd.DataFrame:
-    """Synthetic transactions. Fraud comes in three patterns, each of which shifts a few of the components."""
+    """Return synthetic transactions. Fraud comes in three patterns, each of which shifts a few of the components."""
     rng, rows = np.random.default_rng(0), 30_000
     fraud = rng.random(rows) < 0.008
     patterns = rng.normal(0, 3, (3, 28)) * (rng.random((3, 28)) < 0.2)

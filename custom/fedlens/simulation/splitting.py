@@ -1,4 +1,4 @@
-"""Assigning rows, images or users to simulated sites."""
+"""Assigning people to simulated sites, and splitting images or a recommender's users that way."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,8 +8,15 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from fedlens.arrays import Array, seeded
+from fedlens.arrays import Array, Rng, seeded
 from fedlens.errors import FedlensError
+from fedlens.files import write_folder
+from fedlens.images.reading import read_images
+from fedlens.images.site_images import image_hashes
+from fedlens.reading import label_key
+from fedlens.recommender.catalogue import read_catalogue
+from fedlens.recommender.folder import table_file
+from fedlens.recommender.users import ages, read_records
 from fedlens.tables.columns.profile import FEW_VALUES
 
 Split = Literal["iid", "dirichlet", "skewed"]
@@ -29,7 +36,7 @@ class Cut:
 
 
 def assign(units: Array, outcome: Array, feature: Callable[[], Array], cut: Cut) -> Array:
-    """The site of each row. Rows of one of `units` go together, by the `outcome` and the `feature` of the first."""
+    """Return the site of each row. The rows of a unit go together, by the `outcome` and `feature` of its first."""
     sites, rng = len(cut.sites), seeded("split", cut.seed)
     _, first, unit_of_row = np.unique(units, return_index=True, return_inverse=True)
     if len(first) < MIN_PEOPLE * sites:
@@ -43,7 +50,7 @@ def assign(units: Array, outcome: Array, feature: Callable[[], Array], cut: Cut)
     return np.asarray(assigned[unit_of_row])
 
 
-def dirichlet(outcome: Array, sites: int, rng: np.random.Generator) -> Array:
+def dirichlet(outcome: Array, sites: int, rng: Rng) -> Array:
     """Each class, or each fifth of a continuous target, is shared out in Dirichlet(0.5) proportions."""
     classes = outcome if len(np.unique(outcome)) <= FEW_VALUES else np.floor(5 * _ranks(outcome))
     assigned = np.empty(len(outcome), int)
@@ -55,7 +62,7 @@ def dirichlet(outcome: Array, sites: int, rng: np.random.Generator) -> Array:
     return assigned
 
 
-def skewed(outcome: Array, feature: Array, sites: int, rng: np.random.Generator) -> Array:
+def skewed(outcome: Array, feature: Array, sites: int, rng: Rng) -> Array:
     """Skew in quantity, label and one feature.
 
     Rows are sorted by the rank of the target plus that of the feature (reversed if it falls as the target rises)
@@ -74,3 +81,40 @@ def skewed(outcome: Array, feature: Array, sites: int, rng: np.random.Generator)
 
 def _ranks(values: Array) -> Array:
     return np.asarray((pd.Series(values).rank().to_numpy() - 0.5) / len(values))
+
+
+def split_images(cut: Cut) -> dict[str, Path]:
+    """The feature by which skewed sites differ is brightness. Copies of an image go to one site."""
+    images = read_images(cut.path)
+    shapes = np.array([image.shape for image in images.pixels])
+    height, width = np.median(shapes[:, :2], axis=0).round().astype(int).tolist()
+    pixels = images.shaped((height, width, int(shapes[:, 2].max())))
+    names = np.array(images.labels.names, str)
+    order = images.labels.mapped(np.argsort(np.argsort([label_key(name) for name in names])), -1)
+    assigned = assign(image_hashes(pixels), order, lambda: pixels.mean(axis=(1, 2, 3)), cut)
+    files = {site: cut.folder / f"{site}.npz" for site in cut.sites}
+    for number, path in enumerate(files.values()):
+        np.savez(path, x=pixels[assigned == number], y=np.append(names, "")[images.labels.codes[assigned == number]])
+    return files
+
+
+def split_users(cut: Cut) -> dict[str, Path]:
+    """Sites hold different users. Uneven splits go by age, and skewed ones also by how active a user is."""
+    records = read_records(cut.path)
+    everyone = np.arange(len(records.users))
+    activity = np.bincount(records.user_of[records.user_of >= 0], minlength=len(everyone))
+    assigned = assign(everyone, np.nan_to_num(ages(records.users)), lambda: activity, cut)
+    for number, site in enumerate(cut.sites):
+        users = records.users.frame[assigned == number].to_parquet(index=False)
+        interactions = records.interactions.frame[assigned[records.user_of] == number].to_parquet(index=False)
+        write_folder(cut.folder / site, {"users.parquet": users, "interactions.parquet": interactions})
+    return {site: cut.folder / site for site in cut.sites}
+
+
+def united_catalogue(folders: Sequence[Path], scratch: Path) -> Path | None:
+    """Return the items tables of all simulated sites, as one."""
+    files = [file for folder in folders if (file := table_file(folder, "items"))]
+    if not files:
+        return None
+    pd.concat(map(read_catalogue, files)).drop_duplicates("item_id").to_parquet(scratch / "items.parquet", index=False)
+    return scratch / "items.parquet"

@@ -9,11 +9,10 @@ from fedlens.arrays import Array, seeded
 from fedlens.data.holdout import persons
 from fedlens.errors import FedlensError
 from fedlens.privacy.policy import Policy
-from fedlens.reading.reader import read_table
-from fedlens.reading.table import Table
+from fedlens.reading import Table, read_table
 from fedlens.simulation.splitting import Cut, assign
+from fedlens.tables.columns.header import DataSettings
 from fedlens.tables.columns.profile import named_as_identifier
-from fedlens.tables.columns.settings import DataSettings
 
 SHARD = "shard.parquet"
 """The name of public rows that a simulation sets aside from its one table."""
@@ -39,7 +38,7 @@ def split_into_sites(cut: Cut, data: DataSettings, *, with_shard: bool) -> dict[
 
 
 def split_table(table: Table, target: str, group: str | None, cut: Cut) -> Array:
-    """The site of each row. One person's rows, and duplicates of a row in a table that has few, go to one site."""
+    """Return the site of each row. One person's rows go to one site, and so do duplicates in a table with few."""
     copies = pd.factorize(table.row_hashes())[0]
     units = copies if group is None and copies.max() >= len(table) / 2 else persons(table, group)
     return assign(units, _ordinal(table, target), lambda: _skewing_feature(table, target, group), cut)
@@ -54,7 +53,7 @@ def _ordinal(table: Table, name: str) -> Array:
 
 
 def _skewing_feature(table: Table, target: str, group: str | None) -> Array:
-    """The first numeric column that is no identifier."""
+    """Return the first numeric column that is no identifier."""
     for name in table.names:
         is_feature = name not in (target, group) and not named_as_identifier(name)
         if is_feature and np.isfinite(table.parse(name).values).any():
@@ -63,7 +62,7 @@ def _skewing_feature(table: Table, target: str, group: str | None) -> Array:
 
 
 def carve_shard(table: Table, group: str | None, min_group: int, seed: int) -> tuple[pd.DataFrame, Array]:
-    """Public rows for a simulation, and which of `table`'s rows remain. Labels that few share are blanked in them."""
+    """Return public rows for a simulation, with rare labels blanked, and which of `table`'s rows remain."""
     person = persons(table, group)
     chosen = seeded("shard", seed).permutation(np.unique(person))[: min(SHARD_ROWS, len(table) // 4)]
     rows = [int(np.argmax(person == one)) for one in chosen]

@@ -9,8 +9,9 @@ import pandas as pd
 from fedlens.arrays import Array
 from fedlens.data import Output, Target
 from fedlens.explain.shapley import Attribution
-from fedlens.reading.cells import name_key, typed_labels
-from fedlens.reading.table import Table, is_unnamed
+from fedlens.reading import Table, name_key
+from fedlens.reading.cells import typed_labels
+from fedlens.reading.table import is_unnamed
 from fedlens.report.words import shown
 
 TOP_REASONS = 3
@@ -36,7 +37,7 @@ def reasons_table(
 def top_reasons(
     rows: pd.DataFrame, values: Array, subjects: Sequence[str], by: Array | None = None
 ) -> dict[str, list[str]]:
-    """The columns `reason_1` and on: the features that are greatest `by` some measure, by default their size."""
+    """Return the columns `reason_1` and on: the features that are greatest `by` some measure, by default their size."""
     cells, order = rows.to_numpy(object), np.argsort(-(np.abs(values) if by is None else by), axis=1, kind="stable")
     return {
         f"reason_{rank}": [

@@ -9,27 +9,19 @@ import pandas as pd
 from fedlens.arrays import Arrays
 from fedlens.data import Output, Schema, Target
 from fedlens.explain.shapley import Attribution
+from fedlens.report import performance_plots
 from fedlens.report.explanation_plots import Explained, explanation_plots, importance_plot
 from fedlens.report.page import Block, Chapter, Grid, Page
-from fedlens.report.performance_plots import (
-    calibration_plot,
-    comparison_plot,
-    history_plots,
-    ranking_plots,
-    residual_plot,
-)
 from fedlens.report.words import METRICS, counted, listed
 from fedlens.results import chapters
 from fedlens.results.summary import Summary, TriedSize
 
 
-def plotted_output(
-    target: Target, output: Output, rows: pd.DataFrame, attribution: Attribution, kind: str
-) -> Explained:
+def plotted_output(target: Target, output: Output, rows: pd.DataFrame, shapley: Attribution, kind: str) -> Explained:
     """Of several classes, the one whose values vary most is drawn."""
-    which = int(abs(attribution.values).mean(axis=(0, 1)).argmax())
+    which = int(abs(shapley.values).mean(axis=(0, 1)).argmax())
     words = target.output_name(output, which)
-    return Explained(rows, attribution.values[..., which], float(attribution.base[which]), words, kind)
+    return Explained(rows, shapley.values[..., which], float(shapley.base[which]), words, kind)
 
 
 @dataclass(frozen=True)
@@ -76,18 +68,19 @@ class TableReport:
             blocks.append(chapters.metrics_grid("Group", groups, self._order))
             if summary["subgroups"]:
                 blocks.append(f"A site leaves out of a subgroup's figures any group of fewer than {least} test rows.")
-        curves = history_plots(summary["history"], summary["best_round"])
+        curves = performance_plots.history_plots(summary["history"], summary["best_round"])
         if summary["noised_metrics"]:
             blocks.append("These figures carry privacy noise, which the intervals include.")
         elif "residuals" in self.sums:
-            curves = residual_plot(self.sums["residuals"], target.unit, target.name, least) + curves
+            curves = performance_plots.residual_plot(self.sums["residuals"], target.unit, target.name, least) + curves
         elif self.sums:
             blocks.append(
-                ranking_plots(self.sums["scores"], target.classes, least) + calibration_plot(self.sums["scores"], least)
+                performance_plots.ranking_plots(self.sums["scores"], target.classes, least)
+                + performance_plots.calibration_plot(self.sums["scores"], least)
             )
         if curves:
             blocks.append(curves)
-        return Chapter("How good the model is", blocks)
+        return Chapter("How good the model is", *blocks)
 
     def _sites(self, summary: Summary) -> Chapter:
         # R² depends on a site's own variance, and accuracy on its mix of classes.
@@ -104,25 +97,25 @@ class TableReport:
             "Each site also trained the same network alone. A site's own model is scored on its own rows only, so it "
             "can lead there and still fail on anyone else's."
         )
-        return chapters.sites_chapter(summary, self._order, [caution, [comparison_plot(pairs, METRICS[name])]])
+        return chapters.sites_chapter(
+            summary, self._order, [caution, [performance_plots.comparison_plot(pairs, METRICS[name])]]
+        )
 
     def _drivers(self, summary: Summary) -> Chapter:
         over = "the synthetic background rows" if summary["privacy"]["epsilon"] else "a sample of every site's rows"
         return Chapter(
             "What drives it",
-            [
-                "A Shapley value is a feature's share of the gap between one prediction and the average one. "
-                f"Importance is its mean size over {over}. It describes the model, and shows no cause.",
-                [importance_plot(summary["importance"], "mean absolute Shapley value")],
-                "The plots below show synthetic rows, which are no one's data. A site draws them for its own rows with "
-                "fedlens explain --report.",
-                explanation_plots(self.examples),
-            ],
+            "A Shapley value is a feature's share of the gap between one prediction and the average one. "
+            f"Importance is its mean size over {over}. It describes the model, and shows no cause.",
+            [importance_plot(summary["importance"], "mean absolute Shapley value")],
+            "The plots below show synthetic rows, which are no one's data. A site draws them for its own rows with "
+            "fedlens explain --report.",
+            explanation_plots(self.examples),
         )
 
 
 def rows_page(summary: Summary, rows: Explained) -> Page:
-    """The page that `fedlens explain --report` draws of a site's own rows."""
+    """Return the page that `fedlens explain --report` draws of a site's own rows."""
     sizes = pd.Series(abs(rows.values).mean(axis=0), rows.rows.columns).sort_values(ascending=False)
     plots = [
         importance_plot(dict(zip(sizes.index, sizes, strict=True)), "mean absolute Shapley value"),
@@ -132,7 +125,7 @@ def rows_page(summary: Summary, rows: Explained) -> Page:
         f"What drives the {rows.output}",
         chapters.subtitle(summary),
         [f"This page explains {len(rows.rows):,} {rows.kind}. {chapters.fidelity_sentence(summary)}"],
-        [Chapter("Explanations", [plots])],
+        [Chapter("Explanations", plots)],
         warnings=["It shows real rows. Keep it wherever their file may be kept."],
     )
 
@@ -152,4 +145,4 @@ def _audit(summary: Summary) -> Chapter:
             f"target of {tolerance:.1%}.",
             Grid(["Background rows", "Relative error"], sizes, numeric_from=0),
         ]
-    return Chapter("How faithful the explanations are", blocks)
+    return Chapter("How faithful the explanations are", *blocks)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,16 +16,14 @@ from fedlens.config import Section, assignment, merged, validated
 from fedlens.data import Numeric, Output, Plan, Schema
 from fedlens.errors import FedlensError, quoted
 from fedlens.evaluation.metrics import Metrics, metrics_from, rows_in
-from fedlens.explain.any_model import explain_function, explanation, shap_background, shares_of
+from fedlens.explain.any_model import Predict, explain_function, explanation, shap_background, shares_of
 from fedlens.explain.game import Background
 from fedlens.explain.shapley import Attribution, ShapleySettings
 from fedlens.files import Files
-from fedlens.learning.networks import OwnNetwork
+from fedlens.learning import OwnNetwork
 from fedlens.progress import Advance, unwatched
+from fedlens.reading import Reading, Table, read_table
 from fedlens.reading.cells import typed_labels
-from fedlens.reading.reader import read_table
-from fedlens.reading.settings import Reading
-from fedlens.reading.table import Table
 from fedlens.report.page import Page
 from fedlens.results.folder import to_json
 from fedlens.results.result import Card, EvaluatedFile, ExplainedFile, Options
@@ -90,7 +87,7 @@ class TableResult:
         return typed_labels(self.schema.target.classes) or None
 
     def predict(self, rows: Rows) -> Array:
-        """`(rows, classes)` probabilities, or `(rows,)` values in the target's units."""
+        """Return `(rows, classes)` probabilities, or `(rows,)` values in the target's units."""
         return self.predictor.predict(self.schema.encode_compactly(self._table(rows)))
 
     def evaluate(self, rows: Rows) -> Evaluation:
@@ -98,7 +95,7 @@ class TableResult:
         return Evaluation(metrics_from(sums, self.schema.target.unit), rows_in(sums), len(table) - rows_in(sums))
 
     def warnings(self, rows: Rows) -> list[str]:
-        """Where `rows` have categories that the model does not know, or numbers far from those that trained it."""
+        """Tell where `rows` have categories that the model does not know, or numbers far from those that trained it."""
         return novelties(self.schema, self._table(rows))
 
     def attribute(
@@ -109,14 +106,12 @@ class TableResult:
         output: Output | None = None,
         advance: Advance = unwatched,
     ) -> Attribution:
-        """Shapley values as plain arrays, which spares importing shap."""
+        """Return Shapley values as plain arrays, which spares importing shap."""
         if background is None or background is self.background:
             background, weights = self.background, self.background_weights if weights is None else weights
         points = self.schema.encode(self._table(background))
-        x, against = (
-            self.schema.encode_compactly(self._table(rows)),
-            Background(points, shares_of(weights, len(points))),
-        )
+        x = self.schema.encode_compactly(self._table(rows))
+        against = Background(points, shares_of(weights, len(points)))
         return self.predictor.shapley(
             x, against, output or self.card.output, self.card.shapley, self.card.seed, advance
         )
@@ -124,7 +119,7 @@ class TableResult:
     def explain(
         self, rows: Rows, background: Rows | None = None, *, weights: Array | None = None, output: Output | None = None
     ) -> shap.Explanation:
-        """One value for each of `features`; with the base value they add up to the prediction.
+        """Return one value for each of `features`; with the base value they add up to the prediction.
 
         `error_std` holds their standard errors. Another `background` may come with `weights` for its rows.
         """
@@ -133,21 +128,21 @@ class TableResult:
         return explanation(attribution, self.readable(rows), list(self.schema.target.classes) if several else None)
 
     def shap_background(self) -> Any:
-        """The background with its weights, as shap's KernelExplainer and SamplingExplainer take it."""
+        """Return the background with its weights, as shap's KernelExplainer and SamplingExplainer take it."""
         return shap_background(self.background, self.background_weights)
 
     def repeated_background(self, rows: int = 1000) -> pd.DataFrame:
-        """The background with each row repeated in proportion to its weight, for explainers that take no weights."""
+        """Return the background with rows repeated in proportion to their weights, for explainers without weights."""
         ends = np.round(np.cumsum(self.background_weights) * rows).astype(int)
         return self.background.iloc[np.repeat(np.arange(len(ends)), np.diff(ends, prepend=0))].reset_index(drop=True)
 
-    def explain_model(self, predict: Callable[[pd.DataFrame], Any], rows: Rows) -> shap.Explanation:
+    def explain_model(self, predict: Predict, rows: Rows) -> shap.Explanation:
         """Explain any other model against this background. `predict` takes a DataFrame of `features`."""
         table, weights = self.readable(rows), self.background_weights
         return explain_function(predict, table, self.background, weights, self.card.shapley, self.card.seed)
 
     def readable(self, rows: Rows) -> pd.DataFrame:
-        """The features of `rows` as they were read: numbers, or labels."""
+        """Return the features of `rows` as they were read: numbers, or labels."""
         table, columns = self._table(rows), {}
         for feature in self.schema.features:
             if isinstance(feature, Numeric):
@@ -170,9 +165,8 @@ class TableResult:
         options.allow(self.summary["job"], "set")
         evaluation = self.evaluate(table := self._read(path, options))
         counts = {"rows": evaluation.rows, "without_target": evaluation.without_target}
-        return EvaluatedFile(
-            counts | evaluation.metrics, [*unknown_classes(self.schema.target, table), *self.warnings(table)]
-        )
+        warnings = [*unknown_classes(self.schema.target, table), *self.warnings(table)]
+        return EvaluatedFile(counts | evaluation.metrics, warnings)
 
     def _page(self, rows: pd.DataFrame, attribution: Attribution, output: Output, kind: str) -> Page:
         from fedlens.tables.report import plotted_output, rows_page

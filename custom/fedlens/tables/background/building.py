@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from pydantic import Field
 
-from fedlens.arrays import Array, seeded
+from fedlens.arrays import Array, Rng, seeded
 from fedlens.config import Section
 from fedlens.data import Plan
 from fedlens.explain.game import Background
@@ -74,7 +74,7 @@ class Builder:
         points = np.resize(fitted.points, (count, schema.inputs))
         return schema.valid(points + rng.normal(0, _PROBE_SPREAD, points.shape))
 
-    def _centroids(self, size: int, rng: np.random.Generator, iterations: int, stride: int = 1) -> tuple[Array, Array]:
+    def _centroids(self, size: int, rng: Rng, iterations: int, stride: int = 1) -> tuple[Array, Array]:
         start = rng.random((size, self.plan.columns.inputs))
         centroids, mass = federated_fcm(self.federation, self.plan, start, iterations, stride)
         return from_unit_box(self.plan.columns, centroids), mass

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fedlens.arrays import Array
+from fedlens.arrays import Array, Rng
 from fedlens.data import Categorical, Plan, Schema, site_part
 from fedlens.errors import FedlensError
 from fedlens.explain.game import Background
@@ -37,11 +37,7 @@ def copy_counts(site: Site, *, plan: Plan, points: Array) -> Sum:
 
 
 def without_copies(
-    federation: Federation,
-    plan: Plan,
-    background: Background,
-    reweigh: Callable[[Background], Background],
-    rng: np.random.Generator,
+    federation: Federation, plan: Plan, background: Background, reweigh: Callable[[Background], Background], rng: Rng
 ) -> Background:
     """Move, and in the end drop, each point that equals the row of fewer people than the smallest group.
 
@@ -55,15 +51,13 @@ def without_copies(
             break
         points[singling_out] = _moved(plan.columns, points[singling_out], rng)
     if singling_out.all():
-        raise FedlensError(
-            "Every background point would copy someone's row. The sites need more rows, or fewer columns."
-        )
+        raise FedlensError("Every background point would copy someone's row. Use more rows, or fewer columns.")
     if attempt == 0:
         return background
     return reweigh(Background(points[~singling_out], weights[~singling_out] / weights[~singling_out].sum()))
 
 
-def _moved(schema: Schema, points: Array, rng: np.random.Generator) -> Array:
+def _moved(schema: Schema, points: Array, rng: Rng) -> Array:
     """Shift the continuous values a little; where there are none, change one discrete value."""
     continuous = [
         block.start for feature, block in schema.blocks if not isinstance(feature, Categorical) and not feature.whole

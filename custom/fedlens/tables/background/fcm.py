@@ -11,7 +11,7 @@ TOLERANCE = 0.005
 
 
 def to_unit_box(schema: Schema, x: Array) -> Array:
-    """The paper's min-max scale."""
+    """Apply the paper's min-max scale."""
     low, high = schema.box()
     return np.asarray(np.clip((x - low) / np.where(high > low, high - low, 1), 0, 1))
 
@@ -26,7 +26,7 @@ def from_unit_box(schema: Schema, points: Array) -> Array:
     {"mass": "points", "pull": "points", "moment": "points inputs"},
 )
 def membership_sums(site: Site, *, plan: Plan, centroids: Array, stride: int) -> Sum:
-    """Over every `stride`-th row, where that leaves plenty."""
+    """Only every `stride`-th row counts, where that leaves plenty."""
     rows = site_part(site, plan, TRAIN)
     sample = rows.x.among(np.s_[:: max(min(stride, rows.people // (200 * site.policy.min_group)), 1)])
     mass, pull, moment = np.zeros(len(centroids)), np.zeros(len(centroids)), np.zeros_like(centroids)
@@ -44,7 +44,7 @@ def membership_sums(site: Site, *, plan: Plan, centroids: Array, stride: int) ->
 def federated_fcm(
     federation: Federation, plan: Plan, start: Array, iterations: int, stride: int = 1
 ) -> tuple[Array, Array]:
-    """The centroids, in the unit box like `start`, and each one's share of the membership."""
+    """Return the centroids, in the unit box like `start`, and each one's share of the membership."""
     centroids = start
     for _ in range(iterations):
         sums = federation.sum(membership_sums(plan=plan, centroids=centroids, stride=stride))

@@ -97,7 +97,7 @@ class Matcher:
 
 
 def _is_stepped(feature: Numeric) -> bool:
-    """Whether rounding to whole numbers moves a value noticeably."""
+    """Tell whether rounding to whole numbers moves a value noticeably."""
     return feature.whole and feature.high - feature.low <= _MOST_STEPS
 
 
@@ -106,13 +106,12 @@ def _keeps_free_value(feature: Numeric | Categorical) -> bool:
 
 
 def _choices(feature: Numeric | Categorical) -> Array | None:
-    """The encoded values `(choices, width)` among which a discrete feature is swapped; None for a continuous one."""
+    """Return the encoded values `(choices, width)` that a discrete feature can take; None for a continuous one."""
     if isinstance(feature, Categorical):
         return np.eye(feature.width)
     if not _is_stepped(feature) and not feature.missing:
         return None
-    values = (
-        np.arange(feature.low, feature.high + 1) if _is_stepped(feature) else np.linspace(feature.low, feature.high, 9)
-    )
+    low, high = feature.low, feature.high
+    values = np.arange(low, high + 1) if _is_stepped(feature) else np.linspace(low, high, 9)
     present = np.stack([feature.standardise(values), np.zeros(len(values))], axis=1)
     return np.vstack([present, [0, 1]]) if feature.missing else present[:, :1]

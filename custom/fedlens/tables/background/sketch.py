@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from fedlens import hardware
-from fedlens.arrays import Array, seeded
+from fedlens.arrays import Array, Rng, seeded
 from fedlens.data import TRAIN, Encoded, Plan, Schema, person_shares, row_blocks, site_part
 from fedlens.federation import BY_RECORD, EXACT, Federation, Site, Sum, stage, step
 from fedlens.privacy.budget import SKETCH
@@ -20,7 +20,7 @@ _SHORTEST, _LEAST_TRUST = 64, 0.1  # under privacy noise
 
 
 def frequencies(schema: Schema, slopes: Array, count: int, seed: int) -> Array:
-    """float32 `(inputs, count)`, drawn alike by the server and every site.
+    """Return float32 `(inputs, count)`, drawn alike by the server and every site.
 
     `slopes` are gradients of the model at synthetic rows, so the sketch looks where the model does. Half of the
     frequencies involve a few features, as most interactions do. The others follow a gradient on a random coalition,
@@ -32,9 +32,8 @@ def frequencies(schema: Schema, slopes: Array, count: int, seed: int) -> Array:
     sizes = rng.integers(1, min(_MOST_FEATURES, features) + 1, few)
     # Gumbel keys draw without replacement in proportion to the emphasis.
     involved = _greatest(np.log(emphasis) + rng.gumbel(size=(few, features)), sizes)[:, schema.owners]
-    sparse = (
-        rng.normal(size=(few, schema.inputs)) * involved * (_log_uniform(rng, 0.3, 2, few) / np.sqrt(sizes))[:, None]
-    )
+    sparse = rng.normal(size=(few, schema.inputs)) * involved
+    sparse *= (_log_uniform(rng, 0.3, 2, few) / np.sqrt(sizes))[:, None]
     rest = count - few
     coalitions = _greatest(rng.random((rest, features)), rng.integers(1, features + 1, rest))[:, schema.owners]
     aligned = slopes[rng.integers(len(slopes), size=rest)] * coalitions
@@ -46,7 +45,7 @@ def _greatest(keys: Array, sizes: Array) -> Array:
     return np.asarray((-keys).argsort(axis=1).argsort(axis=1) < sizes[:, None])
 
 
-def _log_uniform(rng: np.random.Generator, low: float, high: float, count: int) -> Array:
+def _log_uniform(rng: Rng, low: float, high: float, count: int) -> Array:
     return np.exp(rng.uniform(np.log(low), np.log(high), count))
 
 
@@ -66,7 +65,7 @@ def sketch_sums(site: Site, *, plan: Plan, slopes: Array, count: int, seed: int)
 
 
 def sketch_of(x: Encoded | Array, weights: Array, waves: Array) -> Array:
-    """`(2, frequencies)`: the weighted sums of cosines and of sines."""
+    """Return `(2, frequencies)`: the weighted sums of cosines and of sines."""
     projection, total = hardware.tensor(waves), torch.zeros(2, waves.shape[1], dtype=torch.float64)
     for block in row_blocks(x, _BLOCK):
         phases, shares = hardware.tensor(x[block]) @ projection, hardware.tensor(weights[block].astype(np.float32))

@@ -6,9 +6,7 @@ from fedlens.arrays import Array
 from fedlens.data import Categorical, Numeric, Schema, Target
 from fedlens.data.targets import Binary
 from fedlens.errors import quoted
-from fedlens.reading.cells import label_key
-from fedlens.reading.table import Table
-from fedlens.reading.words import NO_OUTCOME
+from fedlens.reading import NO_OUTCOME, Table, label_key
 
 _MOST = 0.8  # of the rows; where fewer lie outside a range, only those far outside are named
 _FEWEST = 10  # rows, of which most may lie outside a range by chance

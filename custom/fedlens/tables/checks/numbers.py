@@ -9,18 +9,8 @@ from statistics import NormalDist
 import numpy as np
 
 from fedlens.arrays import Array
-from fedlens.data import (
-    TRAIN,
-    Categorical,
-    Numeric,
-    Plan,
-    Target,
-    count_people,
-    site_part,
-    site_parts,
-    site_persons,
-    site_table,
-)
+from fedlens.data import TRAIN, Plan, Target, count_people, site_part, site_parts, site_persons, site_table
+from fedlens.data.features import Categorical, Numeric
 from fedlens.data.targets import Regression
 from fedlens.federation import COUNTS, Federation, Site, Sum, stage, step
 from fedlens.tables.columns.profile import FEW_VALUES
@@ -65,7 +55,7 @@ _FEWEST = 20  # rows, below which a coincidence is likely
 
 
 def _bin_of(standard: Array) -> Array:
-    """Equally likely bins of a bell curve. A comparison with each edge is several times as fast as a search."""
+    """Find each value's bin among equally likely ones. Comparing with each edge is much faster than a search."""
     position = np.zeros(len(standard), np.uint8)
     for edge in _EDGES:
         position += standard > edge
@@ -100,12 +90,8 @@ def warning_sums(site: Site, *, plan: Plan) -> Sum:
             codes.append([[len(some), count_people(some)] for some in coded])
             moments.append([len(present), present.sum(), present @ present])
         bins.append(np.stack([np.bincount(position, term, _bins(feature)) for term in [None, *terms]], axis=1))
-    sums = {
-        "bins": np.concatenate(bins),
-        "codes": np.reshape(codes, (-1, len(CODES), 2)),
-        "moments": np.reshape(moments, (-1, 3)),
-    }
-    return Sum(sums, rows.people)
+    of_numbers = {"codes": np.reshape(codes, (-1, len(CODES), 2)), "moments": np.reshape(moments, (-1, 3))}
+    return Sum({"bins": np.concatenate(bins), **of_numbers}, rows.people)
 
 
 @stage("checks", [warning_sums, unit_votes])

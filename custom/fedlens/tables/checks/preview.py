@@ -5,7 +5,7 @@ import numpy as np
 from fedlens.data import Categorical, Numeric
 from fedlens.errors import quoted
 from fedlens.progress import Progress
-from fedlens.reading.table import Table
+from fedlens.reading import Table
 from fedlens.tables.columns.agreement import Agreement
 
 _SHOWN_CATEGORIES = 12
@@ -38,8 +38,6 @@ def column_readings(agreement: Agreement, table: Table) -> list[dict[str, str]]:
 def _reading(feature: Numeric | Categorical) -> str:
     if isinstance(feature, Numeric):
         return f"{'whole numbers' if feature.whole else 'numbers'}, mostly {feature.low:g} to {feature.high:g}"
-    words, more = (
-        f"categories {quoted(feature.categories[:_SHOWN_CATEGORIES])}",
-        len(feature.categories) - _SHOWN_CATEGORIES,
-    )
+    words = f"categories {quoted(feature.categories[:_SHOWN_CATEGORIES])}"
+    more = len(feature.categories) - _SHOWN_CATEGORIES
     return f"{words} and {more} more" if more > 0 else words

@@ -11,12 +11,12 @@ import pandas as pd
 from fedlens.data.labels import Named, united
 from fedlens.data.targets import Task
 from fedlens.errors import FedlensError, quoted
-from fedlens.reading.cells import label_key, numbers, positions
-from fedlens.reading.words import NO_OUTCOME
+from fedlens.reading import NO_OUTCOME, label_key, positions
+from fedlens.reading.cells import numbers
 
 
 def _separate_vocabularies(named: Named, column: str) -> list[list[str]]:
-    """The labels of each group of sites that shares none with the others. One label alone tells too little."""
+    """Return the labels of each group of sites that shares none with the others. One label alone tells too little."""
     labels, vocabularies = united(named, column), list[set[str]]()
     for answer in named.values():
         own = {labels[at] for at in positions(labels, answer[column]) if label_key(labels[at]) not in NO_OUTCOME}
@@ -26,22 +26,19 @@ def _separate_vocabularies(named: Named, column: str) -> list[list[str]]:
     return several if len(several) > 1 else []
 
 
-def _mismatch_sentence(column: str, vocabularies: list[list[str]]) -> str:
+def _mismatch(column: str, vocabularies: list[list[str]]) -> str:
     first, second = (f"{quoted(words[:4])}, …" if len(words) > 4 else quoted(words) for words in vocabularies[:2])
     return f"Sites share no value of '{column}': some have {first}, and others {second}."
 
 
 def label_warnings(named: Named, columns: Sequence[str]) -> list[str]:
     advice = "They count as different. If they mean the same, spell them alike."
-    return [
-        f"{_mismatch_sentence(column, vocabularies)} {advice}"
-        for column in columns
-        if (vocabularies := _separate_vocabularies(named, column))
-    ]
+    separate = {column: _separate_vocabularies(named, column) for column in columns}
+    return [f"{_mismatch(column, vocabularies)} {advice}" for column, vocabularies in separate.items() if vocabularies]
 
 
 def number_warnings(named: Named, columns: Sequence[str]) -> list[str]:
-    """For columns of a few numbers and a word or two, which may as well be counts as codes."""
+    """Warn of columns of a few numbers and a word or two, which may as well be counts as codes."""
     found = []
     for column in columns:
         labels = pd.Series(united(named, column), dtype="str")
@@ -56,17 +53,11 @@ def number_warnings(named: Named, columns: Sequence[str]) -> list[str]:
 
 def check_classes(named: Named, target: str, positive: Sequence[str], task: Task | None) -> None:
     """Two codings of a binary target would otherwise be four classes, or leave some sites without positives."""
-    vocabularies, advice = (
-        _separate_vocabularies(named, target),
-        "Spell them alike, or list every positive one in data.positive.",
-    )
+    vocabularies = _separate_vocabularies(named, target)
     if task or not vocabularies:
         return
+    problem = f"{_mismatch(target, vocabularies)} Spell them alike, or list every positive one in data.positive."
     if positive and any(positions(positive, words).max() < 0 for words in vocabularies):
-        raise FedlensError(
-            f"{_mismatch_sentence(target, vocabularies)} {advice} If some sites have none, set task=binary."
-        )
+        raise FedlensError(f"{problem} If some sites have none, set task=binary.")
     if not positive and all(len(words) == 2 for words in vocabularies):
-        raise FedlensError(
-            f"{_mismatch_sentence(target, vocabularies)} {advice} If they are different classes, set task=multiclass."
-        )
+        raise FedlensError(f"{problem} If they are different classes, set task=multiclass.")

@@ -1,6 +1,7 @@
 """The one procedure by which sites agree on columns, types, categories and scale, whatever the evidence."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from fedlens.data import Categorical, Numeric, Plan, Schema, Source, Target
@@ -9,18 +10,15 @@ from fedlens.data.labels import MAX_CATEGORIES, united
 from fedlens.data.targets import RULE, AnyTarget, Binary, Multiclass, Regression, Task
 from fedlens.errors import FedlensError
 from fedlens.federation import Federation, stage
-from fedlens.reading.cells import truth
-from fedlens.reading.settings import Reading
-from fedlens.reading.table import Table, find
+from fedlens.reading import Reading, Table, find, truth
 from fedlens.tables.checks.vocabularies import check_classes, label_warnings, number_warnings
 from fedlens.tables.columns.evidence import Counts, Evidence, Facts, Levels
 from fedlens.tables.columns.exact import EXACT_STEPS, ExactEvidence, column_profiles, row_counts
-from fedlens.tables.columns.header import Declared, agree_on_header, column_names
+from fedlens.tables.columns.header import DataSettings, Declared, agree_on_header, column_names
 from fedlens.tables.columns.labels import class_target, needs_class_counts, positive_last
 from fedlens.tables.columns.noised import NOISED_STAGES, NoisedEvidence, noisy_types
 from fedlens.tables.columns.profile import FEW_VALUES
 from fedlens.tables.columns.public import PublicEvidence, public_scales
-from fedlens.tables.columns.settings import DataSettings
 from fedlens.tables.columns.time_split import split_in_time
 
 MAX_INPUTS = 5000
@@ -62,7 +60,7 @@ def agree_on_columns(
         else:
             set_aside[name] = _free_text_reason(facts[name], source)
 
-    coarse = evidence.is_coarse(_combinations(features, target, facts))
+    coarse = _combinations(features, target, facts) <= evidence.coarse_limit
     holdout = _holdout(features, target, source, data, federation.seed).model_copy(update={"coarse": coarse})
     if data.time:
         column = find(data.time, list(set_aside)) or data.time
@@ -107,10 +105,8 @@ def adopt_columns(federation: Federation, *, plan: Plan, data: DataSettings) -> 
         raise FedlensError(f"The earlier result predicts '{plan.source.target}', not '{data.target}'.")
     reading = data.reading if data.reading != Reading() else plan.source.reading
     source = Source(reading=reading, target=plan.source.target, group=data.group or plan.source.group)
-    shares = {"validation": data.validation, "test": min(data.test, plan.holdout.test)}
-    plan = Plan(
-        source=source, columns=plan.columns, holdout=plan.holdout.model_copy(update={"group": source.group, **shares})
-    )
+    changes = {"group": source.group, "validation": data.validation, "test": min(data.test, plan.holdout.test)}
+    plan = Plan(source=source, columns=plan.columns, holdout=plan.holdout.model_copy(update=changes))
     federation.each(column_names(source=source))
     return Agreement(plan, _evidence(federation, Declared(source, [], {}, {}, {}), None).counts(plan, by_class=False))
 
@@ -172,7 +168,7 @@ def _may_be_classes(declared: Declared, facts: Facts, data: DataSettings, task: 
 
 
 def _target(
-    declared: Declared, facts: Facts, labels: tuple[str, ...], data: DataSettings, task: Task | None
+    declared: Declared, facts: Facts, labels: Sequence[str], data: DataSettings, task: Task | None
 ) -> AnyTarget:
     name = declared.source.target
     many_numbers = facts.numeric and len(labels) > FEW_VALUES and not task and name not in declared.types

@@ -44,13 +44,12 @@ class Counts:
 class Evidence(Protocol):
     too_sparse: str
     """Why a column is set aside of which the evidence shows nothing."""
+    coarse_limit: float
+    """Where the columns allow no more combinations of values than this, equal rows are different people."""
 
     def facts(self, source: Source, names: list[str]) -> dict[str, Facts]: ...
 
     def labels(self, source: Source, names: list[str]) -> Named: ...
-
-    def is_coarse(self, combinations: float) -> bool:
-        """Whether equal rows are different people, in a table whose columns allow so many `combinations`."""
 
     def counts(self, plan: Plan, *, by_class: bool) -> Counts:
         """Classes need to be counted only if `by_class`."""

@@ -13,7 +13,7 @@ from fedlens.federation import COUNTS, Federation, Site, Step, Sum, step
 from fedlens.tables.columns.evidence import Counts, Facts, Levels
 from fedlens.tables.columns.labels import common_labels
 from fedlens.tables.columns.profile import Profile, profile
-from fedlens.tables.columns.scaling import bounded_moments, people_beyond, rough_moments, scale_columns
+from fedlens.tables.columns.scaling import SCALING_STEPS, scale_columns
 
 
 @step("for each column, counts of filled cells and distinct values, and votes on its type", {"profile": "columns 8"})
@@ -50,33 +50,23 @@ def row_counts(site: Site, *, plan: Plan) -> Sum:
     return Sum(counts | {"labels": np.reshape(labels, (-1, 3))}, people)
 
 
-EXACT_STEPS: list[Step[...]] = [
-    column_profiles,
-    common_labels,
-    row_counts,
-    rough_moments,
-    people_beyond,
-    bounded_moments,
-]
+EXACT_STEPS: list[Step[...]] = [column_profiles, common_labels, row_counts, *SCALING_STEPS]
 
 
 class ExactEvidence:
     too_sparse = "is empty, or nearly so"
 
     def __init__(self, federation: Federation) -> None:
-        self._federation, self._rows = federation, 0
+        self._federation, self.coarse_limit = federation, 0.0
 
     def facts(self, source: Source, names: list[str]) -> dict[str, Facts]:
         summed = self._federation.sum(column_profiles(source=source, columns=names))["profile"]
         profiles = {name: Profile(*map(int, cells)) for name, cells in zip(names, summed, strict=True)}
-        self._rows = profiles[source.target].present
+        self.coarse_limit = profiles[source.target].present
         return {name: profiles[name].facts(name) for name in names}
 
     def labels(self, source: Source, names: list[str]) -> Named:
         return self._federation.each(common_labels(source=source, columns=names))
-
-    def is_coarse(self, combinations: float) -> bool:
-        return combinations <= self._rows
 
     def counts(self, plan: Plan, *, by_class: bool) -> Counts:
         sums, least = self._federation.sum(row_counts(plan=plan)), self._federation.min_group

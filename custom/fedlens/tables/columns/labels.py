@@ -10,8 +10,8 @@ from fedlens.data.labels import MAX_CLASSES, label_counts
 from fedlens.data.targets import RULE, Binary, Multiclass, Task
 from fedlens.errors import FedlensError, quoted, suggestion
 from fedlens.federation import BY_RECORD, EXACT, Labels, Site, step
-from fedlens.reading.cells import label_key, positions, spelling, truth
-from fedlens.reading.words import NO_OUTCOME
+from fedlens.reading import NO_OUTCOME, label_key, positions, truth
+from fedlens.reading.cells import spelling
 
 
 @step(
@@ -60,12 +60,9 @@ def class_target(name: str, labels: Sequence[str], positive: Sequence[str], task
 
 
 def needs_class_counts(target: Target) -> bool:
-    """Whether nothing but being the rarer class can make one the positive class."""
-    return (
-        isinstance(target, Binary)
-        and not target.positive
-        and len({truth(name) is True for name in target.classes}) == 1
-    )
+    """Tell whether nothing but being the rarer class can make one the positive class."""
+    one_says_yes = sum(truth(name) is True for name in target.classes) == 1
+    return isinstance(target, Binary) and not target.positive and not one_says_yes
 
 
 def positive_last(target: Binary, counts: Mapping[str, float], labels: Sequence[str]) -> Binary:
@@ -74,10 +71,8 @@ def positive_last(target: Binary, counts: Mapping[str, float], labels: Sequence[
     if target.positive:
         if 0 in counts.values():
             hint = suggestion(target.positive[0], labels)
-            share = "no row" if counts[second] == 0 else "every row"
-            raise FedlensError(
-                f"data.positive is {quoted(target.positive)}, which {share} of '{target.name}' is.{hint}"
-            )
+            rows = "no row" if counts[second] == 0 else "every row"
+            raise FedlensError(f"data.positive is {quoted(target.positive)}, which {rows} of '{target.name}' is.{hint}")
         return target
     swap = counts.get(first, 0) < counts.get(second, 0) if needs_class_counts(target) else truth(first)
     return target.model_copy(update={"classes": (second, first)}) if swap else target

@@ -13,22 +13,14 @@ from fedlens.data.holdout import row_totals
 from fedlens.data.labels import Named
 from fedlens.federation import BY_RECORD, COUNTS, Federation, Site, Stage, Sum, stage, step
 from fedlens.privacy.budget import CATEGORIES, COUNTS_SHARE, TYPES
+from fedlens.reading import Table
 from fedlens.reading.cells import DATE
-from fedlens.reading.table import Table
+from fedlens.tables.columns import profile
 from fedlens.tables.columns.evidence import Counts, Facts, Levels
 from fedlens.tables.columns.labels import common_labels
 from fedlens.tables.columns.noised_scaling import scale_privately
-from fedlens.tables.columns.profile import (
-    FEW_CODES,
-    FEW_VALUES,
-    most_labels,
-    named_as_identifier,
-    names_contact,
-    names_person,
-)
 
 _SURE = 3.0  # deviations of the noise, beyond which a count is no chance
-_COARSE = 2000  # combinations of values and classes, up to which equal rows are taken for different people
 _NEAR = 64  # whole numbers in one block of this length are near each other
 _MOST_UNSEEN = 0.15  # a column counts as constant only if the noise could hide no greater share of other values
 
@@ -52,7 +44,7 @@ def _column_cells(table: Table, name: str, votes: Array) -> Array:
     near = len(whole) - len(np.unique(whole // _NEAR))
     differing = len(votes) - np.bincount(codes + 1).max()
     cells = numbers.sum() - text.sum(), np.sum(dates & ~numbers), repeats, near, differing
-    return np.asarray(cells * (_PERSON_WEIGHTS if names_person(name) else _WEIGHTS))
+    return np.asarray(cells * (_PERSON_WEIGHTS if profile.names_person(name) else _WEIGHTS))
 
 
 @step(
@@ -65,7 +57,7 @@ def _column_cells(table: Table, name: str, votes: Array) -> Array:
 def noisy_types(site: Site, *, source: Source, columns: list[str]) -> Sum:
     """A person votes with their first row."""
     table, votes = site_table(site, source), np.unique(site_persons(site, source), return_index=True)[1]
-    small = np.isin(table.parse(source.target).values[votes], np.arange(-1, FEW_VALUES + 1)).sum()
+    small = np.isin(table.parse(source.target).values[votes], np.arange(-1, profile.FEW_VALUES + 1)).sum()
     cells = [_column_cells(table, name, votes) for name in columns]
     return Sum({"cells": cells, "people": len(votes), "small_target": small}, len(votes))
 
@@ -119,6 +111,7 @@ NOISED_STAGES: list[Stage[..., Any]] = [_count_types, _name_labels, _count_peopl
 
 class NoisedEvidence:
     too_sparse = "is too sparse to describe under privacy noise; public rows or data.ranges would keep it"
+    coarse_limit = 2000.0  # it is fixed, since the number of rows is not known exactly
 
     def __init__(self, federation: Federation) -> None:
         self._federation = federation
@@ -137,7 +130,7 @@ class NoisedEvidence:
 
     def _column_facts(self, name: str, cells: Array, people: float, doubt: float) -> Facts:
         """Apply the rules of `Profile` to counts that may be off by `doubt`, before their weights are undone."""
-        if names_person(name):
+        if profile.names_person(name):
             return Facts(identifier=True, repeats=cells[2] > 4 / 3 * doubt)
         balance, dates, repeats, near, differing = cells / _WEIGHTS
         filled, sites, wide_doubt = abs(balance), len(self._federation.sites), doubt / _WEIGHTS[-1]
@@ -153,33 +146,27 @@ class NoisedEvidence:
         # Whole numbers so close together that chance would repeat them, and yet they do not repeat.
         chance_repeats = filled * filled / max(filled - near, filled / _NEAR, 1) / (2 * _NEAR)
         serial = near > 0.8 * filled and repeats < wide_doubt < chance_repeats / 2
-        coded = named_as_identifier(name) and not has_more_values_than(FEW_CODES * sites)
-        contact = names_contact(name) and has_more_values_than(FEW_VALUES * sites)
+        coded = profile.named_as_identifier(name) and not has_more_values_than(profile.FEW_CODES * sites)
+        contact = profile.names_contact(name) and has_more_values_than(profile.FEW_VALUES * sites)
         return Facts(
             filled=max(filled, dates) > 2 / 3 * doubt,
             numeric=balance > 0,
             dates=dates > filled,
-            identifier=serial or contact or (named_as_identifier(name) and not coded),
+            identifier=serial or contact or (profile.named_as_identifier(name) and not coded),
             repeats=repeats > 4 / 3 * wide_doubt,
-            free_text=balance < 0 and has_more_values_than(most_labels(filled, sites)),
+            free_text=balance < 0 and has_more_values_than(profile.most_labels(filled, sites)),
             codes=coded,
         )
 
     def labels(self, source: Source, names: list[str]) -> Named:
         return _name_labels(self._federation, source=source, names=names)
 
-    def is_coarse(self, combinations: float) -> bool:
-        return combinations <= _COARSE
-
     def counts(self, plan: Plan, *, by_class: bool) -> Counts:
         levels = dict.fromkeys(self._uniform, Levels(other=False, missing=False))
         return replace(_count_people(self._federation, plan=plan, by_class=by_class), levels=levels)
 
     def scales(self, plan: Plan, names: list[str], counts: Counts) -> dict[str, Numeric]:
-        people = sum(counts.rows.values())
+        people, uniform, gaps = sum(counts.rows.values()), self._uniform, self._with_gaps
         scaled = scale_privately(self._federation, source=plan.source, names=names, people=people)
-        constant = {
-            name: Numeric(name=name) for name, (_, one_bin) in scaled.items() if one_bin and name in self._uniform
-        }
-        gaps = self._with_gaps
+        constant = {name: Numeric(name=name) for name, (_, one_bin) in scaled.items() if one_bin and name in uniform}
         return {name: one.model_copy(update={"missing": name in gaps}) for name, (one, _) in scaled.items()} | constant

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from fedlens.arrays import Array
+from fedlens.reading import Table
 from fedlens.reading.cells import DATE, key
-from fedlens.reading.table import Table
 from fedlens.tables.columns.evidence import Facts
 
 FEW_VALUES = 10
@@ -81,7 +81,7 @@ def names_contact(name: str) -> bool:
 
 
 def profile(table: Table, name: str, distinct_rows: Array) -> tuple[Profile, Array]:
-    """The column's profile, and which rows have a value. `distinct_rows` marks one copy of each duplicated row."""
+    """Return the column's profile, and which rows have a value. `distinct_rows` marks one copy of each row."""
     parsed = table.parse(name)
     boolean = pd.api.types.is_bool_dtype(table.column(name))  # as in Parquet; other files have words for it
     numeric = np.isfinite(parsed.values).sum() > parsed.text.sum() and not boolean
@@ -105,13 +105,13 @@ def profile(table: Table, name: str, distinct_rows: Array) -> tuple[Profile, Arr
 
 
 def _are_measurements(texts: pd.Series) -> bool:
-    """Many numbers, bare or with one unit, and few other values, be those as common as <5 is in a laboratory's."""
+    """Tell whether most values are numbers, bare or with one unit, however common a few others such as <5 are."""
     units = texts.str.extract(_WITH_UNIT)[0].value_counts()
     return len(units) > 0 and units.iloc[0] > max(FEW_VALUES, 0.75 * len(texts))
 
 
 def _is_serial(unique: Array, cells: int) -> bool:
-    """Whole numbers that never repeat, though chance would repeat them, or that are long and all equally so."""
+    """Tell whether whole numbers never repeat though chance would repeat them, or are long and all equally so."""
     if len(unique) < cells or cells < 20:
         return False
     chance_repeats = cells**2 / (2 * (unique[-1] - unique[0] + 1))

@@ -11,7 +11,7 @@ from fedlens.arrays import Array
 from fedlens.data import Numeric, Plan, Source
 from fedlens.data.labels import Named
 from fedlens.errors import FedlensError
-from fedlens.reading.table import Table
+from fedlens.reading import Table
 from fedlens.tables.columns.evidence import Counts, Facts
 from fedlens.tables.columns.header import Declared
 from fedlens.tables.columns.noised import NoisedEvidence
@@ -52,6 +52,7 @@ class PublicEvidence:
     def __init__(self, declared: Declared, public: Table | None, sites: NoisedEvidence | None) -> None:
         self._declared, self._public, self._sites = declared, public or Table(pd.DataFrame(), {}), sites
         self.too_sparse = sites.too_sparse if sites else "is empty, or does not vary, in the public rows"
+        self.coarse_limit = sites.coarse_limit if sites else 0.0
 
     def facts(self, source: Source, names: list[str]) -> dict[str, Facts]:
         if not self._sites and not all(name in self._public or name in self._declared.ranges for name in names):
@@ -71,7 +72,7 @@ class PublicEvidence:
         return found
 
     def _public_facts(self, name: str) -> tuple[Facts, bool]:
-        """Also tell whether they are clear. A few rows cannot show that a column is constant, or an identifier."""
+        """Return a column's facts, and whether they are clear. A few rows cannot show a constant or an identifier."""
         cells, _ = profile(self._public, name, np.ones(len(self._public), bool))
         facts, numeric = cells.facts(name), public_scales(self._declared, self._public, [name]).get(name)
         mostly_unique = not facts.repeats if facts.numeric else cells.distinct > cells.present / 2
@@ -88,9 +89,6 @@ class PublicEvidence:
         nothing: dict[str, Sequence[str]] = dict.fromkeys(names, ())
         asked = {site: nothing | dict(labels) for site, labels in self._sites.labels(source, open_).items()}
         return asked | {"public rows": public | dict.fromkeys(open_, ())}
-
-    def is_coarse(self, combinations: float) -> bool:
-        return self._sites is not None and self._sites.is_coarse(combinations)
 
     def counts(self, plan: Plan, *, by_class: bool) -> Counts:
         target, classes = plan.columns.target, {}

@@ -12,7 +12,7 @@ import pandas as pd
 
 from fedlens.arrays import Array
 from fedlens.data import TRAIN, Numeric, Plan, site_parts, site_persons, site_table
-from fedlens.federation import COUNTS, MOMENTS, Federation, Site, Sum, stage_cache, step
+from fedlens.federation import COUNTS, MOMENTS, Federation, Site, Step, Sum, stage_cache, step
 
 _PRECISION = 1 / 64  # of the column's spread
 
@@ -105,7 +105,7 @@ def _mean_and_deviation(count: Array, total: Array, squares: Array) -> tuple[Arr
 
 
 def _find_ranges(federation: Federation, plan: Plan, names: list[str], centre: Array, spread: Array) -> Array:
-    """`(columns, 2)`: on each side, a round number close to the smallest group's innermost value."""
+    """Return `(columns, 2)`: on each side, a round number close to the smallest group's innermost value."""
     centre, spread, side = centre[:, None], spread[:, None], np.array([-1.0, 1.0])
     inner, outer = np.zeros((len(names), 2)), np.full((len(names), 2), np.inf)  # distances, in spreads
     while (open_ := outer - inner > _PRECISION * np.maximum(inner / 4, 1)).any():
@@ -118,7 +118,7 @@ def _find_ranges(federation: Federation, plan: Plan, names: list[str], centre: A
 
 
 def roundest(a: float, b: float) -> float:
-    """The number with the fewest digits between `a` and `b`."""
+    """Return the number with the fewest digits between `a` and `b`."""
     low, high = sorted((float(a), float(b)))
     slack = 1e-9 * (high - low)
     if low - slack <= 0 <= high + slack:
@@ -126,3 +126,6 @@ def roundest(a: float, b: float) -> float:
     first = -math.ceil(math.log10(max(abs(low), abs(high))))
     candidates = (round((low + high) / 2, digits) for digits in range(first, first + 17))
     return next((number for number in candidates if low - slack <= number <= high + slack), low)
+
+
+SCALING_STEPS: list[Step[...]] = [rough_moments, people_beyond, bounded_moments]

@@ -14,10 +14,10 @@ import torch
 from pydantic import Field
 
 from fedlens import hardware
-from fedlens.arrays import Array
+from fedlens.arrays import Array, Rng
 from fedlens.config import Section
 from fedlens.data import TRAIN, Encoded, Output, Plan, person_shares, row_blocks, site_part
-from fedlens.evaluation.fidelity import relative_error
+from fedlens.evaluation.metrics import relative_error
 from fedlens.explain.game import Background, Function, Game
 from fedlens.explain.sampling import order_gains, orders_in_a_block
 from fedlens.explain.shapley import ShapleySettings
@@ -39,15 +39,9 @@ _OF_BACKGROUND = ShapleySettings(exact_up_to=9, evaluations=25_000)
 
 @torch.inference_mode()
 def summed_values(
-    function: Function,
-    probes: Array,
-    points: Encoded,
-    weights: Array,
-    owners: Array,
-    clip: float | None,
-    rng: np.random.Generator,
+    function: Function, probes: Array, points: Encoded, weights: Array, owners: Array, clip: float, rng: Rng
 ) -> Array:
-    """`(probes, features, outputs)`: Σ weight × a point's values along one order, each point's clipped to a norm."""
+    """Return `(probes, features, outputs)`: Σ weight × a point's values along one order, clipped point by point."""
     x, features = hardware.tensor(probes), int(owners.max()) + 1
     total = torch.zeros(len(x), features, function(x).shape[1], dtype=torch.float64, device=x.device)
     for block in row_blocks(points, orders_in_a_block(features)):
@@ -86,7 +80,7 @@ def own_values(site: Site, plan: Plan, model: TableModel, question: Question) ->
             else:
                 chosen = rows.sample(round(question.passes * len(rows)), site.policy.min_group, site.rng)
             weights = np.full(len(chosen), len(rows) / len(chosen))
-            estimates.append(summed_values(function, some, rows.x.among(chosen), weights, owners, None, site.rng))
+            estimates.append(summed_values(function, some, rows.x.among(chosen), weights, owners, 0.0, site.rng))
         return np.concatenate(estimates)
 
     return np.stack([estimate(), estimate()]) / unit, rows.people if question.clip else len(rows)
@@ -156,9 +150,7 @@ def choose_background(
     error, tried = None, []
     while audit and (found := audit.error(study.predictor, candidate)) is not None:
         tried.append(TriedSize(size=len(candidate.points), relative_error=found))
-        federation.progress.say(
-            f"With {len(candidate.points)} points, the audit finds a relative error of {found:.3f}."
-        )
+        federation.progress.say(f"With {len(candidate.points)} points, the audit finds an error of {found:.3f}.")
         if error is None or found < error:
             background, error = candidate, found
         if found <= settings.tolerance or size >= largest or not may_grow:

@@ -3,17 +3,55 @@
 import numpy as np
 
 from fedlens.arrays import Array, Arrays
+from fedlens.config import Section
 from fedlens.data import TEST, Encoded, Plan, Schema, count_people, person_shares, site_part, site_parts, site_table
+from fedlens.data.features import Categorical, Numeric
+from fedlens.data.labels import united
 from fedlens.errors import FedlensError, quoted
 from fedlens.evaluation.intervals import group_metrics
 from fedlens.evaluation.metrics import rows_in
 from fedlens.federation import BY_RECORD, Federation, Site, Sum, stage, step
 from fedlens.privacy.budget import SCORES
-from fedlens.reading.table import Table
+from fedlens.reading import Table, find
 from fedlens.results.summary import Scores
+from fedlens.tables.columns.labels import common_labels
+from fedlens.tables.columns.profile import FEW_VALUES
+from fedlens.tables.columns.scaling import roundest
 from fedlens.tables.evidence.site_metrics import site_figures
-from fedlens.tables.evidence.subgroups import Subgroups
 from fedlens.tables.models.model import Predictor, Study, TableModel
+
+MAX_GROUPS = 50
+
+
+class Subgroups(Section):
+    column: str
+    names: tuple[str, ...]
+    edges: tuple[float, ...] = ()
+
+    def members(self, table: Table) -> list[Array]:
+        """Return, for each of `names`, which rows belong to it."""
+        if self.edges:
+            values = table.numbers(self.column)
+            codes = np.where(np.isnan(values), -1, np.searchsorted(self.edges, values, "right"))
+        else:
+            codes = Categorical(name=self.column, categories=self.names).codes(table)
+        return [codes == number for number in range(len(self.names))]
+
+
+@stage("subgroups", [common_labels])
+def agree_on_subgroups(federation: Federation, *, plan: Plan, column: str) -> Subgroups:
+    features = {feature.name: feature for feature in plan.columns.features}
+    feature = features.get(find(column, list(features)) or "")
+    if isinstance(feature, Numeric) and not (feature.whole and feature.high - feature.low <= FEW_VALUES):
+        # About the thirds of a bell curve.
+        low, high = (roundest(*(feature.centre + side * feature.scale * np.array([0.3, 0.55]))) for side in (-1, 1))
+        bands = f"below {low:g}", f"{low:g} to {high:g}", f"{high:g} or more"
+        return Subgroups(column=column, names=bands, edges=(low, high))
+    names = united(federation.each(common_labels(source=plan.source, columns=[column])), column)
+    if not 0 < len(names) <= MAX_GROUPS:
+        raise FedlensError(f"report.subgroup '{column}' has {len(names)} common labels, and needs 1 to {MAX_GROUPS}.")
+    return Subgroups(column=column, names=names)
+
 
 _OF_CLASSES = {"confusion": "groups classes classes", "scores": "groups outputs 2 bins"}
 _OF_VALUES = {"products": "groups 5 5", "residuals": "groups bins"}

@@ -1,9 +1,8 @@
 """A site's own figures: the federated model on its test rows, beside the model that it would have had alone."""
 
 from fedlens.data import TEST, TRAIN, Plan, site_part
-from fedlens.evaluation.fidelity import relative_error
 from fedlens.evaluation.intervals import flat_metrics, group_metrics
-from fedlens.evaluation.metrics import Metrics
+from fedlens.evaluation.metrics import Metrics, relative_error
 from fedlens.federation import ALWAYS, Figures, Site, site_cache, step
 from fedlens.files import Files
 from fedlens.results.delivery import DELIVERY, store_copy

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -12,16 +11,15 @@ from fedlens.data import VALIDATION, Plan
 from fedlens.evaluation.decisions import ThresholdSettings, choose_threshold, log_loss, platt, shift_for
 from fedlens.evaluation.metrics import ranking_metrics
 from fedlens.federation import Call, Federation, stage
-from fedlens.learning.fedavg import Components, Criterion, Trained, fedavg
+from fedlens.learning import Components, Criterion, Trained
+from fedlens.learning.fedavg import fedavg
 from fedlens.results.summary import CandidateSummary
 from fedlens.tables.columns.agreement import Agreement
 from fedlens.tables.evidence.scores import held_out_scores
 from fedlens.tables.fraud.training import Recipe, resampled_update
 from fedlens.tables.models.model import TableModel
-from fedlens.tables.models.network import Architecture, Network
+from fedlens.tables.models.network import Network
 from fedlens.tables.models.training import TrainingTask
-
-NetworkName = Literal["dnn", "fnn", "cnn", "lstm", "autoencoder", "stacked"]
 
 
 @dataclass(frozen=True)
@@ -41,27 +39,17 @@ def _auprc(scores: Array) -> float | None:
     return area if math.isfinite(area) else None
 
 
-def named_network(name: NetworkName, dnn: Architecture) -> Network:
-    changes = {"dnn": {}, "fnn": {"hidden": (64,), "dropout": 0.0}}.get(name, {"kind": name})
-    return Network(architecture=Architecture.model_validate(dnn.model_dump() | cast(dict[str, Any], changes)))
-
-
 def _validation_scores(federation: Federation, plan: Plan, model: TableModel) -> Array:
     call = held_out_scores(plan=plan, model=model, groups=None, part=VALIDATION)
     return np.asarray(federation.sum(call, training=True)["scores"][0, 0])
 
 
-@stage(
-    "training", [resampled_update, held_out_scores], title="Training the {name} network at a ratio of {recipe.ratio:g}"
-)
+@stage("training", [resampled_update, held_out_scores], title="Training the {name} network, ratio {recipe.ratio:g}")
 def train_candidate(
     federation: Federation, components: Components, *, name: str, task: TrainingTask, recipe: Recipe
 ) -> Candidate:
-    plan, settings, start = (
-        task.agreement.plan,
-        task.settings,
-        task.start.initialised(components.network, federation.seed),
-    )
+    plan, settings = task.agreement.plan, task.settings
+    start = task.start.initialised(components.network, federation.seed)
 
     def update(model: Network, pace: float) -> Call:
         return resampled_update(plan=plan, model=model, local=task.local(pace), recipe=recipe)
@@ -74,9 +62,8 @@ def train_candidate(
 
     # With few validation frauds the best-looking round is often a lucky one, so an annealed run keeps its last.
     best_by = None if settings.anneal else Criterion("validation_auprc", greater_is_better=True)
-    trained = fedavg(
-        federation, start, settings, components.aggregator, update=update, validate=validate, best_by=best_by
-    )
+    aggregator = components.aggregator
+    trained = fedavg(federation, start, settings, aggregator, update=update, validate=validate, best_by=best_by)
     return Candidate(name, recipe.ratio, trained, _validation_scores(federation, plan, trained.model))
 
 
@@ -90,27 +77,19 @@ def calibrate(
     model = best.trained.model.model_copy(update={"calibration": (slope, offset + shift)})
     scores = _validation_scores(federation, plan, model)
     if best.auprc is None and not (settings.alerts and scores.any()):
-        federation.progress.note(
-            "No validation row is a fraud, so the model is not calibrated and no threshold is fitted."
-        )
+        federation.progress.note("No validation row is a fraud, so neither calibration nor threshold is fitted.")
         threshold = 1 / (1 + (settings.cost or 1))
     else:
         threshold = choose_threshold(scores, settings, shift)
-    federation.progress.say(
-        f"Kept the {best.network} network at a ratio of {best.ratio:g}; the threshold is {threshold:.3g}."
-    )
+    federation.progress.say(f"Kept the {best.network} network, ratio {best.ratio:g}; the threshold is {threshold:.3g}.")
     return model.model_copy(update={"threshold": threshold})
 
 
 def comparison(candidates: Sequence[Candidate], best: Candidate) -> list[CandidateSummary]:
     without_resampling = {candidate.network: candidate.auprc for candidate in candidates if not candidate.ratio}
-    rows = []
+    rows: list[CandidateSummary] = []
     for one in candidates:
         base = without_resampling.get(one.network)
         gain = one.auprc - base if one.ratio and one.auprc and base else None
-        rows.append(
-            CandidateSummary(
-                network=one.network, ratio=one.ratio, validation_auprc=one.auprc, gain=gain, kept=one is best
-            )
-        )
+        rows.append(dict(network=one.network, ratio=one.ratio, validation_auprc=one.auprc, gain=gain, kept=one is best))
     return rows

@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from fedlens.arrays import Array
+from fedlens.config import Section
 from fedlens.data import TRAIN, Categorical, Numeric, Output, Plan, Schema, row_blocks, site_part
-from fedlens.explain.local_fit import Distribution, LimeSettings, LocalFit, lime_weights
+from fedlens.explain.local_fit import Distribution, LimeSettings, LocalFit
 from fedlens.federation import COUNTS, Federation, Site, Sum, stage, step
 from fedlens.tables.models.model import Predictor
 
@@ -43,7 +44,7 @@ def _owners(schema: Schema) -> Array:
 
 
 def _grids(schema: Schema) -> list[Array | int]:
-    """For each column, the edges of its histogram or its number of codes. Bins widen away from the centre."""
+    """Return, for each column, the edges of its histogram or its number of codes. Bins widen away from the centre."""
     grids: list[Array | int] = []
     for feature in schema.features:
         if isinstance(feature, Categorical):
@@ -102,22 +103,23 @@ def _quartiles(grid: Array, counts: Array, least: int) -> Distribution:
     return Distribution(shares=_shares(rows), edges=edges, means=tuple(means), deviations=tuple(deviations))
 
 
+class Lime(Section):
+    """lime.json: all that LIME needs beside the model."""
+
+    settings: LimeSettings
+    columns: Sequence[Distribution]
+
+
 def lime_by_feature(
-    predictor: Predictor,
-    x: Array,
-    columns: Sequence[Distribution],
-    settings: LimeSettings,
-    seed: int,
-    output: Output = "log_odds",
-    explain: Callable[..., LocalFit] = lime_weights,
+    predictor: Predictor, x: Array, lime: Lime, seed: int, output: Output, explain: Callable[..., LocalFit]
 ) -> LocalFit:
-    """LIME for encoded rows, with one figure for each of the user's features."""
+    """Run LIME for encoded rows, with one figure for each of the user's features."""
     schema = predictor.schema
 
     def function(perturbed: Array) -> Array:
         inputs = to_inputs(schema, perturbed)
         return predictor.margin(inputs)[:, 0] if output == "log_odds" else predictor.predict(inputs)[:, 1]
 
-    found = explain(function, to_columns(schema, x), columns, settings, seed)
+    found = explain(function, to_columns(schema, x), lime.columns, lime.settings, seed)
     firsts = np.unique(_owners(schema), return_index=True)[1]
     return LocalFit(found.weights[:, firsts], np.add.reduceat(found.values, firsts, axis=1), found.fit)

@@ -32,10 +32,9 @@ def choice_chapter(summary: Summary) -> Chapter:
     rows = []
     for tried in fraud["candidates"]:
         label = f"{tried['network']} (kept)" if tried["kept"] else tried["network"]
+        ratio = f"{tried['ratio']:g}" if tried["ratio"] else "none"
         gain = "" if tried["gain"] is None else f"{tried['gain']:+.3f}"
-        rows.append(
-            [label, f"{tried['ratio']:g}" if tried["ratio"] else "none", figure(tried["validation_auprc"]), gain]
-        )
+        rows.append([label, ratio, figure(tried["validation_auprc"]), gain])
     aims = []
     if cost := settings["threshold"]["cost"]:
         aims.append(f"the least cost, with a missed fraud at {cost:g} false alerts")
@@ -54,7 +53,7 @@ def choice_chapter(summary: Summary) -> Chapter:
             f"Probabilities and the threshold are for the stated fraud rate of {100 * rate:g}%. The metrics and the "
             "calibration plot describe the downsampled files, in which precision is higher than it will be in use."
         )
-    return Chapter("Threshold and resampling", blocks)
+    return Chapter("Threshold and resampling", *blocks)
 
 
 def lime_chapter(rows: pd.DataFrame, probabilities: Array, found: LocalFit) -> Chapter:
@@ -65,9 +64,7 @@ def lime_chapter(rows: pd.DataFrame, probabilities: Array, found: LocalFit) -> C
     ]
     return Chapter(
         "Reasons by LIME",
-        [
-            "These synthetic transactions were pushed towards fraud. LIME fits a linear model around each, from the "
-            "federation's column statistics and no rows. The fit is the share of the local variation that it explains.",
-            Grid(["Top reasons", "Probability", "Local fit"], cells),
-        ],
+        "These synthetic transactions were pushed towards fraud. LIME fits a linear model around each, from the "
+        "federation's column statistics and no rows. The fit is the share of the local variation that it explains.",
+        Grid(["Top reasons", "Probability", "Local fit"], cells),
     )

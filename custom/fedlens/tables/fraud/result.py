@@ -1,7 +1,6 @@
 """The fraud job's result: a table result with a threshold, and with LIME beside Shapley values."""
 
 import copy
-import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Self, cast
@@ -12,16 +11,15 @@ import pandas as pd
 from fedlens.arrays import Array, slices
 from fedlens.data import Output
 from fedlens.errors import FedlensError
-from fedlens.explain.local_fit import Distribution, LimeSettings, LocalFit
-from fedlens.explain.shapley import Attribution
+from fedlens.explain.local_fit import LocalFit, lime_weights
 from fedlens.files import Files
-from fedlens.learning.networks import OwnNetwork
+from fedlens.learning import OwnNetwork
 from fedlens.progress import Advance
 from fedlens.reading.cells import typed_labels
 from fedlens.report.page import Page
 from fedlens.results.result import EvaluatedFile, ExplainedFile, Options
 from fedlens.results.summary import Summary
-from fedlens.tables.fraud.lime_columns import lime_by_feature
+from fedlens.tables.fraud.lime_columns import Lime, lime_by_feature
 from fedlens.tables.reasons import top_reasons, with_other_columns
 from fedlens.tables.result import Rows, TableResult
 
@@ -34,9 +32,7 @@ class FraudResult(TableResult):
 
     def __init__(self, summary: Summary, files: Files, network: OwnNetwork | None = None) -> None:
         super().__init__(summary, files, network)
-        stored = json.loads(files[LIME])
-        self._lime = LimeSettings(**stored["settings"])
-        self._columns = [Distribution(**column) for column in stored["columns"]]
+        self._lime = Lime.model_validate_json(files[LIME])
 
     @property
     def threshold(self) -> float:
@@ -55,7 +51,7 @@ class FraudResult(TableResult):
         """`values` has each feature's effect in each row, and `fit` the R² of each row's local model."""
         self.schema.target.check_output(output)
         x = self.schema.encode(self._table(rows))
-        return lime_by_feature(self.predictor, x, self._columns, self._lime, self.card.seed, output)
+        return lime_by_feature(self.predictor, x, self._lime, self.card.seed, output, lime_weights)
 
     def explain_file(self, path: Path, options: Options, advance: Advance) -> ExplainedFile:
         """Every row is scored, and the flagged ones get reasons, ranked by how much they raise the score."""
@@ -78,7 +74,7 @@ class FraudResult(TableResult):
         for some in slices(max(len(rows), 1), _ROWS):
             advance(some.start, len(rows))
             reasons.append(self._reasons(rows.iloc[some], method, output))
-        answers = pd.DataFrame(scores).join(pd.concat(reasons))
+        answers = with_other_columns(table, self.features, pd.DataFrame(scores).join(pd.concat(reasons)))
 
         def page() -> Page:
             if rows.empty:
@@ -87,9 +83,7 @@ class FraudResult(TableResult):
             return self._page(some, self.attribute(some, output=output), output, f"flagged rows of {path.name}")
 
         done = f"Scored {len(table):,} rows and flagged {flagged.sum():,}, from a probability of {threshold:.3g}"
-        return ExplainedFile(
-            with_other_columns(table, self.features, answers), done, page, warnings=self.warnings(table)
-        )
+        return ExplainedFile(answers, done, page, warnings=self.warnings(table))
 
     def evaluate_file(self, path: Path, options: Options) -> EvaluatedFile:
         flagging = self._with(options.threshold)
@@ -103,9 +97,7 @@ class FraudResult(TableResult):
         return other
 
     def _reasons(self, rows: pd.DataFrame, method: str, output: Output) -> pd.DataFrame:
-        found: LocalFit | Attribution = (
-            self.lime(rows, output) if method == "lime" else self.attribute(rows, output=output)
-        )
+        found = self.lime(rows, output) if method == "lime" else self.attribute(rows, output=output)
         values = found.values.reshape(len(rows), len(self.features))
         words = top_reasons(rows, values, [f"the {self.schema.target.output_name(output, 0)}"] * len(rows), by=values)
         quality = {"local_fit": found.fit} if isinstance(found, LocalFit) else {"base_value": found.base[0]}

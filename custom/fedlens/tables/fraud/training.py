@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, cast
 
 import numpy as np
 import torch
@@ -11,15 +11,13 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits as cross_entropy
 
 from fedlens import hardware
-from fedlens.arrays import Array, seeded
+from fedlens.arrays import Array, Rng, seeded
 from fedlens.config import Section, Several
 from fedlens.data import TEST, TRAIN, Categorical, Plan, Schema, site_part, site_parts, site_table
 from fedlens.federation import WEIGHTS, Site, Update, site_cache, step
-from fedlens.learning.fedavg import BY_ROWS
-from fedlens.learning.local_training import LocalTraining, train_locally
-from fedlens.learning.networks import change_since
+from fedlens.learning import BY_ROWS, LocalTraining, change_since, train_locally
 from fedlens.tables.models.layers import Autoencoder, Stacked
-from fedlens.tables.models.network import Network
+from fedlens.tables.models.network import Architecture, Network
 
 _MOST_COPIES = 1000  # new rows for each real fraud, so that a site with two does not fill half of its batches
 _META_SHARE = 0.2
@@ -66,7 +64,7 @@ def resample(schema: Schema, x: Array, y: Array, recipe: Recipe, seed: int) -> t
 
 
 def meta_rows(site: Site, plan: Plan) -> Array:
-    """Which training rows are kept from a stack's members, for its meta-learner. Duplicates stay together."""
+    """Return which training rows are kept from a stack's members, for its meta-learner. Duplicates stay together."""
     inner = plan.holdout.model_copy(update={"seed": plan.holdout.seed + 1, "test": _META_SHARE, "time": None})
     return np.asarray(inner.parts(site_table(site, plan.source))[site_parts(site, plan) == TRAIN] == TEST)
 
@@ -99,8 +97,8 @@ def _losses(network: nn.Module, x: Tensor, y: Tensor, offset: float) -> Tensor:
     return cross_entropy(logits + offset, y[:, None].expand_as(logits), reduction="none").mean(1)
 
 
-def _hard_rows(network: nn.Module, rows: _Resampled, count: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-    """Rows for one round and their weights, which undo half of the preference for frauds and for rows in error.
+def _hard_rows(network: nn.Module, rows: _Resampled, count: int, rng: Rng) -> tuple[Tensor, Tensor]:
+    """Return rows for one round and their weights, which undo half of the preference for frauds and for rows in error.
 
     Precision is decided by a few legitimate rows that look like fraud, which even batches would hardly ever meet.
     """
@@ -135,7 +133,13 @@ def resampled_update(site: Site, *, plan: Plan, model: Network, local: LocalTrai
             votes, truth = network.votes(rows.meta[0]), rows.meta[1]
         whole = LocalTraining(steps=10, batch_size=50_000, optimiser="adam", learning_rate=0.005)
         meta = network.meta
-        train_locally(
-            meta, lambda batch: cross_entropy(meta(votes[batch])[:, 0], truth[batch]), len(truth), whole, site.rng
-        )
+        train_locally(meta, lambda at: cross_entropy(meta(votes[at])[:, 0], truth[at]), len(truth), whole, site.rng)
     return Update(change_since(network, model.weights), real.people, {BY_ROWS: len(real)}, steps)
+
+
+NetworkName = Literal["dnn", "fnn", "cnn", "lstm", "autoencoder", "stacked"]
+
+
+def named_network(name: NetworkName, dnn: Architecture) -> Network:
+    changes = {"dnn": {}, "fnn": {"hidden": (64,), "dropout": 0.0}}.get(name, {"kind": name})
+    return Network(architecture=Architecture.model_validate(dnn.model_dump() | cast(dict[str, Any], changes)))

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedlens.learning.perceptron import MLP, dropout
+from fedlens.learning import MLP
+from fedlens.learning.networks import dropout
 
 _SLICES = 5
 
@@ -51,7 +52,7 @@ class Autoencoder(nn.Module):
         self.encoder, self.decoder, self.head = MLP(inputs, (64,), 16), MLP(16, (64,), inputs), nn.Linear(17, 1)
 
     def scored(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The logits, and each row's reconstruction error."""
+        """Return the logits, and each row's reconstruction error."""
         code = self.encoder(x)
         error = (self.decoder(code) - x).square().mean(1)
         return self.head(torch.cat([code, (error[:, None] + 1e-3).log()], dim=1)), error

@@ -13,8 +13,7 @@ from fedlens.data import Encoded, Output, Plan, Schema, row_blocks
 from fedlens.explain.game import Background, Function
 from fedlens.explain.shapley import Attribution, ShapleySettings, shapley_values
 from fedlens.federation import Site
-from fedlens.learning.model import Model
-from fedlens.learning.networks import OwnNetwork
+from fedlens.learning import Model, OwnNetwork
 from fedlens.progress import Advance, unwatched
 
 _SLOPE_STEP = 0.25  # standard deviations: wide enough to see the slope of a function that moves in steps

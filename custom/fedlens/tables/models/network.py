@@ -10,16 +10,15 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from fedlens import hardware
-from fedlens.arrays import Array, seeded
+from fedlens.arrays import Array, Rng, seeded
 from fedlens.config import Section, Several
 from fedlens.data import TRAIN, VALIDATION, Plan, Schema, site_part
 from fedlens.data.site_rows import Part
 from fedlens.errors import FedlensError
 from fedlens.federation import Site
 from fedlens.federation.summing import MAX_MESSAGE
-from fedlens.learning.local_training import LocalTraining, train_locally
-from fedlens.learning.networks import NetworkModel, OwnNetwork, load_weights, own_network, weights_of
-from fedlens.learning.perceptron import MLP
+from fedlens.learning import MLP, LocalTraining, NetworkModel, OwnNetwork, load_weights, train_locally, weights_of
+from fedlens.learning.networks import own_network
 from fedlens.tables.models.layers import Autoencoder, Convolutional, Recurrent, Stacked
 from fedlens.tables.models.model import Predictor, TableModel
 
@@ -55,7 +54,7 @@ class NetworkPredictor(Predictor):
         x = torch.tensor(rows, device=hardware.device(), requires_grad=True)
         return torch.autograd.grad(self.network(x)[np.arange(len(x)), outputs].sum(), x)[0].cpu().numpy()
 
-    def fit(self, rows: Part, local: LocalTraining, rng: np.random.Generator) -> int:
+    def fit(self, rows: Part, local: LocalTraining, rng: Rng) -> int:
         """Train the network in place, and return the number of steps."""
         target = self.schema.target
 
@@ -100,9 +99,8 @@ class Network(TableModel, NetworkModel):
     def trained_alone(self, site: Site, plan: Plan) -> NetworkPredictor:
         """Train the same network anew on this site's rows, and keep the spell that does best on its validation rows."""
         rows, validation, target = site_part(site, plan, TRAIN), site_part(site, plan, VALIDATION), plan.columns.target
-        alone = (
-            Network(architecture=self.architecture).initialised(site.network, 0).predictor(plan.columns, site.network)
-        )
+        fresh = Network(architecture=self.architecture).initialised(site.network, 0)
+        alone = fresh.predictor(plan.columns, site.network)
         steps = int(np.clip(len(rows) // 100, *_ALONE_STEPS))
         local = LocalTraining(optimiser="adam", learning_rate=0.003, steps=steps, weight_decay=target.prior / len(rows))
         best, least, rng = alone.model.weights, np.inf, seeded("own model", site.name)

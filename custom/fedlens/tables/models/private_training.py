@@ -11,10 +11,10 @@ from fedlens.data import TRAIN, Plan, person_shares, row_blocks, site_part
 from fedlens.errors import FedlensError
 from fedlens.federation import BY_RECORD, BY_SITE, WEIGHTS, Call, Federation, Site, Update, stage, step
 from fedlens.federation.answers import Factors, Weightings
+from fedlens.learning import BY_ROWS, Components, LocalTraining, Trained, change_since
 from fedlens.learning.clipping import clipped_gradient_sum
-from fedlens.learning.fedavg import BY_ROWS, Components, Trained, fedavg
-from fedlens.learning.local_training import LocalTraining
-from fedlens.learning.networks import change_since, has_batch_norm
+from fedlens.learning.fedavg import fedavg
+from fedlens.learning.networks import has_batch_norm
 from fedlens.privacy.budget import TRAINING, PrivacySettings
 from fedlens.tables.models.network import Network
 from fedlens.tables.models.shap_weighting import BY_IMPORTANCE, importance_factors

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from fedlens.arrays import Array, Arrays
+from fedlens.arrays import Array, Arrays, Rng
 from fedlens.explain.game import Background
 from fedlens.explain.shapley import ShapleySettings
 from fedlens.federation.summing import Means
-from fedlens.learning.fedavg import BY_ROWS
+from fedlens.learning import BY_ROWS
 from fedlens.tables.models.model import Predictor
 
 BY_IMPORTANCE = "importance"
@@ -22,8 +22,8 @@ _ROUGH = ShapleySettings(exact_up_to=5, evaluations=100)  # the fewest coalition
 _POINTS = 6
 
 
-def site_importance(predictor: Predictor, rows: Array, reference: Array, rng: np.random.Generator) -> Array:
-    """Mean absolute Shapley values of `rows` against some of the `reference` rows; uniform where that fails."""
+def site_importance(predictor: Predictor, rows: Array, reference: Array, rng: Rng) -> Array:
+    """Return mean absolute Shapley values of `rows` against some of the `reference` rows; uniform where that fails."""
     points = rng.permutation(reference)[:_POINTS]
     background, seed = Background.evenly(points), int(rng.integers(2**32))
     values = predictor.shapley(rows, background, "probability", _ROUGH, seed).values
@@ -33,15 +33,10 @@ def site_importance(predictor: Predictor, rows: Array, reference: Array, rng: np
     return np.clip(importance, 1e-3 * importance.mean(), 10)
 
 
-def importance_factors(
-    predictor: Predictor, rows: Array, reference: Array, size: float, rng: np.random.Generator
-) -> dict[str, Any]:
+def importance_factors(predictor: Predictor, rows: Array, reference: Array, size: float, rng: Rng) -> dict[str, Any]:
     """Return the factor of each parameter. The first layer is the first matrix that takes the inputs."""
-    weights, schema, importance = (
-        predictor.model.weights,
-        predictor.schema,
-        site_importance(predictor, rows, reference, rng),
-    )
+    weights, schema = predictor.model.weights, predictor.schema
+    importance = site_importance(predictor, rows, reference, rng)
     first = next((name for name, value in weights.items() if value.ndim == 2 and value.shape[1] == schema.inputs), None)
     return {name: size * (importance[schema.owners] if name == first else importance.sum()) for name in weights}
 
@@ -51,7 +46,5 @@ class ShapWeighted:
     weight: float  # λ
 
     def change(self, means: Means, number: int) -> Arrays:
-        weighted = means.get(BY_IMPORTANCE, means[BY_ROWS])
-        return {
-            name: (1 - self.weight) * value + self.weight * weighted[name] for name, value in means[BY_ROWS].items()
-        }
+        by_rows, weighted = means[BY_ROWS], means.get(BY_IMPORTANCE, means[BY_ROWS])
+        return {name: (1 - self.weight) * value + self.weight * weighted[name] for name, value in by_rows.items()}

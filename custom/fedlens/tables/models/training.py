@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from fedlens.arrays import Array, Arrays
 from fedlens.data import TRAIN, VALIDATION, Plan, site_part
 from fedlens.federation import WEIGHTS, Call, Federation, Site, Sum, Update, stage, step
-from fedlens.learning.fedavg import BY_ROWS, Components, Trained, TrainingSettings, fedavg, validation_means
-from fedlens.learning.local_training import LocalTraining
-from fedlens.learning.networks import change_since
+from fedlens.learning import BY_ROWS, Components, LocalTraining, Trained, TrainingSettings, change_since
+from fedlens.learning.fedavg import fedavg, validation_means
 from fedlens.tables.columns.agreement import Agreement
 from fedlens.tables.models.model import TableModel
 from fedlens.tables.models.network import Network

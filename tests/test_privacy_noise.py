@@ -22,6 +22,7 @@ from fedlens.privacy.noise import affordable_cost, epsilon_of, gaussian
 from fedlens.privacy.policy import Budget, Promise
 from fedlens.tables.background.sketch import sketch_sums
 from fedlens.tables.columns.exact import row_counts
+from fedlens.tables.evidence.audit import Question, audit_sums
 from fedlens.tables.models.private_training import linear_start, private_gradient
 from fedlens.tables.models.shap_weighting import BY_IMPORTANCE, ShapWeighted, site_importance
 from fedlens.tables.models.training import weight_update
@@ -147,6 +148,15 @@ def test_a_step_without_a_mechanism_is_refused(tmp_path):
     plan = helpers.agreed(tmp_path, [rows])[1].plan
     with pytest.raises(SiteFailure, match="no privacy mechanism"):
         helpers.federation_of(tmp_path, [rows], Promise(epsilon=1, unit="record"), noise=50).sum(row_counts(plan=plan))
+
+
+def test_an_audit_that_is_not_clipped_is_refused(tmp_path):
+    rows = helpers.patients(60)
+    card = helpers.run(tmp_path, [rows], *PRIVATE, "training.rounds=1", "background.audit=false").card
+    question = Question(probes=[[0.0] * card.plan.columns.inputs], output="probability", passes=1, clip=0)
+    federation = helpers.federation_of(tmp_path, [rows], Promise(epsilon=1, unit="record"), noise=50)
+    with pytest.raises(SiteFailure, match="no privacy mechanism"):
+        federation.sum(audit_sums(plan=card.plan, model=card.model, question=question))
 
 
 @pytest.mark.parametrize("settings", [[], ["privacy.audit=0.2"], ["data.group=patient_id", "data.ranges.age=20,90"]])

@@ -79,6 +79,21 @@ def test_a_table_gets_the_same_columns_and_types_with_and_without_privacy(tmp_pa
     assert len({(one.plan.columns.target.task, one.plan.columns.target.classes) for one in (exact, private)}) == 1
 
 
+def test_a_baseline_visit_does_not_stand_for_a_persons_later_ones(tmp_path):
+    rows = helpers.patients(6000).assign(patient_id=np.arange(6000) // 3, visit=["baseline", "early", "late"] * 2000)
+    rows.loc[rows["visit"] == "baseline", ["pulse", "age"]] = None
+    columns = privately(tmp_path, [rows], target="pulse", group="patient_id").plan.columns
+    features = {feature.name: feature for feature in columns.features}
+    assert (columns.target.task, features["age"].missing) == ("regression", True)
+    assert features["visit"].categories == ("baseline", "early", "late")
+
+
+def test_a_rare_flag_that_the_noise_could_hide_is_not_taken_for_a_constant(tmp_path):
+    rows = helpers.patients(3000)
+    rows = rows.assign(shock=(rows.index % 50 == 0).astype(int), smoker=np.where(rows.index % 30, "no", "yes"))
+    assert {"shock", "smoker"} <= set(kinds(privately(tmp_path, [rows], Promise(epsilon=2, unit="record"))))
+
+
 def test_a_repeated_identifier_stops_a_private_job_too(tmp_path):
     rows = helpers.patients(1500).assign(patient_id=np.arange(1500) // 3)
     with pytest.raises(FedlensError, match=r"data\.group=patient_id"):
@@ -102,9 +117,8 @@ def test_where_whole_sites_are_protected_public_rows_must_describe_every_column(
 @pytest.mark.parametrize("group", [None, "patient_id"])
 def test_one_person_moves_the_counts_of_types_by_no_more_than_their_sensitivity(tmp_path, monkeypatch, group):
     monkeypatch.setattr("fedlens.privacy.mechanisms.gaussian", lambda shape, _deviation: np.zeros(shape))
-    rows = admissions(60, 0).assign(
-        patient_id=np.arange(60) // (3 if group else 1), mixed=["1", "x", "2024-01-01", ""] * 15
-    )
+    rows = admissions(60, 0).assign(patient_id=np.arange(60), mixed=["1", "x", "2024-01-01", ""] * 15)
+    rows = pd.concat([rows] * (3 if group else 1))  # whichever row a person votes with, it is the same
     call = noisy_types(source=Source(reading=Reading(), target="flag", group=group), columns=list(rows.columns))
 
     def cells(table):

@@ -7,6 +7,7 @@ import io
 
 import numpy as np
 import pandas as pd
+import pyarrow.parquet
 import pytest
 
 import helpers
@@ -190,3 +191,10 @@ def test_numbers_are_kept_as_numbers_but_a_long_identifier_is_not_rounded(tmp_pa
     rows.to_csv(tmp_path / "rows.csv", index=False, **form)
     table = read_table(tmp_path / "rows.csv", Reading(), ["outcome"])
     assert (table.column("dose").dtype, len(table.labels("patient_id").names)) == (float, 200)
+
+
+def test_a_missing_cell_does_not_merge_parquets_long_identifiers(tmp_path):
+    identifiers = [10**17 + number for number in range(3)]
+    pyarrow.parquet.write_table(pyarrow.table({"id": [*identifiers, None], "y": [1] * 4}), tmp_path / "rows.parquet")
+    labels = read_table(tmp_path / "rows.parquet", Reading()).labels("id")
+    assert (labels.names, labels.codes.tolist()) == (list(map(str, identifiers)), [0, 1, 2, -1])

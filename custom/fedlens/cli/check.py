@@ -37,9 +37,8 @@ def check_file(method: Method[Any], chosen: Mapping[str, Any], path: Path, kit: 
             config = SiteConfig(datasets={settings.dataset: Dataset(path=path)}, policy=policy, state=Path(temporary))
             try:
                 with closing(Journal(config.state / "journal")) as journal:
-                    federation = Federation(
-                        InProcess({"this": config}), ["this"], journal, progress, FederationSettings()
-                    )
+                    transport = InProcess({"this": config})
+                    federation = Federation(transport, ["this"], journal, progress, FederationSettings())
                     federation.begin("check", settings.dataset, settings.seed, promise)
                     return method.check(Job(federation, settings, Components(RowMean(), Explainers()), inputs), path)
             except FedlensError as error:
@@ -53,7 +52,7 @@ def check_file(method: Method[Any], chosen: Mapping[str, Any], path: Path, kit: 
             rows, title = first_stages(settings.promise, ["note"]), f"{title} at ε = {settings.promise.epsilon:g}"
             console.print("The noise differs in each run, and matters less with more sites. No budget was spent.")
         except FedlensError as error:
-            print(f"Warning: With this file alone, the job would stop under its privacy noise. {error}")
+            print(f"Warning: Under differential privacy, the job would stop on this file alone. {error}")
             title += " without privacy noise"
     console.print(_grid(title, rows))
     releases = [

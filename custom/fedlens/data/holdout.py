@@ -85,6 +85,6 @@ def _mixed(hashes: Array, values: Array) -> Array:
 
 
 def row_totals(counts: Array) -> dict[str, int]:
-    """Name the summed counts of rows in each part, and of those that are in none."""
-    names = ("train", "validation", "test", "without_target")
+    """Name the summed counts of `part + 1`: the rows that are in no part come first."""
+    names = ("without_target", "train", "validation", "test")
     return {name: max(round(count), 0) for name, count in zip(names, counts.tolist(), strict=True)}

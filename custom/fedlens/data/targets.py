@@ -1,4 +1,4 @@
-"""What a model predicts. A target owns its link, its loss and its metric sums, so nothing else asks for the task.
+"""What a model predicts. A target owns its link, its loss and its metric sums, so training and scoring need no task.
 
 A model's margins are `(rows, outputs)`: logits for classes, or the standardised value.
 """

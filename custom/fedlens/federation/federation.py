@@ -23,9 +23,6 @@ from fedlens.privacy.policy import Promise, Protection
 from fedlens.privacy.ring import MAX_SITES
 from fedlens.progress import Progress
 
-# Fixed, so that a checkpoint outlasts an upgrade. A step whose answer changes its meaning needs a new name.
-
-
 T = TypeVar("T")
 
 
@@ -132,7 +129,7 @@ class Federation:
         if position.noise is None and self.accountant and (share := position.share):
             if share.name not in granted:
                 spent = sum(grant["part"] for grant in granted.values())
-                part = self.accountant.grant(share, share.per_column * columns or wanted, spent)
+                part = self.accountant.grant(share, share.per_column * columns if columns else wanted, spent)
                 noise = max(self.accountant.noise(part, releases), least_noise)
                 granted[share.name] = Grant(key=position.key, part=part, noise=noise)
                 self.record.write("run")

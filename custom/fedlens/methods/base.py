@@ -25,6 +25,8 @@ from fedlens.tables.fraud.result import FraudResult
 from fedlens.tables.result import TableResult
 
 AnyResult = TableResult | FraudResult | ImageResult | RecommenderResult
+AVERAGED_ADAM: dict[str, object] = {"optimiser": "adam", "server_optimiser": "average"}
+"""Training with Adam at the sites, and a plain average at the server."""
 
 
 class JobSettings(Section):

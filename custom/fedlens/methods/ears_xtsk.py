@@ -12,7 +12,7 @@ from fedlens.config import Section
 from fedlens.errors import FedlensError, quoted
 from fedlens.federation import Federation, Stage, stage
 from fedlens.learning import TrainingSettings
-from fedlens.methods.base import Demo, Inputs, Job, JobSettings, Method, Outcome
+from fedlens.methods.base import AVERAGED_ADAM, Demo, Inputs, Job, JobSettings, Method, Outcome
 from fedlens.recommender.catalogue import generated_catalogue, read_catalogue
 from fedlens.recommender.explanations import explain_towers, log_records, persona_pairs
 from fedlens.recommender.folder import table_file
@@ -50,15 +50,14 @@ class Settings(JobSettings):
 
 DEFAULTS = {
     "training": dict(
+        AVERAGED_ADAM,
         rounds=60,
         patience=None,
         anneal=True,
         steps=5,
         batch_size=128,
-        optimiser="adam",
         learning_rate=0.01,
         weight_decay=1e-5,
-        server_optimiser="average",
     )
 }
 PAPER = {

@@ -1,20 +1,13 @@
 """FedSHAP-FCM: FedAvg trains a network, and a federated background makes its Shapley values the same everywhere."""
 
 from fedlens.methods import table_jobs
-from fedlens.methods.base import Job, Outcome
+from fedlens.methods.base import AVERAGED_ADAM, Job, Outcome
 from fedlens.methods.table_settings import TableSettings
 
 PAPER = {
     "data": dict(scaling="minmax", validation=0),
     "training": dict(
-        rounds=None,
-        epochs=5,
-        batch_size=64,
-        optimiser="adam",
-        learning_rate=0.01,
-        weight_decay=0,
-        patience=None,
-        server_optimiser="average",
+        AVERAGED_ADAM, rounds=None, epochs=5, batch_size=64, learning_rate=0.01, weight_decay=0, patience=None
     ),
     "background": dict(method="fcm"),
 }

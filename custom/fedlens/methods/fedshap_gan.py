@@ -21,7 +21,7 @@ from fedlens.images.site_images import ImageSettings, agree_on_images, scaled
 from fedlens.images.training import score_classifier, train_classifier
 from fedlens.learning import Trained, TrainingSettings
 from fedlens.learning.networks import has_batch_norm
-from fedlens.methods.base import Demo, Inputs, Job, JobSettings, Method, Outcome
+from fedlens.methods.base import AVERAGED_ADAM, Demo, Inputs, Job, JobSettings, Method, Outcome
 from fedlens.report.page import Page
 from fedlens.results.result import starting_point
 from fedlens.results.summary import JobDetails, Summary, data_summary
@@ -72,16 +72,7 @@ _BATCH_NORM = {"optimiser": "adam", "learning_rate": 0.002, "server_optimiser": 
 PAPER: dict[str, dict[str, object]] = {
     "data": dict(validation=0.2),
     "network": dict(balance=False),
-    "training": dict(
-        rounds=200,
-        epochs=3,
-        batch_size=64,
-        optimiser="adam",
-        learning_rate=0.001,
-        weight_decay=0,
-        decay=1,
-        server_optimiser="average",
-    ),
+    "training": dict(AVERAGED_ADAM, rounds=200, epochs=3, batch_size=64, learning_rate=0.001, weight_decay=0, decay=1),
     "gan": dict(
         rounds=200,
         patience=50,

@@ -6,7 +6,7 @@ from fedlens.arrays import seeded
 from fedlens.config import Section
 from fedlens.learning.fedavg import Aggregator
 from fedlens.methods import table_jobs
-from fedlens.methods.base import Job, Outcome
+from fedlens.methods.base import AVERAGED_ADAM, Job, Outcome
 from fedlens.methods.table_settings import TableSettings
 from fedlens.tables.models.shap_weighting import EXPLAINED_ROWS, ShapWeighted
 
@@ -21,15 +21,7 @@ class Settings(TableSettings):
 
 DEFAULTS = {"network": {"hidden": [128, 64, 32]}, "training": {"rounds": 50}, "privacy": {"epsilon": 2}}
 PAPER = {
-    "training": dict(
-        steps=200,
-        batch_size=200,
-        optimiser="adam",
-        learning_rate=0.001,
-        weight_decay=1e-4,
-        patience=None,
-        server_optimiser="average",
-    ),
+    "training": dict(AVERAGED_ADAM, steps=200, batch_size=200, learning_rate=0.001, weight_decay=1e-4, patience=None),
     "data": dict(validation=0),
     "privacy": dict(unit="site", clip=3),
 }

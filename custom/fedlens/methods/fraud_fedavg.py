@@ -15,7 +15,7 @@ from fedlens.evaluation.decisions import ThresholdSettings
 from fedlens.explain.game import Background
 from fedlens.explain.local_fit import LimeSettings
 from fedlens.methods import table_jobs
-from fedlens.methods.base import Demo, Job, Outcome
+from fedlens.methods.base import AVERAGED_ADAM, Demo, Job, Outcome
 from fedlens.methods.table_settings import TableSettings
 from fedlens.report.page import Chapter
 from fedlens.results.folder import to_json
@@ -57,14 +57,7 @@ class Settings(TableSettings):
 DEFAULTS = {
     "network": dict(hidden=[128, 64, 32], dropout=0.3),
     "training": dict(
-        rounds=40,
-        patience=None,
-        anneal=True,
-        steps=40,
-        batch_size=256,
-        optimiser="adam",
-        learning_rate=0.004,
-        server_optimiser="average",
+        AVERAGED_ADAM, rounds=40, patience=None, anneal=True, steps=40, batch_size=256, learning_rate=0.004
     ),
     "background": dict(max_size=50),
 }

@@ -189,7 +189,8 @@ def check(job: Job[T], path: Path, first_stages: Callable[[Job[T]], Start] = pre
     agreement = first_stages(job).agreement
     if rows := agreement.counts.rows:
         parts = f"{rows['train']:,} to train, {rows['validation']:,} to validate, {rows['test']:,} to test"
-        job.federation.progress.say(f"{len(table):,} rows: {parts}.")
+        noised = ", in noised counts of people" if job.settings.promise else ""
+        job.federation.progress.say(f"{len(table):,} rows{noised}: {parts}.")
     return column_readings(agreement, table)
 
 

@@ -28,7 +28,7 @@ def name_key(name: object) -> str:
 
 
 def spelling(cell: object) -> str:
-    """Return a label as it is shown. NumberColumn have one spelling, so that 1, 1.0 and 01 are one label."""
+    """Return a label as it is shown. Numbers have one spelling, so that 1, 1.0 and 01 are one label."""
     text = " ".join(unicodedata.normalize("NFC", str(cell)).split())
     if _WHOLE.fullmatch(text) and len(text) < 100:
         return str(int(text))
@@ -66,7 +66,7 @@ def flattened(cell: object) -> object:
 
 
 def typed_labels(labels: Collection[str]) -> list[str] | list[int]:
-    """LabelColumn that are all whole numbers, as numbers."""
+    """Return the labels as numbers, if all are whole ones."""
     whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", label) for label in labels)
     return [int(label) for label in labels] if whole else list(labels)
 
@@ -110,7 +110,7 @@ def _plain_numbers(cells: pd.Series) -> Array:
 
 
 def _formatted_numbers(cells: pd.Series) -> Array:
-    """NumberColumn as spreadsheets show them: $12, 12 €, 12%, −12 and (12)."""
+    """Read numbers as spreadsheets show them: $12, 12 €, 12%, −12 and (12)."""
     bare = cells.str.normalize("NFKC").str.replace("[$€£¥%]", "", regex=True).str.replace("−", "-").str.strip()
     bare = bare.str.replace(r"^\(([0-9.]+)\)$", r"-\1", regex=True)
     return np.asarray(_plain_numbers(bare) / np.where(cells.str.endswith("%"), 100, 1))

@@ -23,6 +23,8 @@ from fedlens.reading.table import SAMPLE_ROWS, Table, check_width, unnamed
 
 _FIRST_BYTES = 1 << 23
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+# One missing cell would otherwise turn them into floats, which merges long identifiers.
+_LONG_INTEGERS = {pyarrow.int64(): pd.Int64Dtype(), pyarrow.uint64(): pd.UInt64Dtype()}
 _TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt):?", re.IGNORECASE)
 
 
@@ -130,7 +132,8 @@ def _parquet(path: Path) -> pd.DataFrame:
     with path.open("rb") as content:
         file = pyarrow.parquet.ParquetFile(content)
         check_width(len(file.schema_arrow))
-        frame: pd.DataFrame = file.read(use_threads=False).to_pandas(split_blocks=True, self_destruct=True)
+        options = {"split_blocks": True, "self_destruct": True, "types_mapper": _LONG_INTEGERS.get}
+        frame: pd.DataFrame = file.read(use_threads=False).to_pandas(**options)
     for name in [name for name, kind in frame.dtypes.items() if pd.api.types.is_object_dtype(kind)]:
         frame[name] = frame[name].map(cells.flattened)
     return frame

@@ -37,7 +37,8 @@ def column_readings(agreement: Agreement, table: Table) -> list[dict[str, str]]:
 
 def _reading(feature: Numeric | Categorical) -> str:
     if isinstance(feature, Numeric):
-        return f"{'whole numbers' if feature.whole else 'numbers'}, mostly {feature.low:g} to {feature.high:g}"
+        low = 0 if abs(feature.low) < 1e-6 * feature.high else feature.low  # a noised range has no edge at 0
+        return f"{'whole numbers' if feature.whole else 'numbers'}, mostly {low:g} to {feature.high:g}"
     words = f"categories {quoted(feature.categories[:_SHOWN_CATEGORIES])}"
     more = len(feature.categories) - _SHOWN_CATEGORIES
     return f"{words} and {more} more" if more > 0 else words

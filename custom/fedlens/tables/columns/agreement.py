@@ -146,7 +146,7 @@ def _kinds(evidence: Evidence, declared: Declared, facts: dict[str, Facts]) -> t
 
 
 def _free_text_reason(facts: Facts, source: Source) -> str:
-    reason = "is an identifier or free text: most of its values are too rare to name"
+    reason = "is an identifier, free text or sparse: most of its values are too rare to name"
     if facts.repeats and not source.group:
         reason += "; some repeat, so set data.group to it if they name people, or else declare it in data.types"
     return reason

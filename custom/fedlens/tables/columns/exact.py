@@ -46,7 +46,7 @@ def row_counts(site: Site, *, plan: Plan) -> Sum:
         if isinstance(feature, Categorical):
             kind = np.maximum(feature.codes(table) - len(feature.categories) + 1, 0)  # named, other, missing
             labels.append([count_people(persons[training & (kind == number)]) for number in range(3)])
-    counts = {"parts": np.roll(np.bincount(parts + 1, minlength=4), -1), "people": people, "classes": classes}
+    counts = {"parts": np.bincount(parts + 1, minlength=4), "people": people, "classes": classes}
     return Sum(counts | {"labels": np.reshape(labels, (-1, 3))}, people)
 
 

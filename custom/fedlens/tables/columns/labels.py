@@ -27,8 +27,9 @@ def common_labels(site: Site, *, source: Source, columns: list[str]) -> Labels:
     for name in columns:
         labels = table.labels(name)
         pairs = pd.DataFrame({"person": persons, "label": labels.codes})[labels.codes >= 0]
-        # A person has one vote for each of their labels or, if their effect is bounded, one in all.
-        counts[name] = label_counts(labels, pairs.drop_duplicates("person" if bounded else None).index.to_numpy())
+        # A person has one vote for each of their labels or, if their effect is bounded, for one drawn at random.
+        votes = pairs.sample(frac=1, random_state=site.rng).drop_duplicates("person") if bounded else pairs
+        counts[name] = label_counts(labels, votes.drop_duplicates().index.to_numpy())
     return Labels(counts, people=count_people(persons))
 
 

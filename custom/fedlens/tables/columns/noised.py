@@ -20,9 +20,10 @@ from fedlens.tables.columns.evidence import Counts, Facts, Levels
 from fedlens.tables.columns.labels import common_labels
 from fedlens.tables.columns.noised_scaling import scale_privately
 
-_SURE = 3.0  # deviations of the noise, beyond which a count is no chance
+_LIKELY, _SURE, _CERTAIN = 2.0, 3.0, 4.0  # deviations of the noise; what stops a job must be certain
 _NEAR = 64  # whole numbers in one block of this length are near each other
-_MOST_UNSEEN = 0.15  # a column counts as constant only if the noise could hide no greater share of other values
+_MOST_UNSEEN = 0.02  # a column is constant only if the noise could hide no more people than this, as a rare flag has
+_MOSTLY, _NEARLY_ALL = 0.8, 0.95
 
 # A column's cells: numbers less text, dates, people whose value another has too, people whose value is only near
 # another's, and people without the commonest value. One person moves one of the first two, one of the next two, and
@@ -55,8 +56,9 @@ def _column_cells(table: Table, name: str, votes: Array) -> Array:
     sensitivity=lambda arguments: math.sqrt(_SQUARED_NORM * len(arguments["columns"]) + 2),
 )
 def noisy_types(site: Site, *, source: Source, columns: list[str]) -> Sum:
-    """A person votes with their first row."""
-    table, votes = site_table(site, source), np.unique(site_persons(site, source), return_index=True)[1]
+    """A person votes with a row drawn at random, since their first, such as a baseline visit, is unlike the rest."""
+    table, persons = site_table(site, source), pd.Series(site_persons(site, source))
+    votes = persons.sample(frac=1, random_state=site.rng).drop_duplicates().index.to_numpy()
     small = np.isin(table.parse(source.target).values[votes], np.arange(-1, profile.FEW_VALUES + 1)).sum()
     cells = [_column_cells(table, name, votes) for name in columns]
     return Sum({"cells": cells, "people": len(votes), "small_target": small}, len(votes))
@@ -76,7 +78,7 @@ def noisy_counts(site: Site, *, plan: Plan, by_class: bool) -> Sum:
     if by_class:
         y = target.values(site_table(site, plan.source), lenient=True)[parts == TRAIN]
         classes = np.bincount(y.astype(int), shares[parts == TRAIN], len(target.classes))
-    return Sum({"parts": np.roll(np.bincount(parts + 1, shares, 4), -1), "classes": classes}, count_people(persons))
+    return Sum({"parts": np.bincount(parts + 1, shares, 4), "classes": classes}, count_people(persons))
 
 
 @stage("types", [noisy_types], share=TYPES)
@@ -101,7 +103,7 @@ def _count_people(federation: Federation, *, plan: Plan, by_class: bool) -> Coun
     rows["train"] = max(rows["train"], round(deviation), 2 * federation.min_group)
     if not plan.holdout.test:
         rows["test"] = 0
-    if rows["without_target"] <= (_SURE + 0.5) * deviation:
+    if rows["without_target"] <= _CERTAIN * deviation:
         rows["without_target"] = 0
     return Counts(rows, rows["train"], dict(zip(plan.columns.target.classes, sums["classes"], strict=False)))
 
@@ -122,38 +124,39 @@ class NoisedEvidence:
         sums, deviation = _count_types(self._federation, source=source, names=names)
         found = {}
         for name, cells in zip(names, sums["cells"], strict=True):
-            found[name] = self._column_facts(name, cells, float(sums["people"]), _SURE * deviation)
+            found[name] = self._column_facts(name, cells, float(sums["people"]), deviation)
             if name == source.target:
-                few_values = sums["small_target"] > 0.95 * cells[0] - _SURE * deviation
+                few_values = sums["small_target"] > _NEARLY_ALL * cells[0] - _SURE * deviation
                 found[name] = Facts(numeric=cells[0] > 0, many_valued=not few_values)
         return found
 
-    def _column_facts(self, name: str, cells: Array, people: float, doubt: float) -> Facts:
-        """Apply the rules of `Profile` to counts that may be off by `doubt`, before their weights are undone."""
+    def _column_facts(self, name: str, cells: Array, people: float, deviation: float) -> Facts:
+        """Apply the rules of `Profile` to counts whose noise has this `deviation` before their weights are undone."""
         if profile.names_person(name):
-            return Facts(identifier=True, repeats=cells[2] > 4 / 3 * doubt)
+            return Facts(identifier=True, repeats=cells[2] > _CERTAIN * deviation)
         balance, dates, repeats, near, differing = cells / _WEIGHTS
-        filled, sites, wide_doubt = abs(balance), len(self._federation.sites), doubt / _WEIGHTS[-1]
-        if differing < wide_doubt < _MOST_UNSEEN * people:
+        filled, sites, wide_deviation = abs(balance), len(self._federation.sites), deviation / _WEIGHTS[-1]
+        doubt = _SURE * wide_deviation
+        if differing < _LIKELY * wide_deviation and doubt < _MOST_UNSEEN * people:
             self._uniform.add(name)
-        if people - filled > wide_doubt:
+        if people - filled > doubt:
             self._with_gaps.add(name)
 
         def has_more_values_than(limit: float) -> bool:
             """Where the noise is great, the nearer of "few" and "all different" is taken."""
-            return bool(filled - repeats > max(limit, min(limit + wide_doubt, people / 2)))
+            return bool(filled - repeats > max(limit, min(limit + doubt, people / 2)))
 
         # Whole numbers so close together that chance would repeat them, and yet they do not repeat.
         chance_repeats = filled * filled / max(filled - near, filled / _NEAR, 1) / (2 * _NEAR)
-        serial = near > 0.8 * filled and repeats < wide_doubt < chance_repeats / 2
+        serial = near > _MOSTLY * filled and repeats < doubt < chance_repeats / 2
         coded = profile.named_as_identifier(name) and not has_more_values_than(profile.FEW_CODES * sites)
         contact = profile.names_contact(name) and has_more_values_than(profile.FEW_VALUES * sites)
         return Facts(
-            filled=max(filled, dates) > 2 / 3 * doubt,
+            filled=max(filled, dates) > _LIKELY * deviation,
             numeric=balance > 0,
             dates=dates > filled,
             identifier=serial or contact or (profile.named_as_identifier(name) and not coded),
-            repeats=repeats > 4 / 3 * wide_doubt,
+            repeats=repeats > _CERTAIN * wide_deviation,
             free_text=balance < 0 and has_more_values_than(profile.most_labels(filled, sites)),
             codes=coded,
         )

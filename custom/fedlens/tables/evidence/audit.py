@@ -90,7 +90,7 @@ def own_values(site: Site, plan: Plan, model: TableModel, question: Question) ->
     "the Shapley values of synthetic probes against this site's rows, summed over the rows",
     {"values": "2 probes features outputs", "rows": ""},
     under=EXACT | BY_RECORD,
-    sensitivity=lambda arguments: (clip := arguments["question"]["clip"]) and math.sqrt(2 * clip**2 + 1),
+    sensitivity=lambda arguments: math.sqrt(2 * clip**2 + 1) if (clip := arguments["question"]["clip"]) else 0.0,
 )
 def audit_sums(site: Site, *, plan: Plan, model: TableModel, question: Question) -> Sum:
     values, rows = own_values(site, plan, model, question)

@@ -209,3 +209,10 @@ def test_batch_normalisation_gets_plain_averaging_unless_the_user_chose_otherwis
 def test_classes_match_between_sites_as_a_tables_do():
     plan = ImagePlan(shape=(4, 4, 1), classes=("no", "yes"), seed=0, validation=0, test=0)
     assert plan.codes(as_images(np.zeros((3, 4, 4), np.uint8), ["1", "No", "cat"])).tolist() == [1, 0, -1]
+
+
+def test_the_summary_counts_each_part_under_its_own_name(result):
+    kept = np.r_[:900, 900 + np.flatnonzero(Y[900:1700] > 2)]
+    train, validation, test = np.bincount(result.plan.parts(X[kept][..., None], Y[kept]))
+    expected = {"train": train, "validation": validation, "test": test, "without_target": 0, "scored": test}
+    assert result.summary["rows"] == expected

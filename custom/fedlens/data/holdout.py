@@ -8,6 +8,7 @@ from fedlens.config import Section
 from fedlens.reading import Table, label_key, name_key
 
 TRAIN, VALIDATION, TEST = 0, 1, 2
+_PARTS = ("train", "validation", "test", "without_target")
 
 
 class Holdout(Section):
@@ -84,7 +85,10 @@ def _mixed(hashes: Array, values: Array) -> Array:
     return pd.util.hash_array(hashes + pd.util.hash_array(values.astype(np.uint64) + np.uint64(1)))
 
 
+def part_counts(parts: Array, weights: Array | None = None) -> Array:
+    """Count the rows by part, in the order that `row_totals` reads. Those that are in no part have -1."""
+    return np.bincount(parts % len(_PARTS), weights, len(_PARTS))
+
+
 def row_totals(counts: Array) -> dict[str, int]:
-    """Name the summed counts of `part + 1`: the rows that are in no part come first."""
-    names = ("without_target", "train", "validation", "test")
-    return {name: max(round(count), 0) for name, count in zip(names, counts.tolist(), strict=True)}
+    return {name: max(round(count), 0) for name, count in zip(_PARTS, counts.tolist(), strict=True)}

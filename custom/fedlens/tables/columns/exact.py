@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from fedlens.data import TRAIN, Categorical, Numeric, Plan, Source, count_people, site_parts, site_persons, site_table
-from fedlens.data.holdout import row_totals
+from fedlens.data.holdout import part_counts, row_totals
 from fedlens.data.labels import Named
 from fedlens.errors import Refusal
 from fedlens.federation import COUNTS, Federation, Site, Step, Sum, step
@@ -46,7 +46,7 @@ def row_counts(site: Site, *, plan: Plan) -> Sum:
         if isinstance(feature, Categorical):
             kind = np.maximum(feature.codes(table) - len(feature.categories) + 1, 0)  # named, other, missing
             labels.append([count_people(persons[training & (kind == number)]) for number in range(3)])
-    counts = {"parts": np.bincount(parts + 1, minlength=4), "people": people, "classes": classes}
+    counts = {"parts": part_counts(parts), "people": people, "classes": classes}
     return Sum(counts | {"labels": np.reshape(labels, (-1, 3))}, people)
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 from fedlens.arrays import Array, Arrays
 from fedlens.data import TRAIN, Numeric, Plan, Source, count_people, person_shares, site_parts, site_persons, site_table
-from fedlens.data.holdout import row_totals
+from fedlens.data.holdout import part_counts, row_totals
 from fedlens.data.labels import Named
 from fedlens.federation import BY_RECORD, COUNTS, Federation, Site, Stage, Sum, stage, step
 from fedlens.privacy.budget import CATEGORIES, COUNTS_SHARE, TYPES
@@ -78,7 +78,7 @@ def noisy_counts(site: Site, *, plan: Plan, by_class: bool) -> Sum:
     if by_class:
         y = target.values(site_table(site, plan.source), lenient=True)[parts == TRAIN]
         classes = np.bincount(y.astype(int), shares[parts == TRAIN], len(target.classes))
-    return Sum({"parts": np.bincount(parts + 1, shares, 4), "classes": classes}, count_people(persons))
+    return Sum({"parts": part_counts(parts, shares), "classes": classes}, count_people(persons))
 
 
 @stage("types", [noisy_types], share=TYPES)

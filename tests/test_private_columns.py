@@ -13,6 +13,7 @@ from fedlens.privacy.ledger import Ledger
 from fedlens.privacy.policy import Promise
 from fedlens.reading.settings import Reading
 from fedlens.reading.table import Table
+from fedlens.simulation.tables import carve_shard
 from fedlens.tables.columns.agreement import agree_on_columns
 from fedlens.tables.columns.header import DataSettings
 from fedlens.tables.columns.noised import noisy_types
@@ -86,6 +87,13 @@ def test_a_baseline_visit_does_not_stand_for_a_persons_later_ones(tmp_path):
     features = {feature.name: feature for feature in columns.features}
     assert (columns.target.task, features["age"].missing) == ("regression", True)
     assert features["visit"].categories == ("baseline", "early", "late")
+
+
+def test_a_simulations_public_rows_are_of_different_people_and_of_every_visit():
+    rows = pd.DataFrame({"patient_id": np.arange(900) // 3, "visit": ["baseline", "early", "late"] * 300})
+    shard, remaining = carve_shard(Table(rows, {}), "patient_id", 5, 0)
+    assert (shard["patient_id"].nunique(), set(shard["visit"])) == (50, {"baseline", "early", "late"})
+    assert remaining.tolist() == (~rows["patient_id"].isin(shard["patient_id"])).tolist()
 
 
 def test_a_rare_flag_that_the_noise_could_hide_is_not_taken_for_a_constant(tmp_path):

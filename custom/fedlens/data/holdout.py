@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from fedlens.arrays import Array, seeded
+from fedlens.arrays import Array, Rng, seeded
 from fedlens.config import Section
 from fedlens.reading import Table, label_key, name_key
 
@@ -70,6 +70,12 @@ def persons(table: Table, group: str | None) -> Array:
         return np.arange(len(table))
     hashes = _label_hashes(table, group)
     return np.where(hashes == 0, len(table) + np.arange(len(table)), pd.factorize(hashes)[0])
+
+
+def one_row_each(persons: Array, rng: Rng) -> Array:
+    """Draw a row of each person. Their first, such as a baseline visit, may be unlike the rest."""
+    order = rng.permutation(len(persons))
+    return np.asarray(order[np.unique(persons[order], return_index=True)[1]])
 
 
 def count_people(persons: Array) -> int:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from fedlens.arrays import Array, seeded
-from fedlens.data.holdout import persons
+from fedlens.data.holdout import one_row_each, persons
 from fedlens.errors import FedlensError
 from fedlens.privacy.policy import Policy
 from fedlens.reading import Table, read_table
@@ -63,9 +63,8 @@ def _skewing_feature(table: Table, target: str, group: str | None) -> Array:
 
 def carve_shard(table: Table, group: str | None, min_group: int, seed: int) -> tuple[pd.DataFrame, Array]:
     """Return public rows for a simulation, with rare labels blanked, and which of `table`'s rows remain."""
-    person = persons(table, group)
-    chosen = seeded("shard", seed).permutation(np.unique(person))[: min(SHARD_ROWS, len(table) // 4)]
-    rows = [int(np.argmax(person == one)) for one in chosen]
+    person, rng = persons(table, group), seeded("shard", seed)
+    rows = rng.permutation(one_row_each(person, rng))[: min(SHARD_ROWS, len(table) // 4)]
     shard = table.frame.iloc[rows].copy()
     for name in table.names:
         if (text := table.parse(name).text).any():
@@ -73,4 +72,4 @@ def carve_shard(table: Table, group: str | None, min_group: int, seed: int) -> t
             pairs = pd.DataFrame({"person": person, "label": labels.codes}).drop_duplicates()
             shared = pairs["label"].value_counts().reindex(labels.codes[rows]).to_numpy()
             shard[name] = shard[name].mask(text[rows] & (shared < min_group))
-    return shard, ~np.isin(person, chosen)
+    return shard, ~np.isin(person, person[rows])

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import pandas as pd
 
 from fedlens.data import Source, Target, count_people, site_persons, site_table
+from fedlens.data.holdout import one_row_each
 from fedlens.data.labels import MAX_CLASSES, label_counts
 from fedlens.data.targets import RULE, Binary, Multiclass, Task
 from fedlens.errors import FedlensError, quoted, suggestion
@@ -28,8 +29,8 @@ def common_labels(site: Site, *, source: Source, columns: list[str]) -> Labels:
         labels = table.labels(name)
         pairs = pd.DataFrame({"person": persons, "label": labels.codes})[labels.codes >= 0]
         # A person has one vote for each of their labels or, if their effect is bounded, for one drawn at random.
-        votes = pairs.sample(frac=1, random_state=site.rng).drop_duplicates("person") if bounded else pairs
-        counts[name] = label_counts(labels, votes.drop_duplicates().index.to_numpy())
+        votes = pairs.iloc[one_row_each(pairs["person"].to_numpy(), site.rng)] if bounded else pairs.drop_duplicates()
+        counts[name] = label_counts(labels, votes.index.to_numpy())
     return Labels(counts, people=count_people(persons))
 
 

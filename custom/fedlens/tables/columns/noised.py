@@ -9,7 +9,7 @@ import pandas as pd
 
 from fedlens.arrays import Array, Arrays
 from fedlens.data import TRAIN, Numeric, Plan, Source, count_people, person_shares, site_parts, site_persons, site_table
-from fedlens.data.holdout import part_counts, row_totals
+from fedlens.data.holdout import one_row_each, part_counts, row_totals
 from fedlens.data.labels import Named
 from fedlens.federation import BY_RECORD, COUNTS, Federation, Site, Stage, Sum, stage, step
 from fedlens.privacy.budget import CATEGORIES, COUNTS_SHARE, TYPES
@@ -56,9 +56,7 @@ def _column_cells(table: Table, name: str, votes: Array) -> Array:
     sensitivity=lambda arguments: math.sqrt(_SQUARED_NORM * len(arguments["columns"]) + 2),
 )
 def noisy_types(site: Site, *, source: Source, columns: list[str]) -> Sum:
-    """A person votes with a row drawn at random, since their first, such as a baseline visit, is unlike the rest."""
-    table, persons = site_table(site, source), pd.Series(site_persons(site, source))
-    votes = persons.sample(frac=1, random_state=site.rng).drop_duplicates().index.to_numpy()
+    table, votes = site_table(site, source), one_row_each(site_persons(site, source), site.rng)
     small = np.isin(table.parse(source.target).values[votes], np.arange(-1, profile.FEW_VALUES + 1)).sum()
     cells = [_column_cells(table, name, votes) for name in columns]
     return Sum({"cells": cells, "people": len(votes), "small_target": small}, len(votes))

@@ -68,7 +68,7 @@ class Settings(JobSettings):
 DEFAULTS = {
     "training": dict(rounds=120, patience=20, steps=10, batch_size=32, learning_rate=0.06, weight_decay=1e-4, decay=0.6)
 }
-_BATCH_NORM = {"optimiser": "adam", "learning_rate": 0.002, "server_optimiser": "average"}
+_BATCH_NORM = dict(AVERAGED_ADAM, learning_rate=0.002)
 PAPER: dict[str, dict[str, object]] = {
     "data": dict(validation=0.2),
     "network": dict(balance=False),

@@ -45,7 +45,7 @@ class _FileSettings(Section):
 
 
 class TableCard(Card):
-    """model.json: how rows become inputs, the model that reads them, and how they are plotted_output."""
+    """model.json: how rows become inputs, the model that reads them, and how they are explained."""
 
     plan: Plan
     model: TableModel

@@ -131,7 +131,7 @@ def test_new_users_and_new_items_are_served(result, shop):
             result.recommend(user, history)
 
 
-def test_logs_follow_their_schema_and_each_round_has_a_manifest(result, shop):
+def test_logs_follow_their_schema_and_no_rounds_weights_stay_on_the_server(result, shop):
     out = shop.parent / "out"
     schema = json.loads((out / "explanation.schema.json").read_text())
     (named,) = result.log(USER | {"user_id": 7}, k=1, strict=False)
@@ -139,10 +139,7 @@ def test_logs_follow_their_schema_and_each_round_has_a_manifest(result, shop):
         jsonschema.validate(record, schema)
         assert len(record["explanation"]["item"]) == len(record["feature_names"]["item"])
     assert (named["user_id"], result.log(USER | {"user_id": 7})[0]["user_id"]) == ("7", None)
-    manifests = sorted(shop.parent.glob("out.run/rounds/*/*.json"))
-    assert [json.loads(path.read_text())["round_index"] for path in manifests] == [
-        entry["round"] for entry in result.summary["history"]
-    ]
+    assert not (shop.parent / "out.run/rounds").exists()
 
 
 def test_the_preset_is_the_papers_towers(shop, tmp_path):

@@ -4,6 +4,7 @@ import hashlib
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -51,8 +52,11 @@ def write_folder(path: Path, files: Mapping[str, bytes]) -> None:
 
 
 def append_line(path: Path, line: str, *, durable: bool = False) -> None:
-    with path.open("ab", buffering=0) as file:
+    """Add a line of its own, also where an editor has dropped the file's last newline."""
+    with path.open("a+b", buffering=0) as file:
         size, content = file.tell(), line.encode() + b"\n"
+        if size and os.pread(file.fileno(), 1, size - 1) != b"\n":
+            content = b"\n" + content
         try:
             while content:
                 content = content[file.write(content) :]
@@ -61,6 +65,10 @@ def append_line(path: Path, line: str, *, durable: bool = False) -> None:
         except OSError:
             file.truncate(size)
             raise
+
+
+def days_since_change(path: Path) -> float:
+    return (time.time() - path.stat().st_mtime) / 86_400
 
 
 def digest(path: Path) -> bytes:

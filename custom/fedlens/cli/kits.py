@@ -74,6 +74,8 @@ def _resources(resources: Json, template: Json, kit: Path, options: KitOptions) 
     for component in template.pop("components"):
         if component["id"] in components:
             _fill(components[component["id"]], component, kit)
+        elif "path" in component:
+            resources["components"].append(component)
     if "allow_log_streaming" in template:
         resources["allow_log_streaming"] = template.pop("allow_log_streaming")
     _fill(resources, template, kit)

@@ -76,6 +76,7 @@ def run(
     network: Network = None,
     code: Code = None,
     policy: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="The simulated sites' policy.")] = None,
+    transcript: Annotated[Path | None, Option(help="A folder for every total that the server opens.")] = None,
     in_process: Annotated[bool, Option("--in-process", help="Run the same steps without NVFLARE.")] = False,
     resume: Annotated[bool, Option("--resume", help="Continue this same command from its checkpoint.")] = False,
     overwrite: Overwrite = False,
@@ -96,7 +97,7 @@ def run(
     elif not site:
         chosen = merged(method.demo.settings, chosen)
     where = SiteOptions(data, sites, split.value if split else None, site or (), policy or ())
-    simulation = Simulation(method, chosen, where, Inputs(start, public, test), network, code or ())
+    simulation = Simulation(method, chosen, where, Inputs(start, public, test), network, code or (), transcript)
     with closing(Display()) as display:
         simulate(simulation, out, display.show, in_process=in_process, resume=resume, overwrite=overwrite)
     print("\n".join(closing_words(out)))

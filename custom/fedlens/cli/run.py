@@ -16,6 +16,7 @@ from fedlens.explain.explainers import Explainers
 from fedlens.federation import Federation
 from fedlens.federation.in_process import InProcess
 from fedlens.federation.journal import Journal
+from fedlens.federation.transcript import Transcript, start_transcript
 from fedlens.learning import Components
 from fedlens.methods import DEMOS
 from fedlens.methods.base import Inputs, Job, Method
@@ -33,6 +34,7 @@ class Simulation:
     inputs: Inputs = field(default_factory=Inputs)
     network: str | None = None
     code: Sequence[Path] = ()
+    transcript: Path | None = None
 
 
 def simulate(
@@ -45,6 +47,9 @@ def simulate(
     _check_out(out, overwrite)
     out = out.resolve()
     state = out.with_name(out.name + ".run")
+    transcript = simulation.transcript and simulation.transcript.resolve()
+    if transcript and (transcript.is_relative_to(out) or out.is_relative_to(transcript)):
+        raise FedlensError("A transcript is not for those who get the result. Choose a --transcript apart from --out.")
     with _locked(state), tempfile.TemporaryDirectory(prefix="fedlens-") as temporary:
         scratch, files = Path(temporary), options.own_files()
         if options.data:
@@ -54,12 +59,17 @@ def simulate(
             inputs = replace(inputs, public=method.public_part(list(files.values()), scratch))
         configs = options.configs(files or None, settings.dataset, state / "sites")
         if not resume:
+            if transcript:
+                start_transcript(transcript, overwrite=overwrite)
             Journal(state / "journal").clear_all()
         try:
             if in_process:
                 with closing(Journal(state / "journal", resume)) as journal:
                     transport = InProcess(configs, network, DEMOS)
-                    federation = Federation(transport, list(configs), journal, Progress(show), settings.federation)
+                    record = Transcript(transcript) if transcript else None
+                    federation = Federation(
+                        transport, list(configs), journal, Progress(show), settings.federation, record
+                    )
                     components = Components(method.aggregator(settings), Explainers(), network)
                     run_method(method, Job(federation, settings, components, inputs), partial(write_result, out))
             else:
@@ -70,7 +80,9 @@ def simulate(
                 folder = JobFolder(
                     method.name, simulation.chosen, network=simulation.network, code=simulation.code, inputs=inputs
                 )
-                server = ServerConfig(journal=state / "journal", result=out, test=inputs.test, must_resume=resume)
+                server = ServerConfig(
+                    journal=state / "journal", result=out, test=inputs.test, transcript=transcript, must_resume=resume
+                )
                 run_simulator(folder, configs, server, scratch=scratch, log=state / "simulator.log", show=show)
         except FedlensError as error:
             config = configs.get(getattr(error, "site", ""))

@@ -18,6 +18,7 @@ from fedlens.federation.gate import Message
 from fedlens.federation.journal import Grant, Journal, Loss, Release, RunRecord
 from fedlens.federation.steps import Call, Step
 from fedlens.federation.summing import Means, Summer, Transport, ask
+from fedlens.federation.transcript import Transcript
 from fedlens.privacy.budget import Accountant, Share
 from fedlens.privacy.policy import Promise, Protection
 from fedlens.privacy.ring import MAX_SITES
@@ -56,12 +57,18 @@ class Federation:
     """Results are journalled by their address, so running the same job again replays it to where it was."""
 
     def __init__(
-        self, transport: Transport, sites: list[str], journal: Journal, progress: Progress, settings: FederationSettings
+        self,
+        transport: Transport,
+        sites: list[str],
+        journal: Journal,
+        progress: Progress,
+        settings: FederationSettings,
+        transcript: Transcript | None = None,
     ) -> None:
         if len(sites) > MAX_SITES:
             raise FedlensError(f"A job takes at most {MAX_SITES} sites, and this one has {len(sites)}.")
         self._transport, self._journal, self._settings = transport, journal, settings
-        self._policies: dict[str, Message] = {}
+        self._transcript, self._policies = transcript, dict[str, Message]()
         self.progress, self.invited = progress, sorted(sites)
         self.masked = settings.secure and len(sites) > 1
 
@@ -221,13 +228,13 @@ class Federation:
 
     def _answers(self, call: Call, message: Message, sites: list[str]) -> dict[str, Any]:
         answers = {site: reply["answer"] for site, reply in ask(self._transport, sites, message).items()}
-        self._count_release(call.step, message, masked=False)
+        self._count_release(call.step, message, {}, answers)
         return answers
 
     def _total(self, call: Call, message: Message, training: bool) -> Arrays:
         while True:
             try:
-                total = self._summer.total(self.sites, message, call.step.ring)
+                total, by_site = self._summer.total(self.sites, message, call.step.ring)
             except SitesLost as loss:
                 remaining = len(self.sites) - len(loss.sites)
                 floor = max(self._settings.min_sites or len(self.invited), 2 if self.masked else 1)
@@ -237,10 +244,12 @@ class Federation:
                 self.record.tally.lost |= dict.fromkeys(loss.sites, where)
                 self.progress.say(f"Lost site {quoted(loss.sites)}: training goes on with {remaining} sites.")
             else:
-                self._count_release(call.step, message, self.masked)
+                self._count_release(call.step, message, total, by_site)
                 return total
 
-    def _count_release(self, step: Step[...], message: Message, masked: bool) -> None:
-        released = self.record.tally.released
+    def _count_release(self, step: Step[...], message: Message, total: Arrays, by_site: dict[str, Any]) -> None:
+        if self._transcript:
+            self._transcript.record(step, message, total, by_site)
+        released, masked = self.record.tally.released, self.masked and step.summed
         first = Release(what=step.releases, times=0, summed=step.summed, masked=masked, noised=bool(message["noise"]))
         released.setdefault(step.name, first)["times"] += 1

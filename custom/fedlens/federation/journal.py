@@ -3,6 +3,7 @@
 import fcntl
 import secrets
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,7 +14,10 @@ from typing_extensions import TypedDict
 from fedlens import __version__
 from fedlens.arrays import pack, unpack
 from fedlens.errors import FedlensError
-from fedlens.files import write_file
+from fedlens.files import days_since_change, write_file
+
+KEPT_DAYS = 14
+"""How long a failed or abandoned job can be resumed. After that its totals are deleted."""
 
 
 class Journal:
@@ -26,6 +30,7 @@ class Journal:
 
     def open(self, key: str) -> list[str]:
         """Choose the entries of the job with this `key`, and return a warning for each foreign checkpoint."""
+        self.expire()
         self._folder = self._root / f"{__version__}-{key}"
         foreign = [
             f"{folder} is a checkpoint of another version of fedlens, and only that version can finish its run. It "
@@ -33,7 +38,7 @@ class Journal:
             for folder in sorted(set(self._root.glob("*/")) - set(self._own_folders()))
         ]
         if self._must_exist and not self._folder.exists():
-            advice = "Repeat the command as it was, or omit --resume."
+            advice = f"Repeat the command as it was, or omit --resume. A checkpoint is kept for {KEPT_DAYS} days."
             raise FedlensError(" ".join(["There is no checkpoint for these settings and data.", *foreign, advice]))
         try:
             self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -75,6 +80,15 @@ class Journal:
         """Delete every checkpoint of this version."""
         for folder in self._own_folders():
             shutil.rmtree(folder)
+
+    def expire(self) -> None:
+        """Delete this version's checkpoints that no job has opened or written for `KEPT_DAYS`."""
+        for folder in self._own_folders():
+            with suppress(OSError):  # another job holds it, or has just deleted it
+                if all(days_since_change(path) > KEPT_DAYS for path in [folder, *folder.iterdir()]):
+                    with (folder / "lock").open("a") as lock:
+                        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                        shutil.rmtree(folder)
 
     def close(self) -> None:
         if self._lock:

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from fedlens.arrays import Arrays, size_of
+from fedlens.arrays import Array, Arrays, size_of
 from fedlens.errors import FedlensError, SiteFailure, SitesLost
 from fedlens.federation.gate import Message
 from fedlens.privacy import ring
@@ -48,7 +48,8 @@ class Summer:
         self._keyed_for: list[str] = []
         self._ticket = 0
 
-    def total(self, sites: list[str], message: Message, numbers: ring.Ring) -> Arrays:
+    def total(self, sites: list[str], message: Message, numbers: ring.Ring) -> tuple[Arrays, dict[str, Arrays]]:
+        """Return the total and, if the replies are not masked, what each of several sites sent."""
         if self.masked and sites != self._keyed_for:
             self._agree_keys(sites)
         self._ticket += 1
@@ -58,9 +59,14 @@ class Summer:
             if list(reply["shape"].items()) != list(shape.items()):
                 raise FedlensError(f"Sites '{sites[0]}' and '{site}' differ in the shape of step '{message['step']}'.")
         total = reduce(ring.add, (reply["sum"] for reply in replies.values()))
-        flat = numbers.decode(unmask(total, self._seeds(sites)) if self.masked else total)
-        parts = np.split(flat, np.cumsum([math.prod(axes) for axes in shape.values()])[:-1])
-        return {name: part.reshape(axes) for (name, axes), part in zip(shape.items(), parts, strict=True)}
+
+        def decoded(encoded: Array) -> Arrays:
+            parts = np.split(numbers.decode(encoded), np.cumsum([math.prod(axes) for axes in shape.values()])[:-1])
+            return {name: part.reshape(axes) for (name, axes), part in zip(shape.items(), parts, strict=True)}
+
+        if self.masked:
+            return decoded(unmask(total, self._seeds(sites))), {}
+        return decoded(total), {site: decoded(reply["sum"]) for site, reply in replies.items() if len(sites) > 1}
 
     def _agree_keys(self, sites: list[str]) -> None:
         self._keyed_for = []

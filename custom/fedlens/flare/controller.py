@@ -18,6 +18,7 @@ from nvflare.apis.utils.analytix_utils import create_analytic_dxo, send_analytic
 
 from fedlens.errors import FedlensError, SiteFailure, SitesLost
 from fedlens.federation import Federation
+from fedlens.federation.transcript import Transcript
 from fedlens.files import append_line
 from fedlens.flare.aggregator import ComponentRule
 from fedlens.flare.internals import make_sites_resident, tidy_after_messages
@@ -84,8 +85,10 @@ class MethodController(Controller):
         progress.stage("Waiting for the sites")
         sites = self._wait_for_sites(settings.federation.timeout, abort_signal, fl_ctx)
         transport = FlareTransport(fl_ctx, abort_signal, settings.federation, self._simulated)
-        federation = Federation(transport, sites, persistor.journal(fl_ctx), progress, settings.federation)
-        inputs = job_inputs(app, server_config(fl_ctx).test)
+        config = server_config(fl_ctx)
+        transcript = Transcript(config.transcript) if config.transcript else None
+        federation = Federation(transport, sites, persistor.journal(fl_ctx), progress, settings.federation, transcript)
+        inputs = job_inputs(app, config.test)
         run_method(method, Job(federation, settings, components, inputs), lambda files: persistor.save(files, fl_ctx))
         for line in closing_words(persistor.folder(fl_ctx)):
             _log.info(line)

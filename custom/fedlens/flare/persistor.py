@@ -1,8 +1,11 @@
-"""The persistor component: where the server keeps its journal and writes the result."""
+"""The server's components for storage: where it keeps its journal, for how long, and where it writes the result."""
 
 import json
+import threading
+import time
 from pathlib import Path
 
+from nvflare.apis.event_type import EventType
 from nvflare.apis.fl_component import FLComponent
 from nvflare.apis.fl_context import FLContext
 
@@ -12,6 +15,7 @@ from fedlens.files import Files
 from fedlens.results.folder import write_result
 
 SERVER_CONFIG_FILE = "fedlens_server.json"
+_SWEEP_SECONDS = 3600
 
 
 class ServerConfig(Section):
@@ -20,6 +24,7 @@ class ServerConfig(Section):
     journal: Path | None = None
     result: Path | None = None
     test: Path | None = None
+    transcript: Path | None = None
     must_resume: bool = False
 
 
@@ -32,12 +37,30 @@ def run_folder(fl_ctx: FLContext) -> Path:
     return Path(fl_ctx.get_workspace().get_run_dir(fl_ctx.get_job_id()))
 
 
+def server_journal(fl_ctx: FLContext) -> Journal:
+    config, workspace = server_config(fl_ctx), Path(fl_ctx.get_workspace().get_root_dir())
+    return Journal(config.journal or workspace / "fedlens" / "journal", config.must_resume)
+
+
+class JournalSweeper(FLComponent):
+    """Lives in the server's own process, so that old journals are deleted even if no further job comes."""
+
+    def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
+        if event_type == EventType.SYSTEM_START:
+            threading.Thread(target=_sweep, args=[server_journal(fl_ctx)], name="fedlens-sweeper", daemon=True).start()
+
+
+def _sweep(journal: Journal) -> None:
+    while True:
+        journal.expire()
+        time.sleep(_SWEEP_SECONDS)
+
+
 class ResultPersistor(FLComponent):
     """The result goes into the run's folder, which an admin downloads. The journal stays outside it."""
 
     def journal(self, fl_ctx: FLContext) -> Journal:
-        config, workspace = server_config(fl_ctx), Path(fl_ctx.get_workspace().get_root_dir())
-        return Journal(config.journal or workspace / "fedlens" / "journal", config.must_resume)
+        return server_journal(fl_ctx)
 
     def folder(self, fl_ctx: FLContext) -> Path:
         return server_config(fl_ctx).result or run_folder(fl_ctx) / "result"

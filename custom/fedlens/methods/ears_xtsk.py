@@ -109,7 +109,13 @@ def run(job: Job[Settings]) -> Outcome:
     start, items = _first_model(job)
     counts = count_interactions(federation, plan=start.users)
     trained, drift = train_towers(
-        federation, job.components, start=start, items=items, counts=counts, settings=settings.training
+        federation,
+        job.components,
+        start=start,
+        items=items,
+        counts=counts,
+        settings=settings.training,
+        archived=bool(settings.preset),
     )
     model, recommender = trained.model, trained.model.recommender(items)
     scores, popular = score_towers(federation, model=model, popularity=counts.popularity)

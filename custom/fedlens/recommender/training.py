@@ -163,8 +163,12 @@ def train_towers(
     items: Items,
     counts: Interactions,
     settings: TrainingSettings,
+    archived: bool,
 ) -> tuple[Trained[TowerModel], dict[str, float]]:
-    """The best round by NDCG is kept or, as published, the last. Also returns the weights' drift since round 1."""
+    """The best round by NDCG is kept or, as published, the last. Also returns the weights' drift since round 1.
+
+    If `archived`, each round's weights stay on the server, as the paper has it.
+    """
     weights = weights_of(start.recommender(items).towers if start.weights else start.build(items, federation.seed))
     if "common" in weights and settings.rounds:
         weights["common"][counts.popularity > 0] = 1
@@ -173,7 +177,8 @@ def train_towers(
         return tower_update(model=model, local=settings.local(pace=pace))
 
     def validate(model: TowerModel, kept: Arrays) -> dict[str, float]:
-        _archive(federation, federation.position.round, model.weights)
+        if archived:
+            _archive(federation, federation.position.round, model.weights)
         sums = federation.sum(tower_scores(model=model, part=VALIDATION), training=True)
         ndcg = ranking_group(sums["ranking"])["metrics"].get("ndcg_at_10")
         figures = pair_metrics(sums) | ({} if ndcg is None else {"ndcg_at_10": ndcg})

@@ -95,8 +95,8 @@ class Forgetful(Journal):
 class Recorder(InProcess):
     """Keeps all that the server receives. `before` is called with each message, and may raise."""
 
-    def __init__(self, configs, before=lambda sites, message: None):
-        super().__init__(configs)
+    def __init__(self, configs, before=lambda sites, message: None, blur=1.0):
+        super().__init__(configs, blur=blur)
         self.received, self.before = [], before
 
     def exchange(self, sites, message):
@@ -111,17 +111,17 @@ class Recorder(InProcess):
 
 
 def configs_for(folder, tables, **policy):
-    policy = Policy(**{"min_sites": 1} | policy)
+    policy = Policy(**{"min_sites": 1, "seeded_blur": True} | policy)
     return {
         name: SiteConfig(datasets={"default": Dataset(path=path)}, policy=policy, state=folder / "state" / name)
         for name, path in site_files(folder, tables).items()
     }
 
 
-def federation_of(folder, tables, promise=None, secure=True, noise=None, **policy):
+def federation_of(folder, tables, promise=None, secure=True, noise=None, blur=1.0, **policy):
     """Sites that are ready for single steps, outside any stage. Under a `promise` those get the multiplier `noise`."""
     configs = configs_for(folder, tables, **policy)
-    transport = Recorder(configs)
+    transport = Recorder(configs, blur=blur)
     federation = Federation(transport, list(configs), Forgetful(), Progress(), FederationSettings(secure=secure))
     federation.transport = transport
     federation.begin("test", "default", 0, promise)
@@ -129,8 +129,8 @@ def federation_of(folder, tables, promise=None, secure=True, noise=None, **polic
     return federation
 
 
-def agreed(folder, tables, **data):
-    federation = federation_of(folder, tables)
+def agreed(folder, tables, blur=1.0, **data):
+    federation = federation_of(folder, tables, blur=blur)
     return federation, agree_on_columns(federation, data=DataSettings(**{"target": "outcome"} | data))
 
 
@@ -138,11 +138,13 @@ def network(inputs, seed=0, **shape):
     return Network(architecture=Architecture(**{"inputs": inputs, "outputs": 1} | shape)).initialised(None, seed)
 
 
-def run_over(transport, method, settings, out, journal=None, listener=lambda _event: None, **inputs):
+def run_over(transport, method, settings, out, journal=None, listener=lambda _event: None, transcript=None, **inputs):
     """Run a job over a transport of the test's own, and return its summary."""
     settings = method.configured(method.chosen({}, settings))
     sites = list(transport.agents)
-    federation = Federation(transport, sites, journal or Forgetful(), Progress(listener), settings.federation)
+    federation = Federation(
+        transport, sites, journal or Forgetful(), Progress(listener), settings.federation, transcript
+    )
     job = Job(federation, settings, Components(method.aggregator(settings), Explainers()), Inputs(**inputs))
     return run_method(method, job, lambda files: write_result(out, files))
 

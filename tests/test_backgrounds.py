@@ -21,15 +21,17 @@ def sites(patients, tmp_path_factory):
     return result, federation, result.schema.encode(table)[result.card.plan.holdout.parts(table) == 0]
 
 
-def test_fedfcm_equals_fcm_on_pooled_rows(sites):
-    result, federation, train = sites
+@pytest.mark.parametrize(("blur", "tolerance"), [(0, 1e-8), (1, 0.01)])
+def test_fedfcm_equals_fcm_on_pooled_rows(sites, tmp_path, blur, tolerance):
+    (result, _, train), rows = sites, helpers.patients(1500)
+    federation = helpers.federation_of(tmp_path, [rows[:600], rows[600:1200]], blur=blur)
     x, start = to_unit_box(result.schema, train), np.random.default_rng(0).random((6, train.shape[1]))
     expected = start
     for _ in range(4):
         distances = cdist(x, expected)
         powers = ((distances[:, :, None] / distances[:, None, :]) ** 2).sum(axis=2) ** -2
         expected = powers.T @ x / powers.sum(axis=0)[:, None]
-    np.testing.assert_allclose(federated_fcm(federation, result.card.plan, start, 4)[0], expected, atol=1e-8)
+    np.testing.assert_allclose(federated_fcm(federation, result.card.plan, start, 4)[0], expected, atol=tolerance)
 
 
 @pytest.mark.parametrize("method", ["refined", "sketch", "fcm"])

@@ -16,6 +16,7 @@ from fedlens.explain.expected_gradients import expected_gradients
 from fedlens.federation.site import DemoShare
 from fedlens.images import gan
 from fedlens.images.audit import frechet_distance
+from fedlens.images.groups import describe_groups
 from fedlens.images.moments import gather_moments
 from fedlens.images.networks import CNN, GAN, ResNet20
 from fedlens.images.reading import as_images, read_images
@@ -156,7 +157,10 @@ def test_moment_samples_have_the_pooled_mean_and_covariance(tmp_path):
     federation = helpers.federation_of(tmp_path, sites(tmp_path, (X[:900], Y[:900]), (X[900:], Y[900:])))
     plan, _ = agree_on_images(federation, settings=ImageSettings(validation=0, test=0))
     drawn, real = (
-        gather_moments(federation, plan=plan).sample(5000, np.random.default_rng(0)).reshape(-1, 64) / 255,
+        gather_moments(federation, plan=plan, groups=describe_groups(federation, plan=plan))
+        .sample(5000, np.random.default_rng(0))
+        .reshape(-1, 64)
+        / 255,
         X.reshape(-1, 64) / 255,
     )
     np.testing.assert_allclose(drawn.mean(0), real.mean(0), atol=0.02)

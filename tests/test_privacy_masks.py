@@ -1,13 +1,14 @@
-"""Secure aggregation and the site's policy."""
+"""Secure aggregation, the blur and the site's policy."""
 
 import json
 
 import numpy as np
 import pytest
+from scipy import stats
 
 import helpers
 from fedlens.errors import FedlensError, Refusal, SiteFailure, SitesLost
-from fedlens.federation.answers import Sum
+from fedlens.federation import Blurred, Measured, Noised, Sum, Update, Votes
 from fedlens.federation.federation import Federation, FederationSettings
 from fedlens.federation.steps import step
 from fedlens.privacy import ring
@@ -18,7 +19,7 @@ from fedlens.progress import Progress
 RINGS = [ring.COUNTS, ring.WEIGHTS, ring.SUMS, ring.MOMENTS]
 
 
-@step("a test's numbers", {"values": "n"})
+@step("a test's numbers", {"values": Blurred("n")})
 def given_numbers(site, *, by_site: dict, people: int = 100):
     return Sum({"values": by_site[site.name]}, people)
 
@@ -76,17 +77,58 @@ def test_a_void_round_stays_shut_when_the_late_reply_comes():
         maskers["a"].open(1, "abc")
 
 
-def test_masks_change_no_result(tmp_path):
-    tables = [helpers.patients(200, seed) for seed in range(3)]
-    masked, plain = (
-        helpers.run(tmp_path / secure, tables, "data.target=outcome", f"federation.secure={secure}", *helpers.NO_AUDIT)
-        for secure in ("true", "false")
-    )
-    assert masked.summary["files"] == plain.summary["files"]
-    assert (masked.summary["privacy"]["secure_aggregation"], plain.summary["privacy"]["secure_aggregation"]) == (
-        True,
-        False,
-    )
+def test_masks_change_no_total(tmp_path, tables):
+    call = given_numbers(by_site={"site-1": [1.5, -2], "site-2": [2, 0], "site-3": [4, 1e9]})
+    for secure in (True, False):
+        total = helpers.federation_of(tmp_path, tables, secure=secure, blur=0).sum(call)
+        assert total["values"].tolist() == [7.5, 1e9 - 2]
+
+
+def test_one_reply_is_still_uniform_when_its_self_mask_is_opened(tmp_path, tables):
+    federation = helpers.federation_of(tmp_path, tables, blur=0)
+    federation.sum(given_numbers(by_site=dict.fromkeys(federation.sites, np.zeros(4096))))
+    (_, replies), (_, opening) = federation.transport.received[-2:]
+    for reply, seed in zip(replies.values(), opening["site-1"]["seeds"], strict=True):
+        bare = unmask(reply["sum"], [seed])
+        assert stats.chisquare(np.bincount(bare.view(np.uint8).ravel(), minlength=256)).pvalue > 1e-7
+
+
+@pytest.mark.parametrize(("count", "secure", "deviation"), [(1, True, 1), (3, True, 1), (3, False, 3**0.5)])
+def test_whatever_the_server_can_open_has_one_persons_blur(tmp_path, tables, count, secure, deviation):
+    federation = helpers.federation_of(tmp_path, tables[:count], secure=secure)
+    total = federation.sum(given_numbers(by_site=dict.fromkeys(federation.sites, np.zeros(20_000))))["values"]
+    assert (total.mean(), total.std()) == pytest.approx((0, deviation), abs=0.04)
+
+
+def test_a_provisioned_site_blurs_a_question_alike_in_every_job_and_no_one_else_can(tmp_path, tables):
+    def blur(folder, rows=tables, seed=0, value=0.0):
+        federation = helpers.federation_of(folder, rows, seeded_blur=False)
+        federation.begin("test", "default", seed)
+        federation.begin_round(seed)
+        return federation.sum(given_numbers(by_site=dict.fromkeys(federation.sites, np.full(500, value))))["values"]
+
+    first = blur(tmp_path / "here")
+    np.testing.assert_array_equal(blur(tmp_path / "here", seed=7), first)
+    other_keys, other_question = blur(tmp_path / "there"), blur(tmp_path / "here", value=1e-9)
+    one_row_less = blur(tmp_path / "here", [rows[1:] for rows in tables])
+    assert np.abs(np.corrcoef(first, [other_keys, other_question, one_row_less])[0, 1:]).max() < 0.25
+
+
+@step("a test's sum, with its axes alone", {"values": "n"})
+def only_axes(site):
+    raise AssertionError("it must not run")
+
+
+@step("a test's answers", {"measured": Measured(), "votes": Votes(), "noised": Noised()}, ring.WEIGHTS)
+def given_answer(site, *, name: str):
+    return Update({"weight": np.ones(3)}, 100, {"rows": 1.0}) if name == "update" else Sum({name: 2.0}, 100)
+
+
+@pytest.mark.parametrize("name", ["", "other", "measured", "votes", "noised", "update"])
+def test_a_step_that_does_not_declare_its_cells_releases_nothing(tmp_path, tables, name):
+    with pytest.raises(SiteFailure, match="does not declare what one person adds"):
+        helpers.federation_of(tmp_path, tables).sum(given_answer(name=name) if name else only_axes())
+    assert not (tmp_path / "state/site-1/disclosures.jsonl").exists()
 
 
 @pytest.mark.parametrize(("value", "cause"), [(1e30, "outside the range"), (np.nan, "not finite")])
@@ -98,7 +140,7 @@ def test_a_value_that_does_not_fit_is_an_error(tmp_path, tables, value, cause):
 
 
 def test_too_few_people_answer_with_zeros_and_the_log_says_so(tmp_path, tables):
-    federation = helpers.federation_of(tmp_path, tables)
+    federation = helpers.federation_of(tmp_path, tables, blur=0)
     assert federation.sum(given_numbers(by_site=dict.fromkeys(federation.sites, (7,)), people=4))["values"] == [0]
     entry = json.loads((tmp_path / "state/site-1/disclosures.jsonl").read_text())
     assert (
@@ -141,7 +183,7 @@ def test_only_training_is_repeated_without_a_lost_site_and_on_new_keys(tmp_path,
         if message["op"] == "step" and "site-3" in sites:
             raise SitesLost(["site-3"], "gone")
 
-    transport = helpers.Recorder(helpers.configs_for(tmp_path, tables), lose)
+    transport = helpers.Recorder(helpers.configs_for(tmp_path, tables), lose, blur=0)
     federation = Federation(
         transport, list(transport.agents), helpers.Forgetful(), Progress(), FederationSettings(min_sites=2)
     )

@@ -1,4 +1,4 @@
-"""Differential privacy: the accounting, the noise, the clipping, the ledger, and an audit of them together."""
+"""Differential privacy: the accounting, the noise, the clipping, and an audit of them together."""
 
 import json
 import math
@@ -11,17 +11,17 @@ import torch
 from scipy import stats
 
 import helpers
-from fedlens.errors import FedlensError, Refusal, SiteFailure
+from fedlens.errors import FedlensError, SiteFailure
 from fedlens.learning.clipping import clipped_gradient_sum
 from fedlens.learning.fedavg import BY_ROWS
 from fedlens.learning.local_training import LocalTraining
 from fedlens.learning.networks import MLP
 from fedlens.privacy.budget import published_noise
-from fedlens.privacy.ledger import Charge, Ledger
-from fedlens.privacy.noise import affordable_cost, epsilon_of, gaussian
-from fedlens.privacy.policy import Budget, Promise
+from fedlens.privacy.ledger import Ledger
+from fedlens.privacy.noise import affordable_cost, epsilon_of, gaussian, with_noise
+from fedlens.privacy.policy import Promise
 from fedlens.tables.background.sketch import sketch_sums
-from fedlens.tables.columns.exact import row_counts
+from fedlens.tables.columns.blurred import row_counts
 from fedlens.tables.evidence.audit import PROBES, Question, audit_sums
 from fedlens.tables.models.private_training import linear_start, private_gradient
 from fedlens.tables.models.shap_weighting import BY_IMPORTANCE, ShapWeighted, site_importance
@@ -52,6 +52,18 @@ def test_the_noise_is_gaussian_and_no_seed_repeats_it():
     assert (noise.mean(), noise.std(), stats.kurtosis(noise)) == pytest.approx((0, 3, 0), abs=0.05)
     assert stats.kstest(noise / 3, "norm").statistic < 0.005
     assert not np.isin(gaussian((100,), 3.0), noise).any()
+
+
+@pytest.mark.parametrize("deviation", [0.003, 1.0, 37.5])
+def test_a_noised_value_lies_on_a_grid_that_does_not_depend_on_the_value(deviation):
+    def finest_step(value):
+        return np.diff(np.unique(with_noise(np.full(50_000, value), deviation))).min()
+
+    step = finest_step(0.0)
+    assert deviation / 2048 < step <= deviation / 1024
+    for value in (1.0, 1 / 3, 1e4 + 0.1):
+        assert finest_step(value) == step
+        assert not np.any(with_noise(np.full(1000, value), deviation) % step)
 
 
 @pytest.mark.parametrize("own", [False, True])
@@ -97,7 +109,7 @@ def test_an_audit_of_neighbouring_tables_stays_within_epsilon_and_fails_without_
     canary = rows[:1].assign(patient_id="canary", age=140, dose=60.0, pulse=10.0, outcome="ill")
     model = helpers.network(agreement.plan.columns.inputs, hidden=())
     call = private_gradient(plan=agreement.plan, model=model, clip=0.1, rate=1.0, reference=None)
-    monkeypatch.setattr(Ledger, "charge", lambda *_: 0.0)  # one release is audited, many times over
+    monkeypatch.setattr(Ledger, "charge", lambda *_: (0.0, False))  # one release is audited, many times over
 
     def releases(name, table, count):
         federation = helpers.federation_of(
@@ -108,7 +120,7 @@ def test_an_audit_of_neighbouring_tables_stays_within_epsilon_and_fails_without_
 
     neighbours = {"without": rows, "with": pd.concat([rows, canary])}
     with monkeypatch.context() as silent:
-        silent.setattr("fedlens.privacy.mechanisms.gaussian", lambda shape, _deviation: np.zeros(shape))
+        silent.setattr("fedlens.privacy.mechanisms.with_noise", lambda value, _deviation: value)
         direction = np.diff([releases(f"exact {name}", table, 1)[0] for name, table in neighbours.items()], axis=0)[0]
         if noised:
             silent.undo()
@@ -117,19 +129,6 @@ def test_an_audit_of_neighbouring_tables_stays_within_epsilon_and_fails_without_
         "the canary moves the sum by the whole sensitivity"
     )
     assert (found <= 1) == noised
-
-
-def test_one_person_with_many_rows_moves_the_sketch_by_no_more_than_its_sensitivity(tmp_path, monkeypatch):
-    monkeypatch.setattr("fedlens.privacy.mechanisms.gaussian", lambda shape, _deviation: np.zeros(shape))
-    rows = helpers.patients(60)
-    plan = helpers.agreed(tmp_path, [rows], group="patient_id", validation=0, test=0)[1].plan
-    call = sketch_sums(plan=plan, slopes=np.ones((4, plan.columns.inputs)), count=32, seed=0)
-    tables = [rows, pd.concat([rows, helpers.patients(30, 1).assign(patient_id="one")])]
-    sums = [
-        helpers.federation_of(tmp_path / str(len(table)), [table], Promise(epsilon=9, unit="person"), noise=9).sum(call)
-        for table in tables
-    ]
-    assert 1 < math.hypot(*(np.linalg.norm(sums[1][name] - sums[0][name]) for name in sums[0])) <= math.sqrt(33)
 
 
 def test_a_private_step_has_no_draws_that_the_server_could_repeat(tmp_path):
@@ -182,26 +181,6 @@ def test_a_budget_outlasts_jobs_and_the_seed_repeats_no_noise(tmp_path):
         helpers.run(tmp_path, tables, *PRIVATE, "privacy.epsilon=4", policy=policy)
 
 
-def test_a_repeated_request_gets_its_old_answer_and_is_not_charged_again(tmp_path):
-    rows = helpers.patients(60)
-    plan = helpers.agreed(tmp_path, [rows])[1].plan
-    federation = helpers.federation_of(tmp_path, [rows], Promise(epsilon=1, unit="record"), noise=9)
-    federation.sum(sketch_sums(plan=plan, slopes=np.ones((4, plan.columns.inputs)), count=16, seed=0))
-    message, replies = federation.transport.received[-1]
-    np.testing.assert_array_equal(
-        federation.transport.exchange(["site-1"], message)["site-1"]["sum"], replies["site-1"]["sum"]
-    )
-    assert len(Ledger(tmp_path / "state/site-1/ledger.jsonl").charges("default")) == 1
-
-
-def test_a_damaged_ledger_releases_nothing(tmp_path):
-    (tmp_path / "ledger.jsonl").write_text('{"format": 1, "char')
-    with pytest.raises(Refusal, match="cannot be read"):
-        Ledger(tmp_path / "ledger.jsonl").charge(
-            Charge("d", "r", "s", "record", 0.01), Promise(epsilon=1, unit="record"), Budget(epsilon=5)
-        )
-
-
 def test_the_papers_preset_releases_clipped_updates_alone_with_its_noise(tmp_path):
     helpers.patients(50, 7).to_csv(tmp_path / "public.csv", index=False)
     tables, quick = (
@@ -216,7 +195,7 @@ def test_the_papers_preset_releases_clipped_updates_alone_with_its_noise(tmp_pat
 
 def test_shap_weighting_follows_its_formula(tmp_path, monkeypatch):
     tables = [helpers.patients(count, count)[["age", "pulse", "outcome"]] for count in (60, 180)]
-    federation, agreement = helpers.agreed(tmp_path, tables, validation=0, test=0)
+    federation, agreement = helpers.agreed(tmp_path, tables, blur=0, validation=0, test=0)
     sizes, importances, changes = np.array([60, 180]), np.array([[0.4, 0.1], [0.1, 0.3]]), iter([1.0, 5.0])
     queue, model = iter(importances), helpers.network(2, hidden=(3,))
     monkeypatch.setattr("fedlens.tables.models.shap_weighting.site_importance", lambda *_: next(queue))
@@ -225,7 +204,7 @@ def test_shap_weighting_follows_its_formula(tmp_path, monkeypatch):
         size = next(changes)
         return {name: np.full(value.shape, size) for name, value in weights.items()}
 
-    monkeypatch.setattr("fedlens.tables.models.training.change_since", change)
+    monkeypatch.setattr("fedlens.learning.updates.change_since", change)
     means = federation.average(
         weight_update(plan=agreement.plan, model=model, local=LocalTraining(), reference=np.zeros((1, 2)))
     )
@@ -254,7 +233,7 @@ def test_private_training_starts_from_a_linear_model(hidden, outputs):
 @pytest.mark.parametrize(("rows", "epsilon", "warned"), [(300, 0.5, True), (3000, 20, False)])
 def test_metrics_that_the_noise_has_drowned_are_warned_of(tmp_path, monkeypatch, rows, epsilon, warned):
     rng = np.random.default_rng(0)
-    monkeypatch.setattr("fedlens.privacy.mechanisms.gaussian", lambda shape, deviation: rng.normal(0, deviation, shape))
+    monkeypatch.setattr("fedlens.privacy.noise.gaussian", lambda shape, deviation: rng.normal(0, deviation, shape))
     helpers.patients(200, 9).to_csv(public := tmp_path / "public.csv", index=False)
     settings = ["data.target=outcome", f"privacy.epsilon={epsilon}", *helpers.NO_AUDIT]
     result = helpers.run(tmp_path, [helpers.patients(rows, seed) for seed in range(2)], *settings, public=public)

@@ -1,4 +1,4 @@
-"""One agreement on columns, whether its evidence is exact, noised or public."""
+"""One agreement on columns, whether its evidence is blurred, noised or public."""
 
 import re
 
@@ -24,7 +24,7 @@ PROMISE = Promise(epsilon=8, unit="record")
 @pytest.fixture(autouse=True)
 def _seeded_noise(monkeypatch):
     rng = np.random.default_rng(0)
-    monkeypatch.setattr("fedlens.privacy.mechanisms.gaussian", lambda shape, deviation: rng.normal(0, deviation, shape))
+    monkeypatch.setattr("fedlens.privacy.noise.gaussian", lambda shape, deviation: rng.normal(0, deviation, shape))
 
 
 def admissions(count, seed):
@@ -124,7 +124,7 @@ def test_where_whole_sites_are_protected_public_rows_must_describe_every_column(
 
 @pytest.mark.parametrize("group", [None, "patient_id"])
 def test_one_person_moves_the_counts_of_types_by_no_more_than_their_sensitivity(tmp_path, monkeypatch, group):
-    monkeypatch.setattr("fedlens.privacy.mechanisms.gaussian", lambda shape, _deviation: np.zeros(shape))
+    monkeypatch.setattr("fedlens.privacy.mechanisms.with_noise", lambda value, _deviation: value)
     rows = admissions(60, 0).assign(patient_id=np.arange(60), mixed=["1", "x", "2024-01-01", ""] * 15)
     rows = pd.concat([rows] * (3 if group else 1))  # whichever row a person votes with, it is the same
     call = noisy_types(source=Source(reading=Reading(), target="flag", group=group), columns=list(rows.columns))

@@ -1,6 +1,6 @@
 """A real federation on loopback: kits from the dashboard, mutual TLS and the admin console.
 
-Its fourth site refuses jobs that bring their own code.
+Its fourth site refuses jobs that bring their own code. All take their blur from the seed, so that results compare.
 """
 
 import json
@@ -30,6 +30,8 @@ def federation(tmp_path_factory, prepared):
     kits = tmp_path_factory.mktemp("kits")
     subprocess.run([sys.executable, helpers.ROOT / "tests/dashboard_kits.py", kits, *SITES], check=True)
     helpers.cli("site", kits / SERVER)
+    (abandoned := kits / SERVER / f"fedlens/journal/{fedlens.__version__}-abandoned").mkdir(parents=True)
+    os.utime(abandoned, (0, 0))
     for number, site in enumerate(SITES):
         demo.cancer_table()[number::4].to_csv(kits / f"{site}.csv", index=False)
         datasets = {"default": kits / f"{site}.csv"}
@@ -41,7 +43,7 @@ def federation(tmp_path_factory, prepared):
         if "FEDLENS_DATA" in os.environ:
             datasets["heart"] = list(hospitals().values())[number]
         flags = [word for name, path in datasets.items() for word in ("--dataset", f"{name}={path}")]
-        helpers.cli("site", kits / site, *flags, *["--no-custom"] * (site == "site-4"))
+        helpers.cli("site", kits / site, *flags, "--policy", "seeded_blur=true", *["--no-custom"] * (site == "site-4"))
     with LocalFederation(kits, SITES) as started:
         yield started
 
@@ -61,6 +63,10 @@ def until_round(federation, job_id, number):
 
 def last_words(download):
     return json.loads((download / "progress.jsonl").read_text().splitlines()[-1]).get("text")
+
+
+def test_the_server_deletes_an_abandoned_journal_though_no_job_comes(federation):
+    assert not list(federation.kits.glob(f"{SERVER}/fedlens/journal/*-abandoned"))
 
 
 def test_the_server_listens_on_loopback_only(federation):

@@ -1,5 +1,7 @@
 """Named stages: what a setting can and cannot move, and what a resumed job does again."""
 
+import os
+import time
 from contextlib import closing, suppress
 
 import numpy as np
@@ -15,7 +17,7 @@ from fedlens.federation.journal import Journal
 from fedlens.federation.stages import stage
 from fedlens.files import digest
 from fedlens.methods import METHODS
-from fedlens.privacy.mechanisms import Gaussian, Mechanism
+from fedlens.privacy.mechanisms import Gaussian
 from fedlens.reading.settings import Reading
 from fedlens.tables.columns.header import column_names
 from fedlens.tables.models.network import NetworkPredictor
@@ -63,10 +65,8 @@ def case(request, prepared):
 @pytest.fixture
 def repeatable_noise(monkeypatch):
     """Privacy noise and a site's private draws that depend on nothing but their shape and their address."""
-    monkeypatch.setattr(
-        "fedlens.privacy.mechanisms.gaussian", lambda shape, size: seeded(*shape).normal(0, size, shape)
-    )
-    monkeypatch.setattr(Gaussian, "generator", Mechanism.generator)
+    monkeypatch.setattr("fedlens.privacy.noise.gaussian", lambda shape, size: seeded(*shape).normal(0, size, shape))
+    monkeypatch.setattr(Gaussian, "generator", lambda _self, request: seeded(*request.address))
 
 
 @pytest.mark.usefixtures("repeatable_noise")
@@ -119,7 +119,7 @@ def test_a_resumed_job_sends_what_it_sent_though_this_machine_computes_other_las
 def test_every_check_comes_before_training(prepared, tmp_path):
     case = prepared("fedshap_fcm")
     steps = [message["step"] for message in attempt(case, tmp_path, "report.subgroup=ward", before=die_at("weight_"))]
-    assert {"warning_sums", "unit_votes"} <= set(steps)
+    assert {"giveaway_votes", "code_votes", "unit_votes"} <= set(steps)
     assert steps.count("common_labels") == 2
 
 
@@ -151,3 +151,19 @@ def test_a_checkpoint_of_another_version_is_named_and_left_untouched(tmp_path):
         helpers.cli(*words, "--resume")
     assert f"{old.name} is a checkpoint of another version" in helpers.cli(*words)
     assert (list(old.parent.iterdir()), digest(old)) == ([old], before)
+
+
+def test_a_journal_that_no_job_has_touched_for_two_weeks_is_deleted_unless_it_is_in_use_or_foreign(tmp_path):
+    journals = {name: Journal(tmp_path) for name in ("abandoned", "recent", "running")}
+    for name, journal in journals.items():
+        journal.open(name)
+        journal.write("total", [1])
+    journals["abandoned"].close()
+    journals["recent"].close()
+    (tmp_path / "0.0.1-foreign").mkdir()
+    for path in tmp_path.rglob("*"):
+        os.utime(path, (time.time() - 86_400 * (13 if "recent" in str(path.relative_to(tmp_path)) else 15),) * 2)
+    with closing(Journal(tmp_path)) as journal:
+        journal.open("next")
+    journals["running"].close()
+    assert {path.name.split("-")[1] for path in tmp_path.iterdir()} == {"recent", "running", "foreign", "next"}

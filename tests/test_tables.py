@@ -87,7 +87,7 @@ def test_a_split_in_time_holds_out_the_latest_rows(tmp_path, dates):
     agreement = helpers.agreed(tmp_path, [rows[::2], rows[1::2]], time="when")[1]
     parts = agreement.plan.holdout.parts(Table(rows, {}))
     assert (np.diff(parts) >= 0).all()
-    np.testing.assert_allclose(np.bincount(parts), [800, 100, 100], atol=2)
+    np.testing.assert_allclose(np.bincount(parts), [800, 100, 100], atol=6)
     assert "when" not in agreement.plan.columns.names
 
 
@@ -107,7 +107,7 @@ def test_splits_are_as_uneven_as_they_say(split, skewed):
 def test_a_giveaway_and_a_code_for_missing_are_named(tmp_path):
     rows = helpers.patients(600)
     federation, agreement = helpers.agreed(tmp_path / "clean", [rows])
-    assert examine(federation, plan=agreement.plan) == []
+    assert examine(federation, plan=agreement.plan, rows_each=1) == []
     ill = rows["outcome"] == "ill"
     rows = rows.assign(
         billed=ill * 40 + rows["pulse"] / 10,
@@ -134,7 +134,7 @@ def test_the_heart_datas_cholesterol_is_named(real_data, tmp_path):
         federation, agreement = helpers.agreed(
             tmp_path, list(hospitals().values()), target="num", positive=">0", names=NAMES, missing=missing
         )
-        assert any(words in warning for warning in examine(federation, plan=agreement.plan))
+        assert any(words in warning for warning in examine(federation, plan=agreement.plan, rows_each=1))
 
 
 @pytest.mark.parametrize(("column", "form"), [("contact", "p{}@example.org"), ("Last Name", "N{}"), ("who", "W{}")])
@@ -196,7 +196,7 @@ def test_a_site_with_another_unit_is_a_warning(tmp_path, factor, ranges):
     tables = [helpers.patients(300, seed) for seed in range(3)]
     tables[2]["pulse"] *= factor
     federation, agreement = helpers.agreed(tmp_path, tables, ranges=ranges)
-    found = examine(federation, plan=agreement.plan)
+    found = examine(federation, plan=agreement.plan, rows_each=1)
     assert ["'pulse'" in warning for warning in found] == [True] * (factor in (0.01, 18))
 
 

@@ -38,8 +38,15 @@ REASONS = {
     "network": "cannot use the job's network. Its client config needs the same network component as the server's",
     "policy": "refuses the job because of '{}' in its policy. Only its administrator can change that",
     "no_mechanism": "refuses step '{}', which has no privacy mechanism of the kind that the job promises",
-    "budget": "has too little privacy budget left for this job. Lower privacy.epsilon, or ask its administrator",
-    "ledger": "cannot read its privacy ledger, so it releases nothing. Its administrator must restore the file",
+    "undeclared": "refuses step '{}', which does not declare what one person adds to its cells. See "
+    "docs/architecture.md",
+    "untrusted": "shares its privacy noise with other sites, and this job masks its sums among too few of them. It "
+    "needs one site more than 'trusted_sites' in the sites' policies",
+    "bent_noise": "shares its privacy noise with other sites, so nothing may change its answer in step '{}'. Remove "
+    "the result filter that does, or set 'trusted_sites' to 0",
+    "budget": "has too little privacy budget left for this job, beside those that have run or are running. Lower "
+    "privacy.epsilon, or ask its administrator",
+    "ledger": "finds its privacy ledger damaged, so it releases nothing. Its administrator must restore the file",
     "protocol": "received a message out of order ({}). Submit the job again",
     "disk": "cannot write to its fedlens state folder. Free some disk space there, then resume the job",
     "internal": "failed in step '{}'. The details are in errors.log in that site's fedlens state folder",

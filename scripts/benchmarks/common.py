@@ -173,7 +173,7 @@ def reopened(
     files, _ = method.split(configured, Cut(data, options.numbered, split, folder, configured.seed), Inputs())
     configs = options.configs(files, "default", folder / "again")
     journal = Journal(folder / "journal")
-    federation = Federation(InProcess(configs), list(configs), journal, Progress(), FederationSettings(secure=False))
+    federation = Federation(InProcess(configs), list(configs), journal, Progress(), FederationSettings())
     federation.begin(job, "default", configured.seed)
     return federation, list(files.values())
 

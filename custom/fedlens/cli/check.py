@@ -16,7 +16,8 @@ from fedlens.federation import Federation
 from fedlens.federation.federation import FederationSettings
 from fedlens.federation.in_process import InProcess
 from fedlens.federation.journal import Journal
-from fedlens.federation.site_config import CONFIG_FILE, Dataset, SiteConfig, read_site_config
+from fedlens.federation.site_config import CONFIG_FILE, Dataset, SiteConfig, aliases, read_site_config
+from fedlens.files import digest
 from fedlens.learning import Components, RowMean
 from fedlens.methods.base import Inputs, Job, Method
 from fedlens.privacy.ledger import Ledger
@@ -33,11 +34,11 @@ def check_file(method: Method[Any], chosen: Mapping[str, Any], path: Path, kit: 
     def first_stages(promise: Promise | None, shown: Collection[str]) -> list[dict[str, str]]:
         progress = Progress(lambda event: print(event["text"]) if event["kind"] in shown else None)
         with tempfile.TemporaryDirectory(prefix="fedlens-") as temporary:
-            policy = Policy(min_group=own.policy.min_group, min_sites=1)
+            policy = Policy(min_group=own.policy.min_group, min_sites=1, seeded_blur=True)
             config = SiteConfig(datasets={settings.dataset: Dataset(path=path)}, policy=policy, state=Path(temporary))
             try:
                 with closing(Journal(config.state / "journal")) as journal:
-                    transport = InProcess({"this": config})
+                    transport = InProcess({"this": config}, blur=0)
                     federation = Federation(transport, ["this"], journal, progress, FederationSettings())
                     federation.begin("check", settings.dataset, settings.seed, promise)
                     return method.check(Job(federation, settings, Components(RowMean(), Explainers()), inputs), path)
@@ -62,7 +63,8 @@ def check_file(method: Method[Any], chosen: Mapping[str, Any], path: Path, kit: 
     console.print(_grid(f"What {method.name} would release", releases))
     print(f"Policy: {own.policy.model_dump_json()}")
     if kit and own.policy.budget:
-        spent = Ledger(own.state / "ledger.jsonl").spent(settings.dataset, own.policy.budget.delta)
+        known_as = aliases(own, settings.dataset, digest(path)) if settings.dataset in own.datasets else []
+        spent = Ledger(own.state / "ledger.jsonl").spent(settings.dataset, own.policy.budget.delta, known_as)
         console.print(f"Data set '{settings.dataset}' has spent ε = {spent:.3g} of {own.policy.budget.epsilon:g}.")
 
 

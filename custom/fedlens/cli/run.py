@@ -64,8 +64,8 @@ def simulate(
             Journal(state / "journal").clear_all()
         try:
             if in_process:
-                with closing(Journal(state / "journal", resume)) as journal:
-                    transport = InProcess(configs, network, DEMOS)
+                transport = InProcess(configs, network, DEMOS)
+                with closing(Journal(state / "journal", resume)) as journal, closing(transport):
                     record = Transcript(transcript) if transcript else None
                     federation = Federation(
                         transport, list(configs), journal, Progress(show), settings.federation, record

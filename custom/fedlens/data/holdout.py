@@ -15,7 +15,8 @@ class Holdout(Section):
     """Duplicates and one person's rows stay together, and an added row moves no other.
 
     In a `coarse` table, whose columns allow fewer combinations than it has rows, equal rows are different people.
-    There each further copy of a row is hashed anew.
+    There each further copy of a row is hashed anew. Rows count as copies only if no step can tell them apart, so
+    taking any one away is the same as taking away the last.
     """
 
     seed: int
@@ -33,24 +34,19 @@ class Holdout(Section):
         if self.time:
             moments = table.times(self.time)  # a row without one trains
             return np.where(moments >= self.cuts[1], TEST, np.where(moments >= self.cuts[0], VALIDATION, TRAIN))
-        hashes = self._content(table)
+        # Single precision, so that the digits lost by saving a file in another format move no row.
+        hashes = self._content(table, np.float32)
+        person = _label_hashes(table, self.group) if self.group else np.zeros(len(table), np.uint64)
         if self.coarse:
-            hashes = _mixed(hashes, pd.Series(hashes).groupby(hashes).cumcount().to_numpy(np.uint64))
-        if self.group:
-            person = _label_hashes(table, self.group)
-            hashes = np.where(person == 0, hashes, person)
-        return parts_by(uniform_draws(hashes, self.seed), self.validation, self.test)
+            copies = pd.Series(hashes).groupby([self._content(table, np.float64), person])
+            hashes = _mixed(hashes, copies.cumcount().to_numpy(np.uint64))
+        return parts_by(uniform_draws(np.where(person == 0, hashes, person), self.seed), self.validation, self.test)
 
-    def _content(self, table: Table) -> Array:
+    def _content(self, table: Table, precision: type[np.float32 | np.float64]) -> Array:
         hashes = np.zeros(len(table), np.uint64)
         for name in sorted([*self.numeric, *self.categorical], key=name_key):
-            if name in self.numeric:
-                # Single precision, so that the digits lost by saving a file in another format move no row.
-                with np.errstate(over="ignore"):
-                    values = table.numbers(name, lenient=True).astype(np.float32) + np.float32(0)
-                hashes = _mixed(hashes, np.where(np.isnan(values), 2**32, values.view(np.uint32).astype(np.uint64)))
-            else:
-                hashes = _mixed(hashes, _label_hashes(table, name))
+            cells = _number_hashes(table, name, precision) if name in self.numeric else _label_hashes(table, name)
+            hashes = _mixed(hashes, cells)
         return hashes
 
 
@@ -82,6 +78,15 @@ def count_people(persons: Array) -> int:
     return int(np.count_nonzero(np.bincount(persons)))
 
 
+def _number_hashes(table: Table, name: str, precision: type[np.float32 | np.float64]) -> Array:
+    """Text among the numbers counts by its label, since a model may read it, as it reads yes for 1."""
+    parsed = table.parse(name)
+    with np.errstate(over="ignore"):
+        values: Array = parsed.values.astype(precision) + 0  # without a negative zero
+    hashes = np.where(np.isnan(values), 2**32, values.view(f"u{values.itemsize}").astype(np.uint64))
+    return np.where(parsed.text, _label_hashes(table, name), hashes) if parsed.text.any() else hashes
+
+
 def _label_hashes(table: Table, name: str) -> Array:
     labels = table.labels(name)
     return labels.mapped(pd.util.hash_array(np.array([label_key(label) for label in labels.names], object)), 0)
@@ -94,6 +99,19 @@ def _mixed(hashes: Array, values: Array) -> Array:
 def part_counts(parts: Array, weights: Array | None = None) -> Array:
     """Count the rows by part, in the order that `row_totals` reads. Those that are in no part have -1."""
     return np.bincount(parts % len(_PARTS), weights, len(_PARTS))
+
+
+def rows_per_person(persons: Array) -> float:
+    return len(persons) / count_people(persons) if len(persons) else 1.0
+
+
+def people_by_code(codes: Array, persons: Array, count: int) -> Array:
+    """Count the people who have a row with each of the codes from 0 to `count` − 1."""
+    return np.bincount(pd.unique(persons * count + codes) % max(count, 1), minlength=count)
+
+
+def people_by_part(parts: Array, persons: Array) -> Array:
+    return people_by_code(parts % len(_PARTS), persons, len(_PARTS))
 
 
 def row_totals(counts: Array) -> dict[str, int]:

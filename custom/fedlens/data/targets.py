@@ -19,7 +19,9 @@ from fedlens import hardware
 from fedlens.arrays import Array, Arrays
 from fedlens.config import Section
 from fedlens.data.features import Numeric
-from fedlens.data.score_sums import class_sums, logit, value_sums
+from fedlens.data.score_cells import ScoredRows
+from fedlens.data.score_estimates import confusion_from, nearest_counts
+from fedlens.data.score_sums import class_sums, logit, outcome_terms, value_sums
 from fedlens.errors import FedlensError
 from fedlens.reading import NO_OUTCOME, Table, label_key, positions
 
@@ -101,13 +103,16 @@ class Target(Section):
         """At a site, values are `clipped` to the target's limits, so that no outlier shows in a sum."""
         return class_sums(margins, y, logit(threshold))
 
+    def scored_rows(self, margins: Array, y: Array, threshold: float = 0.5) -> ScoredRows:
+        return ScoredRows.of_classes(margins, y, logit(threshold))
+
     @abstractmethod
     def coarse_table(self, margins: Array, y: Array, threshold: float, weights: Array) -> Array:
         """Return a table that is small enough for privacy noise. A row moves it by at most its weight."""
 
     @abstractmethod
-    def from_coarse(self, table: Array) -> tuple[Arrays, float]:
-        """Return metric sums, and how many times the table's noise each of their entries has."""
+    def from_coarse(self, table: Array) -> Arrays:
+        """Estimate metric sums from a noised table. Its leading axes are kept."""
 
 
 class Binary(Target):
@@ -144,9 +149,11 @@ class Binary(Target):
         bins, position = len(_COARSE_EDGES) + 1, _COARSE_EDGES.searchsorted(margins[:, 0] - logit(threshold), "right")
         return np.bincount(y.astype(int) * bins + position, weights, 2 * bins).reshape(2, bins)
 
-    def from_coarse(self, table: Array) -> tuple[Arrays, float]:
-        confusion = table.reshape(2, 2, -1).sum(-1)  # each cell adds four, which doubles the noise
-        return {"confusion": np.maximum(confusion, 0), "scores": np.maximum(table, 0)[None]}, 2.0
+    def from_coarse(self, table: Array) -> Arrays:
+        halves = table.reshape(*table.shape[:-2], 4, -1)  # the negatives below the threshold, above it, the positives
+        confusion = confusion_from(halves.sum(axis=-1))
+        scores = nearest_counts(halves, confusion.reshape(halves.shape[:-1]))
+        return {"confusion": confusion, "scores": scores.reshape(table.shape)[..., None, :, :]}
 
 
 class Multiclass(Target):
@@ -170,11 +177,11 @@ class Multiclass(Target):
         return functional.cross_entropy(margins, y.long(), reduction="none")
 
     def coarse_table(self, margins: Array, y: Array, threshold: float, weights: Array) -> Array:
-        cells = y.astype(int) * self.outputs + margins.argmax(axis=1)
-        return np.bincount(cells, weights, self.outputs**2).reshape(self.outputs, -1)
+        return np.asarray(weights @ outcome_terms(margins, y) / math.sqrt(3))[None]
 
-    def from_coarse(self, table: Array) -> tuple[Arrays, float]:
-        return {"confusion": np.maximum(table, 0), "scores": np.zeros((self.outputs, 2, 1))}, 1.0
+    def from_coarse(self, table: Array) -> Arrays:
+        no_scores = np.zeros((*table.shape[:-2], self.outputs, 2, 1))
+        return {"confusion": confusion_from(table[..., 0, :] * math.sqrt(3)), "scores": no_scores}
 
 
 class Regression(Target):
@@ -223,15 +230,21 @@ class Regression(Target):
         standard = self.numeric.standardise(y) if clipped else (y - self.numeric.centre) / self.numeric.scale
         return value_sums(margins[:, 0], standard)
 
+    def scored_rows(self, margins: Array, y: Array, threshold: float = 0.5) -> ScoredRows:
+        return ScoredRows.of_values(margins[:, 0], self.numeric.standardise(y))
+
     def coarse_table(self, margins: Array, y: Array, threshold: float, weights: Array) -> Array:
         y = np.clip(self.numeric.standardise(y) / _COARSE_LIMIT, -1, 1)
         error = np.minimum(np.abs(np.nan_to_num(y - margins[:, 0] / _COARSE_LIMIT)), 1)
         return np.asarray(np.stack([np.ones_like(y), y, y**2, error**2, error]) @ weights / math.sqrt(5))[None]
 
-    def from_coarse(self, table: Array) -> tuple[Arrays, float]:
-        products, factors = np.zeros((5, 5)), math.sqrt(5) * _COARSE_LIMIT ** np.array([0, 1, 2, 2, 1])
-        products[0] = np.maximum(table[0] * factors, [0, -np.inf, 0, 0, 0])
-        return {"products": products}, factors.max()
+    def from_coarse(self, table: Array) -> Arrays:
+        products, factors = (
+            np.zeros((*table.shape[:-2], 5, 5)),
+            math.sqrt(5) * _COARSE_LIMIT ** np.array([0, 1, 2, 2, 1]),
+        )
+        products[..., 0, :] = np.maximum(table[..., 0, :] * factors, [0, -np.inf, 0, 0, 0])
+        return {"products": products}
 
 
 AnyTarget = Annotated[Binary | Multiclass | Regression, Field(discriminator="task")]

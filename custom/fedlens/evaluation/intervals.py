@@ -1,41 +1,94 @@
-"""Metrics with 95% intervals, by redrawing the summed statistics. Rows count as independent."""
+"""Metrics with 95% intervals, by redrawing the summed statistics and their noise. Rows count as independent."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 from typing_extensions import TypedDict
 
 from fedlens.arrays import Array, Arrays, Rng, seeded
-from fedlens.evaluation.metrics import Metrics, decision_metrics, metrics_from, ranking_metrics, rows_in, value_metrics
+from fedlens.evaluation.metrics import (
+    Metrics,
+    decision_metrics,
+    metric_arrays,
+    metrics_from,
+    ranking_metrics,
+    rows_in,
+    term_means,
+    value_metrics,
+)
 
 Intervals = dict[str, tuple[float, float]]
-_DRAWS = 400
+_DRAWS = 800
+_UNBOUNDED = ("rmse", "mae")
 _BINS, _FEWEST_BINS = 625, 32  # of the redrawn histograms: over all outputs, and for each
 
 
-def intervals(sums: Arrays, scale: float = 1.0, noise: float = 0.0) -> Intervals:
-    """`scale` is a regression target's. `noise` is the deviation of the privacy noise in each entry of `sums`."""
+@dataclass(frozen=True)
+class Noisy:
+    """Cells with blur or privacy noise of this `deviation`, and how metric sums are estimated from such cells."""
+
+    cells: Array
+    deviation: Array | float
+    estimate: Callable[[Array], Arrays]
+
+
+def intervals(sums: Arrays, scale: float = 1.0, noisy: Noisy | None = None) -> Intervals:
+    """`scale` is a regression target's. `noisy` is where the `sums` come from, unless they are exact."""
     rng = seeded("intervals")
-    if "products" in sums:
-        products = sums["products"]
-        rows = max(products[0, 0], 1)
-        means = products[0] / rows
-        covariance = (products / rows - np.outer(means, means)) / rows
-        if noise:  # noised sums have no products, so each term is given the variance of a squared normal
-            covariance = np.eye(5) * ((noise / rows) ** 2 + 2 / rows)
-        other_means = rng.multivariate_normal(means, covariance, _DRAWS, check_valid="ignore", method="eigh")
-        samples = value_metrics(other_means, scale)
-    else:
-        # The Bayesian bootstrap, with a right and a wrong row as its prior, so that a perfect score has an interval.
-        confusion, classes = sums["confusion"], len(sums["confusion"])
-        prior = np.where(np.eye(classes), 1, 1 / (classes - 1)) / classes
-        samples = decision_metrics(_resampled(confusion, prior, noise, rng))
-        scores = _fewer_bins(sums["scores"], max(_BINS // len(sums["scores"]), _FEWEST_BINS))
-        samples |= ranking_metrics(_resampled(scores, 1 / scores.size, noise, rng))
-    finite = {name: values[np.isfinite(values)] for name, values in samples.items()}
-    return {name: tuple(np.quantile(values, [0.025, 0.975]).tolist()) for name, values in finite.items() if len(values)}
+    if "scores" in sums:
+        sums = sums | {"scores": _fewer_bins(sums["scores"], max(_BINS // len(sums["scores"]), _FEWEST_BINS))}
+    draws = {name: np.broadcast_to(value, (_DRAWS, *value.shape)) for name, value in sums.items()}
+    if noisy:
+        draws |= noisy.estimate(noisy.cells + noisy.deviation * rng.normal(size=(_DRAWS, *noisy.cells.shape)))
+    samples = _resampled_values(sums, draws, scale, rng) if "products" in sums else _resampled_classes(draws, rng)
+    if noisy and "scores" in sums:  # about one row of each class may lie anywhere
+        rows = np.maximum(sums["scores"].sum(axis=-1).min(axis=-1), 1)
+        doubt = np.linalg.norm(1 / rows[rows > 1]) / len(rows)
+        samples |= {name: samples[name] + rng.normal(0, doubt, _DRAWS) for name in ("auroc", "auprc")}
+    tail = 0.02 if noisy else 0.025  # redrawing the noise is a little too sure where counts are near zero
+    estimates, redrawn, found = metric_arrays(sums, scale), metric_arrays(draws, scale), {}
+    for name, values in samples.items():
+        if len(values := values[np.isfinite(values)]) and np.isfinite(estimates[name]):
+            low, high = np.quantile(values, [tail, 1 - tail])
+            # The noise moves the redrawn metrics as it has moved the estimate, so the truth may lie the other way.
+            bias = np.nan_to_num(redrawn[name] - estimates[name]).mean()
+            low, high = low - 2 * max(bias, 0), high - 2 * min(bias, 0)
+            if name in ("auroc", "auprc") and noisy:
+                high += _gain_from_order(sums["scores"])[name] / 2
+            found[name] = (
+                float(low if name == "r2" else max(low, 0)),
+                float(high if name in _UNBOUNDED else min(high, 1)),
+            )
+    return found
 
 
-def _resampled(counts: Array, prior: Array | float, noise: float, rng: Rng) -> Array:
-    return rng.gamma(np.maximum(counts + rng.normal(0, noise, (_DRAWS, *counts.shape)), 0) + prior)
+def _resampled_values(sums: Arrays, draws: Arrays, scale: float, rng: Rng) -> Arrays:
+    products = sums["products"]
+    rows = max(products[0, 0], 1)
+    means = products[0] / rows
+    covariance = (products / rows - np.outer(means, means)) / rows
+    if not products[1:].any():  # noised sums have no products, so each term is given the variance of a squared normal
+        covariance = np.diag([0, 2, 2, 2, 2]) / rows
+    spread = rng.multivariate_normal(np.zeros(5), covariance, _DRAWS, check_valid="ignore", method="eigh")
+    return value_metrics(term_means(draws["products"]) + spread, scale)
+
+
+def _resampled_classes(draws: Arrays, rng: Rng) -> Arrays:
+    """The Bayesian bootstrap, with a right and a wrong row as its prior, so that a perfect score has an interval."""
+    classes, scores = draws["confusion"].shape[-1], draws["scores"]
+    prior = np.where(np.eye(classes), 1, 1 / (classes - 1)) / classes
+    return decision_metrics(rng.gamma(draws["confusion"] + prior)) | ranking_metrics(
+        rng.gamma(scores + 1 / scores[0].size)
+    )
+
+
+def _gain_from_order(scores: Array) -> Arrays:
+    """Rows in one bin count as ties. Return how much the areas would gain if those were in the best order."""
+    apart = np.zeros((*scores.shape, 2))
+    apart[:, 0, :, 0], apart[:, 1, :, 1] = scores[:, 0], scores[:, 1]
+    best, tied = ranking_metrics(apart.reshape(*scores.shape[:2], -1)), ranking_metrics(scores)
+    return {name: best[name] - tied[name] for name in best}
 
 
 def _fewer_bins(scores: Array, most: int) -> Array:
@@ -53,12 +106,12 @@ class GroupMetrics(TypedDict):
     intervals: Intervals
 
 
-def group_metrics(sums: Arrays, unit: float = 1.0, noise: float = 0.0) -> GroupMetrics:
+def group_metrics(sums: Arrays, unit: float = 1.0, noisy: Noisy | None = None) -> GroupMetrics:
     if not rows_in(sums):
         return GroupMetrics(rows=None, metrics={}, intervals={})
     metrics = metrics_from(sums, unit)
     defined = {}
-    for name, (low, high) in intervals(sums, unit, noise).items():
+    for name, (low, high) in intervals(sums, unit, noisy).items():
         if (value := metrics[name]) is not None:
             defined[name] = min(low, value), max(high, value)
     return GroupMetrics(rows=rows_in(sums), metrics=metrics, intervals=defined)

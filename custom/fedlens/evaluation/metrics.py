@@ -20,11 +20,16 @@ def metrics_from(sums: Arrays, unit: float = 1.0) -> Metrics:
     """A metric that these rows do not define is None. `unit` is that of the target."""
     if not rows_in(sums):
         return {}
-    if "products" in sums:
-        values = value_metrics(sums["products"][0] / sums["products"][0, 0], unit)
-    else:
-        values = class_metrics(sums)
-    return {name: float(value) if np.isfinite(value) else None for name, value in values.items()}
+    return {name: float(value) if np.isfinite(value) else None for name, value in metric_arrays(sums, unit).items()}
+
+
+def metric_arrays(sums: Arrays, unit: float = 1.0) -> Arrays:
+    """Leading axes of the sums are kept."""
+    return value_metrics(term_means(sums["products"]), unit) if "products" in sums else class_metrics(sums)
+
+
+def term_means(products: Array) -> Array:
+    return ratio(products[..., 0, :], products[..., 0, :1])
 
 
 def value_metrics(means: Array, scale: float) -> Arrays:

@@ -16,11 +16,15 @@ class Sum:
     """Statistics of which the server needs only the total over the sites.
 
     `people` counts who is behind them (rows, or persons where rows are grouped): one number, or one for each
-    entry of the values' first axis.
+    entry of the values' first axis. `behind` replaces it for single values. `one_person` is what one person adds to
+    a cell, for each `Measured` value, and for a `Blurred` one where that is not as declared. Both broadcast to the
+    value.
     """
 
     values: Mapping[str, Any]
     people: int | Array
+    one_person: Mapping[str, Any] = field(default_factory=dict)
+    behind: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -29,13 +33,15 @@ class Update:
 
     The server gets one weighted mean for each of `weightings`. A weighting is one factor for all parameters, or
     one for each that broadcasts to it. Under differential privacy they must be public, or a function of the
-    noised change.
+    noised change. `one_person` and `behind` are as in a `Sum`, and every parameter counts as `Measured`.
     """
 
     values: Arrays
     people: int
     weightings: Weightings
     local_steps: int = 1
+    one_person: Mapping[str, Any] = field(default_factory=dict)
+    behind: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import Field
 
 from fedlens import __version__
-from fedlens.arrays import Arrays, fingerprint, plain
+from fedlens.arrays import Array, Arrays, fingerprint, plain
 from fedlens.config import Section
 from fedlens.errors import FedlensError, SitesLost, quoted
 from fedlens.federation.gate import Message
@@ -25,6 +25,8 @@ from fedlens.privacy.ring import MAX_SITES
 from fedlens.progress import Progress
 
 T = TypeVar("T")
+
+_MARGIN = 2.0  # deviations of the blur: a count just under the smallest group passes about once in 700
 
 
 class FederationSettings(Section):
@@ -81,6 +83,19 @@ class Federation:
         """The strictest of the sites' policies, which binds all that is published."""
         return int(max(policy["min_group"] for policy in self._policies.values()))
 
+    def enough(self, people: float | Array, by: float = 1.0) -> Array:
+        """Tell whether a count of people, declared as blurred `by` so much, surely reaches the smallest group."""
+        return np.asarray(people) >= self.min_group + _MARGIN * self.blur * by
+
+    @property
+    def seeded_blur(self) -> bool:
+        return any(policy["seeded_blur"] for policy in self._policies.values())
+
+    @property
+    def noise_growth(self) -> float:
+        """How many times the noise that the guarantee needs is in a total, since sites do not count on all others."""
+        return math.sqrt(len(self.sites) / (self.trusted + 1))
+
     def begin(self, job: str, dataset: str, seed: int, promise: Promise | None = None, given: object = None) -> None:
         """Greet the sites and open the journal. `given` is all that determines the model besides the sites' data."""
         hello = {"op": "hello", "version": __version__, "job": job, "dataset": dataset, "sites": self.invited}
@@ -99,13 +114,22 @@ class Federation:
         self.accountant = Accountant(promise) if promise else None
         self._summer = Summer(self._transport, self.masked)
         self._policies = {site: reply["policy"] for site, reply in replies.items()}
+        self.blur = 0.0 if promise else float(max(reply["blur"] for reply in replies.values()))
+        # The noise is shared only as far as every site's policy allows.
+        self.trusted = int(min(policy["trusted_sites"] for policy in self._policies.values())) if promise else 0
         identities = {site: reply["identity"] for site, reply in replies.items()}
         self.progress.warn(self._journal.open(fingerprint(job, seed, given, identities)))
         self.record = RunRecord(self._journal)
         if self.record.tally.writes:
             self.progress.say("Resuming from the last checkpoint.")
         self.record.write("run")
-        begin = {"op": "begin", "run": self.record.tally.run, "seed": seed, "promise": plain(promise)}
+        begin = {
+            "op": "begin",
+            "run": self.record.tally.run,
+            "seed": seed,
+            "promise": plain(promise),
+            "trusted": self.trusted,
+        }
         ask(self._transport, self.invited, begin | {"masked_among": len(self.invited) if self.masked else 1})
 
     def end(self) -> None:
@@ -135,8 +159,8 @@ class Federation:
         position, granted = self.position, self.record.tally.granted
         if position.noise is None and self.accountant and (share := position.share):
             if share.name not in granted:
-                spent = sum(grant["part"] for grant in granted.values())
-                part = self.accountant.grant(share, share.per_column * columns if columns else wanted, spent)
+                parts = {name: grant["part"] for name, grant in granted.items()}
+                part = self.accountant.grant(share, share.per_column * columns if columns else wanted, parts)
                 noise = max(self.accountant.noise(part, releases), least_noise)
                 granted[share.name] = Grant(key=position.key, part=part, noise=noise)
                 self.record.write("run")
@@ -149,8 +173,8 @@ class Federation:
         return position.noise or 0.0
 
     def deviation(self, call: Call) -> float:
-        """Return the deviation of the noise in each cell of a total. Each site adds all of its own."""
-        return self.allot() * call.step.sensitivity(call.arguments) * math.sqrt(len(self.sites))
+        """Return the deviation of the noise in each cell of a total."""
+        return self.allot() * call.step.sensitivity(call.arguments) * self.noise_growth
 
     def sum(self, call: Call, *, training: bool = False) -> Arrays:
         """Return the total of a `Sum` step.
@@ -214,15 +238,15 @@ class Federation:
     def _message(self, call: Call) -> Message:
         position, name = self.position, call.step.name
         address = {"stage": position.stage, "round": position.round, "occurrence": position.occurrences[name]}
-        privacy = {"noise": self.allot(), "risk": self.accountant.risk if self.accountant else 0.0}
-        return {"op": "step", "step": name, "arguments": call.arguments, "ticket": 0, **address, **privacy}
+        return {"op": "step", "step": name, "arguments": call.arguments, "ticket": 0, "noise": self.allot(), **address}
 
     def _journalled(self, call: Call, fetch: Callable[[Message], T]) -> T:
         if self.position.steps is not None and call.step.name not in self.position.steps:
             raise TypeError(f"The stage '{self.position.stage}' does not declare the step '{call.step.name}'.")
         name, message = self.position.next_entry(call.step.name), self._message(call)
         entry, request = self.record.read(name), fingerprint(message)
-        if not entry or entry["request"] != request:
+        # A noised total is paid for, so it is kept even if the request has come out otherwise in its last bits.
+        if not entry or (entry["request"] != request and not message["noise"]):
             self.record.write(name, entry := {"request": request, "answer": fetch(message)})
         return cast(T, entry["answer"])
 
@@ -237,7 +261,7 @@ class Federation:
                 total, by_site = self._summer.total(self.sites, message, call.step.ring)
             except SitesLost as loss:
                 remaining = len(self.sites) - len(loss.sites)
-                floor = max(self._settings.min_sites or len(self.invited), 2 if self.masked else 1)
+                floor = max(self._settings.min_sites or len(self.invited), 2 if self.masked else 1, self.trusted + 1)
                 if not training or remaining < max(floor, *(policy["min_sites"] for policy in self._policies.values())):
                     raise
                 where = Loss(stage=self.position.title, round=self.position.round)

@@ -1,4 +1,4 @@
-"""The gate: everything that leaves a site, errors included, is checked, noised, masked and logged here."""
+"""The gate: everything that leaves a site, errors included, is checked, blurred or noised, masked and logged here."""
 
 import json
 import math
@@ -12,21 +12,22 @@ from typing import Any
 
 import numpy as np
 
-from fedlens.arrays import Array, Arrays, plain
+from fedlens.arrays import Array, Arrays, fingerprint, plain
 from fedlens.errors import Refusal
 from fedlens.federation.answers import Answer, Factors, Figures, Header, Labels, Sum, Update
 from fedlens.federation.site import Site
 from fedlens.federation.steps import Step
 from fedlens.files import append_line
+from fedlens.privacy.cells import Blurred, Cells, Exposure, Measured, Noised, Sizes, Votes
 from fedlens.privacy.masks import Masker
-from fedlens.privacy.mechanisms import Request
+from fedlens.privacy.mechanisms import DISCLOSURES, Request
 
 Message = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Draft:
-    """A step's answer on its way out, after any noise and before the site's own filters and the masks."""
+    """A step's answer on its way out, after the blur or the noise and before the site's own filters and the masks."""
 
     step: Step[...]
     answer: Answer
@@ -39,22 +40,32 @@ class Gate:
         self._site, self._dataset = site, dataset
         self.masker: Masker | None = None
 
+    @property
+    def roster(self) -> list[str]:
+        """The sites among whose answers this site's is hidden."""
+        return self.masker.roster if self.masker else [self._site.name]
+
     def check_roster(self, sites: int) -> None:
         if sites < self._site.policy.min_sites:
             raise Refusal("policy", "min_sites")
+        if sites <= self._site.mechanism.trusted:
+            raise Refusal("untrusted")
 
     def protect(self, draft: Draft, request: Request) -> Draft:
         """Apply the job's mechanism. That comes before the site's own filters, which could break the sensitivity."""
-        answer, mechanism = draft.answer, self._site.mechanism
+        answer, step, mechanism = draft.answer, draft.step, self._site.mechanism
         match answer:
             case Labels():
                 counts, log = mechanism.protect_labels(request, answer.counts)
                 return replace(draft, answer=replace(answer, counts=counts), log=log)
             case Sum() | Update():
-                values, log = mechanism.protect(request, answer.values)
+                values = {name: np.asarray(value, np.float64) for name, value in answer.values.items()}
+                values, log = mechanism.protect(request, values, _exposures(step, answer, values))
+                if isinstance(answer, Update) and mechanism.trusted:
+                    log = {"digest": fingerprint(values)} | log
                 return replace(draft, answer=replace(answer, values=values), log=log)
             case Figures() if mechanism.promise:
-                raise Refusal("no_mechanism", draft.step.name)
+                raise Refusal("no_mechanism", step.name)
         return draft
 
     def release(self, draft: Draft) -> Message:
@@ -89,13 +100,7 @@ class Gate:
         step = draft.step
         values = {name: np.asarray(value, np.float64) for name, value in answer.values.items()}
         if isinstance(answer, Update):
-            values = _weighted_products(
-                values, answer.weightings(values) if callable(answer.weightings) else answer.weightings
-            )
-        elif not _has_shape(values, step.shape):
-            raise Refusal("wrong_shape", step.name)
-        withheld = self._site.mechanism.withholds(answer.people)  # such a group answers with zeros
-        values = {name: np.where(withheld, 0.0, value.T).T for name, value in values.items()}
+            values = self._weighted(draft, answer, values)
         flat = np.concatenate([value.ravel() for value in values.values()])
         if not np.isfinite(flat).all():
             raise Refusal("not_finite", step.name)
@@ -103,25 +108,61 @@ class Gate:
             encoded = step.ring.encode(flat)
         except OverflowError:
             raise Refusal("out_of_range", step.name) from None
-        self.check_roster(len(self.masker.roster) if self.masker else 1)
+        self.check_roster(len(self.roster))
         if self.masker:
             encoded = self.masker.mask(encoded, draft.ticket)
         shape = {name: list(value.shape) for name, value in values.items()}
         rows = int(np.max(answer.people, initial=0))
-        self._disclose(draft, shape=shape, rows=rows, masked=bool(self.masker), withheld=int(withheld.sum()))
+        self._disclose(draft, shape=shape, rows=rows, masked=bool(self.masker))
         return {"shape": shape, "sum": encoded}
+
+    def _weighted(self, draft: Draft, answer: Update, change: Arrays) -> Arrays:
+        """A share of the noise protects only in a plain sum with the other shares, so then nothing may bend it."""
+        mechanism, weightings = self._site.mechanism, answer.weightings
+        if mechanism.trusted and (callable(weightings) or fingerprint(change) != draft.log["digest"]):
+            raise Refusal("bent_noise", draft.step.name)
+        products = _weighted_products(change, weightings(change) if callable(weightings) else weightings)
+        withheld = mechanism.withholds(answer.people)
+        return {name: np.where(withheld, 0.0, value) for name, value in products.items()}
 
     def _disclose(self, draft: Draft, **facts: object) -> None:
         now = datetime.now(UTC).isoformat(timespec="seconds")
         entry = {"time": now, "run": self._site.run, "dataset": self._dataset, "step": draft.step.name}
-        append_line(self._site.state / "disclosures.jsonl", json.dumps(entry | facts | draft.log))
+        append_line(self._site.state / DISCLOSURES, json.dumps(entry | facts | draft.log))
 
 
-def _has_shape(values: Arrays, declared: Mapping[str, str]) -> bool:
-    """Tell whether each value is declared, with as many axes, and axes of one name have one length."""
-    if any(name not in declared or value.ndim != len(declared[name].split()) for name, value in values.items()):
+def _exposures(step: Step[...], answer: Sum | Update, values: Arrays) -> dict[str, Exposure]:
+    """Hold each value against its declaration. An answer with a value that has none does not leave."""
+    exposures = {}
+    for name, value in values.items():
+        cells = step.cells.get(name)
+        if isinstance(answer, Update):
+            cells = Measured() if name in answer.one_person else Noised()
+        if not isinstance(cells, Sizes | Votes | Blurred | Measured | Noised):
+            raise Refusal("undeclared", step.name)
+        if isinstance(cells, Measured) and name not in answer.one_person:
+            raise Refusal("undeclared", step.name)
+        if isinstance(cells, Votes) and not np.isin(value, (0, 1)).all():
+            raise Refusal("undeclared", step.name)
+        exposures[name] = Exposure(cells, _people_behind(answer, name, value), np.abs(answer.one_person.get(name, 1.0)))
+    if isinstance(answer, Sum) and not _has_shape(values, step.cells):
+        raise Refusal("wrong_shape", step.name)
+    return exposures
+
+
+def _people_behind(answer: Sum | Update, name: str, value: Array) -> Array:
+    if name in answer.behind:
+        return np.asarray(answer.behind[name])
+    people = np.asarray(answer.people)
+    return people.reshape(people.shape + (1,) * (value.ndim - people.ndim))
+
+
+def _has_shape(values: Arrays, declared: Mapping[str, Cells]) -> bool:
+    """Tell whether each value has as many axes as declared, and axes of one name have one length."""
+    axes = {name: declared[name].axes.split() for name in values}
+    if any(value.ndim != len(axes[name]) for name, value in values.items()):
         return False
-    sizes = {pair for name, value in values.items() for pair in zip(declared[name].split(), value.shape, strict=True)}
+    sizes = {pair for name, value in values.items() for pair in zip(axes[name], value.shape, strict=True)}
     return len(sizes) == len(dict(sizes))
 
 

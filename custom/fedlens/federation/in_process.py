@@ -15,12 +15,24 @@ class InProcess:
     """Messages are encoded and decoded as on a wire, so the server and the sites share no object."""
 
     def __init__(
-        self, configs: Mapping[str, SiteConfig], network: Any = None, demos: Mapping[str, DemoWriter] | None = None
+        self,
+        configs: Mapping[str, SiteConfig],
+        network: Any = None,
+        demos: Mapping[str, DemoWriter] | None = None,
+        *,
+        blur: float = 1.0,
     ) -> None:
+        """A `blur` of 0 is for a site's own look at its file."""
+
         def agent(name: str) -> Agent:
-            return Agent(name, lambda: configs[name], configs[name].state, demos or {}, network)
+            return Agent(name, lambda: configs[name], configs[name].state, demos or {}, network, blur)
 
         self.agents = {name: agent(name) for name in configs}
+
+    def close(self) -> None:
+        """Do what the end of a site's process does."""
+        for agent in self.agents.values():
+            agent.close()
 
     def exchange(self, sites: Sequence[str], message: Message) -> dict[str, Message]:
         sent, replies = pack(message), {}

@@ -42,7 +42,7 @@ class Site:
     source: Dataset | DemoData
     policy: Policy
     state: Path
-    mechanism: Mechanism
+    mechanism: Mechanism = field(init=False)  # from when a job is admitted
     run: str = ""
     network: Any = None  # the job's own network component, if it has one
     public: bytes = b""  # what the server has sent for later steps, such as a catalogue

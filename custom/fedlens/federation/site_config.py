@@ -27,8 +27,16 @@ class SiteConfig(Section):
 
 
 def simulated_policy(policy: Policy) -> Policy:
-    """A simulation has all sites on one machine, so it asks for no number of sites unless told to."""
-    return policy if "min_sites" in policy.model_fields_set else policy.model_copy(update={"min_sites": 1})
+    """A simulation has all sites on one machine. Unless told otherwise, it takes any number, and a seed repeats it."""
+    usual = {"min_sites": 1, "seeded_blur": True}
+    return policy.model_copy(update={name: usual[name] for name in usual.keys() - policy.model_fields_set})
+
+
+def aliases(config: SiteConfig, dataset: str, content: bytes) -> list[str]:
+    """Return what else the ledger knows a data set by, so that one file has one budget. `content` is its digest."""
+    path = config.datasets[dataset].path.resolve()
+    names = [name for name, other in config.datasets.items() if name != dataset and other.path.resolve() == path]
+    return [*names, f"path:{path}", f"sha256:{content.hex()}"]
 
 
 def read_site_config(path: Path) -> SiteConfig:

@@ -9,17 +9,22 @@ from typing import Any
 
 import numpy as np
 
+from fedlens.arrays import pack
 from fedlens.errors import FedlensError
 from fedlens.federation.gate import Message
 from fedlens.federation.steps import Step
 from fedlens.files import append_line, write_file
 
 INDEX = "index.jsonl"
+_QUESTION = ".question"
 _ENTRY = re.compile(r"\d{5,}-.+\.npz")
 
 
 class Transcript:
-    """One .npz file for each exchange, in order, and a line about it in the index. A resumed job goes on counting."""
+    """One .npz file for each exchange, in order, and a line about it in the index. A resumed job goes on counting.
+
+    Beside each lies the question that the server asked, in MessagePack.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._count = folder, len(_entries(folder))
@@ -37,6 +42,7 @@ class Transcript:
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             write_file(self._folder / name, content.getvalue())
+            write_file((self._folder / name).with_suffix(_QUESTION), pack(message["arguments"]))
             append_line(self._folder / INDEX, json.dumps(entry | {"what": step.releases}))
         except OSError as error:
             raise FedlensError(
@@ -55,7 +61,9 @@ def start_transcript(folder: Path, *, overwrite: bool) -> None:
             raise FedlensError(
                 f"{folder} already holds a transcript. Choose another --transcript, or pass --overwrite."
             )
-        for path in [*_entries(folder), folder / INDEX]:
+        for path in _entries(folder):
             path.unlink()
+            path.with_suffix(_QUESTION).unlink(missing_ok=True)
+        (folder / INDEX).unlink()
     elif folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise FedlensError(f"{folder} exists and is not a transcript. Choose another --transcript.")

@@ -11,7 +11,7 @@ from fedlens.arrays import Array, Rng
 from fedlens.data import TRAIN
 from fedlens.evaluation.metrics import relative_error
 from fedlens.explain.expected_gradients import expected_gradients, logits_of
-from fedlens.federation import Federation, Site, Sum, site_cache, stage, step
+from fedlens.federation import Federation, Measured, Site, Sizes, Sum, site_cache, stage, step
 from fedlens.files import Files
 from fedlens.images.networks import Classifier
 from fedlens.images.site_images import image_part, scaled
@@ -26,13 +26,20 @@ def features_of(network: nn.Module, pixels: Tensor | Array) -> Array:
     return logits_of(getattr(network, "features", network), scaled(pixels)).flatten(1).double().cpu().numpy()
 
 
-@step("sums and products of the classifier's features of training images", {"first": "a", "second": "a a", "rows": ""})
+@step(
+    "sums and products of the classifier's features of training images",
+    {"first": Measured("a"), "second": Measured("a a"), "rows": Sizes()},
+)
 def feature_moments(site: Site, *, model: Classifier) -> Sum:
     images = image_part(site, model.plan, TRAIN)
     sample = torch.from_numpy(site.rng.permutation(len(images))[:_MOST_IMAGES])
     features, factor = features_of(model.network_at(site), images.pixels[sample]), len(images) / len(sample)
     sums = {"first": factor * features.sum(axis=0), "second": factor * features.T @ features, "rows": len(images)}
-    return Sum(sums, images.people)
+    # A feature that few images have varies as much as those make it.
+    having = np.maximum(np.count_nonzero(features, axis=0), 1)
+    spread = np.sqrt(features.var(axis=0) * len(features) / having)
+    each = factor * len(images) / images.people
+    return Sum(sums, images.people, {"first": each * spread, "second": each * np.outer(spread, spread)})
 
 
 def frechet_distance(mean: Array, covariance: Array, features: Array) -> float:
@@ -57,7 +64,8 @@ class RealFeatures:
 def measure_features(federation: Federation, *, model: Classifier) -> RealFeatures:
     sums = federation.sum(feature_moments(model=model))
     mean = sums["first"] / sums["rows"]
-    return RealFeatures(mean, sums["second"] / sums["rows"] - np.outer(mean, mean))
+    second = (sums["second"] + sums["second"].T) / 2
+    return RealFeatures(mean, second / sums["rows"] - np.outer(mean, mean))
 
 
 _FEWEST_GROUPS = 8  # of the smallest size, in a site's sample
@@ -75,17 +83,23 @@ def two_estimates(network: nn.Module, probes: Array, pixels: Tensor, samples: in
 def own_maps(site: Site, model: Classifier, probes: Array, fraction: float) -> Array:
     """Return the probes' values against this site's images, of which it samples the `fraction`."""
     images = image_part(site, model.plan, TRAIN)
-    samples = max(math.ceil(fraction * len(images)), _FEWEST_GROUPS * site.policy.min_group)
-    return two_estimates(model.network_at(site), probes, images.pixels, samples, site.rng)
+    return two_estimates(model.network_at(site), probes, images.pixels, _samples(site, len(images), fraction), site.rng)
+
+
+def _samples(site: Site, images: int, fraction: float) -> int:
+    return max(math.ceil(fraction * images), _FEWEST_GROUPS * site.policy.min_group)
 
 
 @step(
     "the expected gradients of synthetic probes against this site's images, summed over the images",
-    {"values": "2 probes channels height width", "rows": ""},
+    {"values": Measured("2 probes channels height width"), "rows": Sizes()},
 )
 def image_audit_sums(site: Site, *, model: Classifier, probes: Array, fraction: float) -> Sum:
     images = image_part(site, model.plan, TRAIN)
-    return Sum({"values": len(images) * own_maps(site, model, probes, fraction), "rows": len(images)}, images.people)
+    values = len(images) * own_maps(site, model, probes, fraction)
+    # One image's values are larger than their mean over the images, in which their signs partly cancel.
+    one_person = 2 * np.sqrt(np.square(values).mean()) / min(_samples(site, len(images), fraction), images.people)
+    return Sum({"values": values, "rows": len(images)}, images.people, {"values": one_person})
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from fedlens.config import Section
 from fedlens.data import TRAIN
 from fedlens.errors import FedlensError
 from fedlens.evaluation.metrics import relative_error
-from fedlens.federation import COUNTS, Federation, Site, Sum, stage, step
+from fedlens.federation import COUNTS, Federation, Site, Sum, Votes, stage, step
 from fedlens.images.audit import ImageAudit, RealFeatures, audit_images, image_audit_sums, two_estimates
 from fedlens.images.gan import TrainedGan
 from fedlens.images.moments import Moments
@@ -28,6 +28,7 @@ NEAR = 1 / 3
 """An image copies a real one if it is this much nearer to it than to the site's fifth nearest distinct image."""
 
 _NEIGHBOURS = 5
+_DECOYS = 4  # for each near copy
 _CHANCE = 0.02  # the share of flagged images above which their source has memorised
 
 
@@ -40,24 +41,32 @@ def near_copies(synthetic: Tensor, real: Tensor) -> Array:
     return (nearest[:, 0] <= NEAR * nearest[:, -1]).cpu().numpy()
 
 
-@step("for each synthetic image, whether it is a near copy of one of this site's", {"copies": "images"}, COUNTS)
+@step(
+    "for each synthetic image, whether it is a near copy of one of this site's or is a decoy",
+    {"flagged": Votes("images")},
+    COUNTS,
+)
 def image_copies(site: Site, *, plan: ImagePlan, pixels: Array) -> Sum:
+    """A flag alone would tell the server that it holds nearly a real image, so each comes with decoys."""
     images = image_part(site, plan, TRAIN)
     distinct = distinct_images(images.pixels.cpu().numpy())
-    flags = near_copies(hardware.tensor(pixels), images.pixels[torch.from_numpy(distinct)])
-    return Sum({"copies": flags}, images.people)
+    flagged = near_copies(hardware.tensor(pixels), images.pixels[torch.from_numpy(distinct)])
+    flagged[site.rng.permutation(np.flatnonzero(~flagged))[: _DECOYS * flagged.sum()]] = True
+    return Sum({"flagged": flagged}, images.people)
 
 
 def without_image_copies(federation: Federation, plan: ImagePlan, pixels: Array, source: str) -> Array:
     """Return which of `pixels` may be published. A few that are near by chance may not; more than that ends the job."""
-    flagged: Array = federation.sum(image_copies(plan=plan, pixels=pixels))["copies"] > 0.5
-    if flagged.mean() > _CHANCE:
+    flagged: Array = federation.sum(image_copies(plan=plan, pixels=pixels))["flagged"] > 0.5
+    if (copies := math.ceil(flagged.sum() / (1 + _DECOYS))) > _CHANCE * len(pixels):
         raise FedlensError(
-            f"Of {len(pixels):,} images from {source}, {flagged.sum():,} are near copies of a site's own, so nothing "
+            f"Of {len(pixels):,} images from {source}, {copies:,} or more are near copies of a site's own, so nothing "
             "was published. Give the sites more images, lower gan.rounds, or choose another background.method."
         )
-    if flagged.any():
-        federation.progress.note(f"Withheld: {flagged.sum():,} images from {source} that lay too near a real one.")
+    if copies:
+        federation.progress.note(
+            f"Withheld: {flagged.sum():,} images from {source}, of which about {copies:,} lay too near a real one."
+        )
     return ~flagged
 
 

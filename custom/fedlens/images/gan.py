@@ -12,16 +12,26 @@ from torch.nn.functional import softplus
 from fedlens import hardware
 from fedlens.arrays import Array, Arrays, Rng, seeded
 from fedlens.config import Section
-from fedlens.data import TRAIN
-from fedlens.errors import FedlensError
-from fedlens.federation import WEIGHTS, Call, Federation, Site, Sum, Update, stage, step
+from fedlens.data import TRAIN, count_people
+from fedlens.federation import WEIGHTS, Call, Federation, Site, Update, stage, step
 from fedlens.images.audit import RealFeatures
+from fedlens.images.groups import Groups, image_groups
 from fedlens.images.networks import GAN, LATENT, GeneratorKind
 from fedlens.images.site_images import ImagePlan, as_pixels, image_part, scaled
-from fedlens.learning import BY_ROWS, Criterion, LocalTraining, RowMean, Trained, TrainingSettings
+from fedlens.learning import (
+    BY_ROWS,
+    Criterion,
+    Effort,
+    LocalTraining,
+    RowMean,
+    Trained,
+    TrainingSettings,
+    as_update,
+    drawn_rows,
+)
 from fedlens.learning.fedavg import fedavg
 from fedlens.learning.local_training import batches, seeded_torch
-from fedlens.learning.networks import NetworkModel, OwnNetwork, change_since, load_weights
+from fedlens.learning.networks import NetworkModel, OwnNetwork, load_weights
 from fedlens.learning.optimisers import Adam, flatten_parameters
 
 _BETAS = (0.5, 0.999)
@@ -48,18 +58,11 @@ class GanModel(NetworkModel):
     family: str = "gan"
     plan: ImagePlan
     settings: GanSettings
+    group_of_class: list[int]
 
     def build(self, own: OwnNetwork | None) -> GAN:
         kind = self.settings.generator or ("dense" if self.plan.shape[2] == 1 else "convolutional")
-        return GAN(kind, self.plan.shape, len(self.plan.classes) if self.settings.conditional else 1)
-
-
-@step("for each class, the sum of the training images", {"total": "classes height width channels", "rows": "classes"})
-def class_totals(site: Site, *, plan: ImagePlan) -> Sum:
-    images = image_part(site, plan, TRAIN)
-    members = [images.pixels[images.y == label].cpu().numpy() for label in range(len(plan.classes))]
-    sums = {"total": [some.sum(axis=0) / 255 for some in members], "rows": list(map(len, members))}
-    return Sum(sums, images.by_class)
+        return GAN(kind, self.plan.shape, max(self.group_of_class) + 1)
 
 
 @step("the change of the GAN's weights after training, times the number of images", ring=WEIGHTS)
@@ -69,18 +72,20 @@ def gan_update(site: Site, *, model: GanModel) -> Update:
     used = hardware.tensor(seeded("gan share", model.plan.seed).permutation(len(images))[:count])
     local = LocalTraining(steps=settings.steps, epochs=settings.epochs, batch_size=settings.batch_size)
     steps = [used[batch] for batch in batches(count, local, site.rng)]
+    groups = image_groups(site, model.plan, model.group_of_class)
     hardware.reuse_freed_memory()
     generator, discriminator = _Player(gan.generator.train()), _Player(gan.discriminator.train())
     with seeded_torch(site.rng):
         for batch in steps:
             real = scaled(images.pixels[batch])
-            labels = images.y[batch] if settings.conditional else torch.zeros_like(batch)
+            labels = groups[batch]
             fake = gan.generate(torch.randn(len(batch), LATENT, device=batch.device), labels)
             loss = softplus(-gan.judge(real, labels)).mean() + softplus(gan.judge(fake.detach(), labels)).mean()
             discriminator.lower(loss, settings.discriminator_rate)
             loss = softplus(-gan.judge(fake, labels)).mean() + settings.matching * _energy_distance(fake, real, labels)
             generator.lower(loss, settings.generator_rate)
-    return Update(change_since(gan, model.weights), images.people, {BY_ROWS: len(images)}, len(steps))
+    effort = Effort(len(steps), count_people(images.persons[drawn_rows(steps)]))
+    return as_update(gan, model.weights, effort, images.people, {BY_ROWS: len(images)})
 
 
 def _energy_distance(fake: Tensor, real: Tensor, labels: Tensor) -> Tensor:
@@ -108,7 +113,7 @@ class _Player:
 @dataclass(frozen=True)
 class TrainedGan:
     trained: Trained[GanModel]  # it keeps a few images from the same noise for each round
-    shares: Array  # of the classes
+    shares: Array  # of the groups of classes
 
     def sample(self, count: int, rng: Rng) -> Array:
         return _sample(cast(GAN, self.trained.model.network(None)), self.shares, count, rng)
@@ -127,18 +132,22 @@ def _sample(gan: GAN, shares: Array, count: int, rng: Rng) -> Array:
     return np.concatenate([as_pixels(gan.eval().generate(*block)) for block in blocks])
 
 
-@stage("gan", [class_totals, gan_update], title="Training the GAN")
+@stage("gan", [gan_update], title="Training the GAN")
 def train_gan(
-    federation: Federation, judge: nn.Module, *, plan: ImagePlan, settings: GanSettings, real: RealFeatures
+    federation: Federation,
+    judge: nn.Module,
+    *,
+    plan: ImagePlan,
+    groups: Groups,
+    settings: GanSettings,
+    real: RealFeatures,
 ) -> TrainedGan:
     """The round is kept whose images are nearest to the `real` ones, in the features of the classifier `judge`."""
-    start, shares = GanModel(plan=plan, settings=settings).initialised(None, federation.seed), np.ones(1)
+    of_class, shares = groups.of_class if settings.conditional else [0] * len(plan.classes), np.ones(1)
+    start = GanModel(plan=plan, settings=settings, group_of_class=of_class).initialised(None, federation.seed)
     if settings.conditional:
-        sums = federation.sum(class_totals(plan=plan))
-        if not sums["rows"].any():
-            raise FedlensError("No site has enough training images of any one class. Set gan.conditional=false.")
-        means, shares = sums["total"] / sums["rows"].clip(1)[:, None, None, None], sums["rows"] / sums["rows"].sum()
-        start.weights["start"][:] = np.arctanh(np.clip(2 * means - 1, -0.98, 0.98)).transpose(0, 3, 1, 2)
+        shares = groups.rows / groups.rows.sum()
+        start.weights["start"][:] = np.arctanh(np.clip(2 * groups.means - 1, -0.98, 0.98)).transpose(0, 3, 1, 2)
     gan = cast(GAN, start.network(None))
 
     def update(model: GanModel, _pace: float) -> Call:

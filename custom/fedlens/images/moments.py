@@ -1,32 +1,31 @@
-"""The moments background: one round sums each class's first and second moments, and the server samples from them.
+"""The moments background: the sites sum each group's second moments, and the server samples from them.
 
-Covariances are kept for the lowest frequencies of the cosine transform, which is all of them in a small image.
-The rest of each pixel's variance is independent. A pixel is bounded, so each Gaussian is then bent into the Beta
-distribution with that pixel's own mean and variance.
+Covariances are kept for the lowest frequencies of the cosine transform: for far fewer than a group has images, or
+they would determine those. The rest of each pixel's variance is independent. A pixel is bounded, so each Gaussian is
+then bent into the Beta distribution with that pixel's own mean and variance.
 """
 
 import math
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from fedlens.arrays import Array, Rng
-from fedlens.data import TRAIN
-from fedlens.errors import FedlensError
-from fedlens.federation import COUNTS, Federation, Site, Sum, stage, step
-from fedlens.images.site_images import ImagePlan, image_part
+from fedlens.federation import COUNTS, Blurred, Federation, Measured, Site, Sum, stage, step
+from fedlens.images.groups import PIXEL_SPREAD, Groups, group_members
+from fedlens.images.site_images import ImagePlan
 
-_PRODUCTS = 1_000_000  # over all classes: about 8 MB a site
+_PRODUCTS = 1_000_000  # over all groups: about 8 MB a site
 _SPOTS = np.linspace(-3.5, 3.5, 29)  # standard deviations, at which the bend is tabulated
 
 
 class Basis:
     """The lowest frequencies of the cosine transform of an image of `plan`'s shape."""
 
-    def __init__(self, plan: ImagePlan) -> None:
+    def __init__(self, plan: ImagePlan, most: int) -> None:
+        """There are no more than `most`, unless one for each channel is more."""
         self._sides, channels = plan.shape[:2], plan.shape[2]
-        share = min(math.sqrt(math.sqrt(2 * _PRODUCTS / len(plan.classes)) / math.prod(plan.shape)), 1)
+        share = min(math.sqrt(most / math.prod(plan.shape)), 1)
         self._shape = (*(max(int(side * share), 1) for side in self._sides), channels)
         self.rank = math.prod(self._shape)
 
@@ -43,43 +42,50 @@ class Basis:
 
 
 @step(
-    "for each class, the sums and squares of the pixels and the products of their low frequencies",
-    {"pixels": "classes 2 height width channels", "products": "classes pairs", "rows": "classes"},
+    "for each group of classes, the squares of the pixels and the products of their low frequencies, about the mean",
+    {"squares": Blurred("groups height width channels", by=PIXEL_SPREAD**2), "products": Measured("pairs")},
     COUNTS,
 )
-def class_moments(site: Site, *, plan: ImagePlan) -> Sum:
-    images, basis = image_part(site, plan, TRAIN), Basis(plan)
-    pixels, products = np.zeros((len(plan.classes), 2, *plan.shape)), []
-    for label in range(len(plan.classes)):
-        product = np.zeros((basis.rank, basis.rank))
-        for block in images.pixels[images.y == label].split(512):
-            x = block.cpu().numpy() / 255
-            pixels[label] += x.sum(axis=0), np.square(x).sum(axis=0)
+def group_moments(site: Site, *, plan: ImagePlan, groups: Groups, ranks: list[int]) -> Sum:
+    members, people, copies = group_members(site, plan, groups.of_class)
+    squares, products, one_person = np.zeros_like(groups.means), [], []
+    for group, (images, mean, rank) in enumerate(zip(members, groups.means, ranks, strict=True)):
+        basis = Basis(plan, rank)
+        product, pairs = np.zeros((basis.rank, basis.rank)), np.triu_indices(basis.rank)
+        for block in images.split(512) if len(images) else ():
+            x = block.cpu().numpy() / 255 - mean
+            squares[group] += np.square(x).sum(axis=0)
             product += (low := basis.analyse(x)).T @ low
-        products.append(product[np.triu_indices(basis.rank)])
-    rows = torch.bincount(images.y, minlength=len(plan.classes)).cpu().numpy()
-    return Sum({"pixels": pixels, "products": products, "rows": rows}, images.by_class)
+        products.append(product[pairs])
+        one_person.append(np.sqrt(np.outer(product.diagonal(), product.diagonal()))[pairs] / max(people[group], 1))
+    return Sum(
+        {"squares": squares, "products": np.concatenate(products)},
+        people,
+        one_person={"squares": copies[:, None, None, None], "products": np.concatenate(one_person)},
+        behind={"products": np.repeat(people, list(map(len, products)))},
+    )
 
 
 @dataclass(frozen=True)
 class Moments:
     plan: ImagePlan
-    rows: Array  # by class
-    pixels: Array
-    products: Array
+    groups: Groups
+    ranks: list[int]
+    squares: Array
+    products: list[Array]
 
     def sample(self, count: int, rng: Rng) -> Array:
-        """Draw uint8 images, of each class in its share."""
-        counts = np.diff(np.floor(np.cumsum([0, *self.rows]) / self.rows.sum() * count + rng.uniform(0.01, 0.99)))
-        images = [self._of_class(label, int(number), rng) for label, number in enumerate(counts) if number]
+        """Draw uint8 images, of each group in its share."""
+        rows = self.groups.rows
+        counts = np.diff(np.floor(np.cumsum([0, *rows]) / rows.sum() * count + rng.uniform(0.01, 0.99)))
+        images = [self._of_group(group, int(number), rng) for group, number in enumerate(counts) if number]
         return rng.permutation((np.concatenate(images) * 255).round().astype(np.uint8))
 
-    def _of_class(self, label: int, count: int, rng: Rng) -> Array:
-        basis, (mean, square) = Basis(self.plan), self.pixels[label] / self.rows[label]
-        variance, centre = (square - mean**2).clip(0), basis.analyse(mean[None])[0]
-        covariance = np.zeros((basis.rank, basis.rank))
-        covariance[np.triu_indices(basis.rank)] = self.products[label] / self.rows[label]
-        values, vectors = np.linalg.eigh(covariance - np.outer(centre, centre), "U")
+    def _of_group(self, group: int, count: int, rng: Rng) -> Array:
+        basis, mean, rows = Basis(self.plan, self.ranks[group]), self.groups.means[group], self.groups.rows[group]
+        variance, covariance = (self.squares[group] / rows).clip(0), np.zeros((basis.rank, basis.rank))
+        covariance[np.triu_indices(basis.rank)] = self.products[group] / rows
+        values, vectors = np.linalg.eigh(covariance, "U")
         modes = basis.compose((vectors * np.sqrt(values.clip(0))).T)
         smooth = np.square(modes).sum(axis=0)
         rest = (variance - smooth).clip(1e-12)
@@ -100,9 +106,10 @@ def _as_beta(standard: Array, mean: Array, variance: Array) -> Array:
     return bent.reshape(standard.shape)
 
 
-@stage("moments", [class_moments], title="Summing the moments")
-def gather_moments(federation: Federation, *, plan: ImagePlan) -> Moments:
-    sums = federation.sum(class_moments(plan=plan))
-    if not sums["rows"].any():
-        raise FedlensError("No site has enough training images of any one class to release its moments.")
-    return Moments(plan, sums["rows"], sums["pixels"], sums["products"])
+@stage("moments", [group_moments], title="Summing the moments")
+def gather_moments(federation: Federation, *, plan: ImagePlan, groups: Groups) -> Moments:
+    affordable = math.sqrt(2 * _PRODUCTS / len(groups.rows))
+    ranks = np.minimum(groups.rows / federation.min_group, affordable).astype(int).tolist()
+    sums = federation.sum(group_moments(plan=plan, groups=groups, ranks=ranks))
+    pairs = [math.comb(Basis(plan, rank).rank + 1, 2) for rank in ranks]
+    return Moments(plan, groups, ranks, sums["squares"], np.split(sums["products"], np.cumsum(pairs)[:-1]))

@@ -16,7 +16,20 @@ from fedlens.data import TEST, TRAIN, VALIDATION
 from fedlens.data.holdout import parts_by, row_totals, uniform_draws
 from fedlens.data.labels import MAX_CLASSES, label_counts, united
 from fedlens.errors import FedlensError, Refusal, quoted
-from fedlens.federation import COUNTS, Federation, Labels, Site, Sum, site_cache, stage, step
+from fedlens.federation import (
+    COUNTS,
+    Blurred,
+    Federation,
+    Labels,
+    Measured,
+    Site,
+    Sizes,
+    Sum,
+    Votes,
+    site_cache,
+    stage,
+    step,
+)
 from fedlens.images.reading import MAX_SIDE, Images, read_images
 from fedlens.reading import positions
 
@@ -60,6 +73,7 @@ class ImagePart:
     pixels: Tensor  # uint8 (images, height, width, channels)
     y: Tensor
     by_class: Array  # how many distinct images each class has
+    persons: Array  # equal for the copies of an image
 
     def __len__(self) -> int:
         return len(self.y)
@@ -101,21 +115,27 @@ def image_part(site: Site, plan: ImagePlan, part: int) -> ImagePart:
 def _image_parts(site: Site, plan: ImagePlan) -> list[ImagePart]:
     pixels, codes = site_images(site).shaped(plan.shape), plan.codes(site_images(site))
     parts, distinct = plan.parts(pixels, codes), np.isin(np.arange(len(codes)), distinct_images(pixels))
-    found = []
+    found, persons = [], np.unique(image_hashes(pixels), return_inverse=True)[1]
     for chosen in (parts == number for number in (TRAIN, VALIDATION, TEST)):
         by_class = np.bincount(codes[chosen & distinct], minlength=len(plan.classes))
-        found.append(ImagePart(hardware.tensor(pixels[chosen]), hardware.tensor(codes[chosen]), by_class))
+        found.append(
+            ImagePart(hardware.tensor(pixels[chosen]), hardware.tensor(codes[chosen]), by_class, persons[chosen])
+        )
     return found
 
 
-@step("the number of images, their median height and width, and how many have colour", {"sums": "4"}, COUNTS)
+@step(
+    "the images' median height and width, and how many have colour",
+    {"sites": Votes(), "sides": Measured("2"), "coloured": Blurred()},
+    COUNTS,
+)
 def image_sizes(site: Site) -> Sum:
     images = site_images(site)
     if len(images) < site.policy.min_group:
         raise Refusal("too_few_rows")
     shapes = np.array([image.shape for image in images.pixels])
-    sums = [len(images), *len(images) * np.median(shapes[:, :2], axis=0), np.sum(shapes[:, 2] == 3)]
-    return Sum({"sums": sums}, len(images))
+    sums = {"sites": 1, "sides": np.median(shapes[:, :2], axis=0), "coloured": np.sum(shapes[:, 2] == 3)}
+    return Sum(sums, len(images), {"sides": shapes[:, :2].std(axis=0) / len(images)})
 
 
 @step("the classes of which this site has at least the smallest group of images")
@@ -124,17 +144,18 @@ def image_classes(site: Site) -> Labels:
     return Labels({"class": label_counts(images.labels, distinct_images(images.pixels))}, len(images))
 
 
-@step("counts of images by part", {"parts": "4"}, COUNTS)
+@step("counts of images by part", {"parts": Sizes("4")}, COUNTS)
 def image_counts(site: Site, *, plan: ImagePlan) -> Sum:
-    sizes = [len(image_part(site, plan, part)) for part in range(3)]
-    if (people := image_part(site, plan, TRAIN).people) < site.policy.min_group:
+    parts = [image_part(site, plan, part) for part in range(3)]
+    if parts[TRAIN].people < site.policy.min_group:
         raise Refusal("too_few_rows")
-    return Sum({"parts": [*sizes, len(site_images(site)) - sum(sizes)]}, people)
+    left_out = len(site_images(site)) - sum(map(len, parts))
+    return Sum({"parts": [*map(len, parts), left_out]}, np.array([*(part.people for part in parts), left_out]))
 
 
 def _new_plan(federation: Federation, settings: ImageSettings) -> ImagePlan:
-    images, *sides, coloured = federation.sum(image_sizes())["sums"]
-    size = np.array(sides) / images
+    sums = federation.sum(image_sizes())
+    size: Array = sums["sides"] / sums["sites"]
     size = np.resize(settings.size, 2) if settings.size else np.round(size * min(_DEFAULT_SIDE / size.max(), 1))
     if size.min() < _LEAST_SIDE or size.max() > MAX_SIDE:
         raise FedlensError(f"Images are used at {_LEAST_SIDE} to {MAX_SIDE} pixels a side. Set data.size within that.")
@@ -144,7 +165,7 @@ def _new_plan(federation: Federation, settings: ImageSettings) -> ImagePlan:
             f"The sites have {len(classes)} classes with enough images, and the job takes 2 to {MAX_CLASSES}. Give "
             "labels as y, as an IDX file of labels, or as a folder for each class."
         )
-    shape, seed = (int(size[0]), int(size[1]), 3 if coloured >= federation.min_group else 1), federation.seed
+    shape, seed = (int(size[0]), int(size[1]), 3 if federation.enough(sums["coloured"]) else 1), federation.seed
     return ImagePlan(shape=shape, classes=classes, seed=seed, validation=settings.validation, test=settings.test)
 
 

@@ -7,17 +7,42 @@ from torch.nn.functional import cross_entropy
 
 from fedlens import hardware
 from fedlens.arrays import Array, Arrays, slices
-from fedlens.data import TEST, TRAIN, VALIDATION
+from fedlens.data import TEST, TRAIN, VALIDATION, count_people
+from fedlens.data.score_cells import SCORE_CELLS, ScoredRows, score_cells
 from fedlens.data.score_sums import class_sums
+from fedlens.evaluation.held_out import gather_scores
 from fedlens.evaluation.intervals import flat_metrics, group_metrics
 from fedlens.evaluation.metrics import Metrics
 from fedlens.explain.expected_gradients import logits_of
-from fedlens.federation import COUNTS, WEIGHTS, Call, Federation, Figures, Site, Sum, Update, stage, step
+from fedlens.federation import (
+    COUNTS,
+    WEIGHTS,
+    Blurred,
+    Call,
+    Federation,
+    Figures,
+    Site,
+    Sum,
+    Update,
+    stage,
+    stage_cache,
+    step,
+)
 from fedlens.images.networks import Classifier
 from fedlens.images.reading import Images
 from fedlens.images.site_images import ImagePlan, image_part, scaled
-from fedlens.learning import BY_ROWS, Components, LocalTraining, Trained, TrainingSettings, change_since, train_locally
-from fedlens.learning.fedavg import fedavg, validation_means
+from fedlens.learning import (
+    BY_ROWS,
+    Components,
+    Effort,
+    LocalTraining,
+    Trained,
+    TrainingSettings,
+    as_update,
+    drawn_rows,
+    train_locally,
+)
+from fedlens.learning.fedavg import VALIDATION_CELLS, fedavg, validation_answer, validation_means
 from fedlens.results.summary import Scores
 
 _PSEUDO_COUNT = 0.1  # images, so that a class that a site lacks has a finite shift
@@ -28,14 +53,15 @@ def image_logits(network: nn.Module, pixels: Tensor | Array, classes: int) -> Ar
     return torch.cat(blocks).double().numpy() if blocks else np.zeros((0, classes))
 
 
-def _logits_of_part(site: Site, model: Classifier, part: int) -> tuple[Array, Array, int]:
-    """Return the logits and the classes of a part's images, and the number of people."""
+@stage_cache
+def _logits_of_part(site: Site, model: Classifier, part: int) -> tuple[Array, Array, Array]:
+    """Return the logits, the classes and the persons of a part's images."""
     images = image_part(site, model.plan, part)
     logits = image_logits(model.network_at(site), images.pixels, len(model.plan.classes))
-    return logits, images.y.cpu().numpy(), images.people
+    return logits, images.y.cpu().numpy(), images.persons
 
 
-@step("counts of training images by class", {"counts": "classes"}, COUNTS)
+@step("counts of training images by class", {"counts": Blurred("classes")}, COUNTS)
 def class_counts(site: Site, *, plan: ImagePlan) -> Sum:
     images = image_part(site, plan, TRAIN)
     return Sum({"counts": images.by_class}, images.people)
@@ -55,23 +81,20 @@ def classifier_update(site: Site, *, model: Classifier, local: LocalTraining, sh
         return cross_entropy(network(scaled(images.pixels[batch])) + shift, images.y[batch])
 
     steps = train_locally(network, loss, len(images), local, site.rng)
-    return Update(change_since(network, model.weights), images.people, {BY_ROWS: len(images)}, steps)
+    effort = Effort(len(steps), count_people(images.persons[drawn_rows(steps)]))
+    return as_update(network, model.weights, effort, images.people, {BY_ROWS: len(images)})
 
 
-@step("the loss and the number of right answers on validation images", {"rows": "", "loss": "", "right": ""})
+@step("the loss and the number of right answers on validation images", VALIDATION_CELLS)
 def image_validation(site: Site, *, model: Classifier) -> Sum:
-    logits, y, people = _logits_of_part(site, model, VALIDATION)
-    return Sum(model.target.validation_sums(logits, y), people)
+    logits, y, persons = _logits_of_part(site, model, VALIDATION)
+    return validation_answer(model.target.validation_sums(logits, y), count_people(persons))
 
 
-@step(
-    "the confusion matrix and histograms of scores on test images",
-    {"confusion": "classes classes", "scores": "classes 2 bins"},
-    COUNTS,
-)
-def image_scores(site: Site, *, model: Classifier) -> Sum:
-    logits, y, people = _logits_of_part(site, model, TEST)
-    return Sum(class_sums(logits, y), people)
+@step("counts of outcomes on test images, and of the images above a few scores", SCORE_CELLS, COUNTS)
+def image_scores(site: Site, *, model: Classifier, edges: Array | None) -> Sum:
+    logits, y, persons = _logits_of_part(site, model, TEST)
+    return score_cells(ScoredRows.of_classes(logits, y), persons, edges)
 
 
 def own_image_metrics(site: Site, model: Classifier) -> Metrics:
@@ -111,5 +134,9 @@ def image_sums(network: nn.Module, plan: ImagePlan, images: Images) -> Arrays:
 
 @stage("scores", [image_scores, image_figures], title="Scoring")
 def score_classifier(federation: Federation, network: nn.Module, *, model: Classifier, test: Images | None) -> Scores:
-    sums = image_sums(network, model.plan, test) if test else federation.sum(image_scores(model=model))
-    return Scores(sums, group_metrics(sums), {} if test else federation.figures(image_figures(model=model)))
+    if test:
+        return Scores(sums := image_sums(network, model.plan, test), group_metrics(sums))
+    (found,) = gather_scores(federation, lambda edges: image_scores(model=model, edges=edges))
+    return Scores(
+        found.sums, group_metrics(found.sums, noisy=found.noisy), federation.figures(image_figures(model=model))
+    )

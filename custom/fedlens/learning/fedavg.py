@@ -1,6 +1,6 @@
 """The round loop of FedAvg (McMahan et al. 2017), for any network and any site step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 
@@ -10,7 +10,7 @@ from pydantic import Field
 from fedlens.arrays import Arrays
 from fedlens.errors import FedlensError
 from fedlens.explain.explainers import Explainers
-from fedlens.federation import Call, Federation
+from fedlens.federation import Blurred, Call, Federation, Measured, Sizes, Sum
 from fedlens.federation.summing import Means
 from fedlens.learning.local_training import LocalTraining
 from fedlens.learning.model import Model
@@ -136,10 +136,22 @@ def fedavg(
     return Trained(start.with_weights(state.best), state.best_round, state.history, state.kept)
 
 
+VALIDATION_CELLS = {"rows": Sizes(), "loss": Measured(), "right": Blurred()}
+
+
+def validation_answer(sums: Mapping[str, float], people: int) -> Sum:
+    each = max(people, 1)
+    return Sum(sums, people, {"loss": sums["loss"] / each, "right": sums["rows"] / each})
+
+
 def validation_means(sums: Arrays) -> dict[str, float]:
     """Divide the sites' summed `loss`, and their `right` answers if they count any, by their `rows`."""
-    names = {"loss": "validation_loss", "right": "validation_accuracy"}
-    return {names[name]: float(sums[name] / sums["rows"]) for name in names if name in sums and sums["rows"]}
+    if not sums["rows"]:
+        return {}
+    means = {"validation_loss": max(float(sums["loss"] / sums["rows"]), 0.0)}
+    if "right" in sums:
+        means["validation_accuracy"] = float(np.clip(sums["right"] / sums["rows"], 0, 1))
+    return means
 
 
 def _next_weights(state: _State, change: Arrays, settings: TrainingSettings) -> Arrays:

@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Literal
 
+import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
 from fedlens import hardware
-from fedlens.arrays import Rng
+from fedlens.arrays import Array, Rng
 from fedlens.config import Section
 from fedlens.learning.optimisers import Adam, flatten_parameters
 
@@ -50,8 +51,8 @@ def seeded_torch(rng: Rng) -> Iterator[None]:
 
 def train_locally(
     network: nn.Module, batch_loss: Callable[[Tensor], Tensor], rows: int, settings: LocalTraining, rng: Rng
-) -> int:
-    """Train in place, on the loss of batches of row numbers. Returns the number of steps."""
+) -> list[Tensor]:
+    """Train in place, on the loss of batches of row numbers. Returns those batches."""
     hardware.reuse_freed_memory()
     flat, gradient = flatten_parameters(network.train())
     start, adam, steps = flat.clone(), Adam(flat), batches(rows, settings, rng)
@@ -68,4 +69,9 @@ def train_locally(
             else:
                 flat.addcmul_(gradient, _LONGEST / gradient.norm().clamp_min(_LONGEST), value=-settings.learning_rate)
     network.eval()
-    return len(steps)
+    return steps
+
+
+def drawn_rows(steps: list[Tensor]) -> Array:
+    """Return the row numbers that are in any of the batches, once each."""
+    return np.flatnonzero(np.bincount(torch.cat(steps).cpu().numpy()))

@@ -13,6 +13,7 @@ from fedlens.federation import Stage
 from fedlens.images.audit import keep_image_result, measure_features
 from fedlens.images.backgrounds import ImageBackgroundSettings, choose_image_background
 from fedlens.images.gan import GanSettings, TrainedGan, train_gan
+from fedlens.images.groups import describe_groups
 from fedlens.images.moments import Moments, gather_moments
 from fedlens.images.networks import Classifier, ClassifierKind
 from fedlens.images.reading import read_images
@@ -115,6 +116,7 @@ def run(job: Job[Settings]) -> Outcome:
     )
     if test:  # so that a fault in the test images shows before training
         plan.labelled(test)
+    groups = describe_groups(federation, plan=plan)
     if settings.preset:
         settings = settings.for_colour() if plan.shape[2] == 3 else settings
         federation.progress.note(
@@ -128,9 +130,11 @@ def run(job: Job[Settings]) -> Outcome:
     real, details = measure_features(federation, model=model), JobDetails(network=model.kind)
     sources: dict[str, Moments | TrainedGan] = {}
     if settings.background.method != "gan":
-        sources["moments"] = gather_moments(federation, plan=plan)
+        sources["moments"] = gather_moments(federation, plan=plan, groups=groups)
     if settings.background.method != "moments":
-        sources["gan"] = gan = train_gan(federation, network, plan=plan, settings=settings.gan, real=real)
+        sources["gan"] = gan = train_gan(
+            federation, network, plan=plan, groups=groups, settings=settings.gan, real=real
+        )
         details["gan"] = {"history": gan.trained.history, "best_round": gan.trained.best_round}
     background = choose_image_background(
         federation, network, model=model, sources=sources, real=real, rows=rows["train"], settings=settings.background
@@ -154,7 +158,8 @@ def run(job: Job[Settings]) -> Outcome:
 def stages(settings: Settings) -> list[Stage[..., Any]]:
     sources: dict[str, Stage[..., Any]] = {"moments": gather_moments, "gan": train_gan}
     chosen = [source for name, source in sources.items() if settings.background.method in (name, "best")]
-    return [agree_on_images, train_classifier, score_classifier, measure_features, *chosen, choose_image_background]
+    first: list[Stage[..., Any]] = [agree_on_images, describe_groups, train_classifier, score_classifier]
+    return [*first, measure_features, *chosen, choose_image_background]
 
 
 def check(job: Job[Settings], path: Path) -> list[dict[str, str]]:

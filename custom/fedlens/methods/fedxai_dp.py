@@ -34,7 +34,11 @@ def run(job: Job[Settings]) -> Outcome:
             "importances come from the noised model on public rows, so that nothing leaves outside the guarantee."
         )
     start, reference = table_jobs.prepare(job), None
-    if job.settings.aggregation.shap_weight:
+    if job.settings.aggregation.shap_weight and job.federation.trusted:
+        job.federation.progress.note(
+            "The sites share the privacy noise, which protects only a plain sum, so importances do not weight the mean."
+        )
+    elif job.settings.aggregation.shap_weight:
         rng, schema = seeded("reference", job.settings.seed), start.agreement.plan.columns
         rows = schema.random_rows(EXPLAINED_ROWS, rng) if start.public is None else start.public
         reference = rng.permutation(rows)[:EXPLAINED_ROWS]

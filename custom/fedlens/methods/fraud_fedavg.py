@@ -107,7 +107,7 @@ def run(job: Job[Settings]) -> Outcome:
     candidates = list(_train_candidates(job, start))
     best, agreement = max(candidates, key=lambda candidate: candidate.auprc or 0), start.agreement
     model = calibrate(federation, agreement=agreement, best=best, rate=settings.fraud.rate, settings=settings.threshold)
-    lime = Lime(settings=settings.lime, columns=column_distributions(federation, plan=agreement.plan))
+    lime = Lime(settings=settings.lime, columns=column_distributions(federation, agreement=agreement))
 
     def chapters(summary: Summary, predictor: Predictor, background: Background) -> list[Chapter]:
         x = suspicious_rows(predictor, background)

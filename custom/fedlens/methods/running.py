@@ -10,6 +10,7 @@ from fedlens import __version__
 from fedlens.files import Files, digest
 from fedlens.methods.base import Job, JobSettings, Method, Outcome
 from fedlens.report.page import REPORT, render
+from fedlens.results.chapters import trust_sentence
 from fedlens.results.folder import FORMAT, SUMMARY, checksums, read_result, to_json
 from fedlens.results.summary import Summary, demo_notice
 
@@ -69,6 +70,8 @@ def _summary(name: str, job: Job[JobSettings], outcome: Outcome) -> Summary:
             "min_group": federation.min_group,
             "released": tally.released,
             "budget": {share: grant["part"] for share, grant in tally.granted.items()},
+            "trusted_sites": federation.trusted,
+            "blur": None if promise else "seeded" if federation.seeded_blur else "secret",
         },
         "settings": job.settings.model_dump(mode="json"),
         "versions": {"fedlens": __version__, "python": platform.python_version(), **libraries},
@@ -91,4 +94,5 @@ def closing_words(folder: Path) -> list[str]:
         lines.append(f"Explanations are {error:.1%} from those of pooled data.")
     if (privacy := summary["privacy"])["epsilon"]:
         lines.append(f"Private for each {privacy['unit']} at ε = {privacy['epsilon']:g}, δ = {privacy['delta']:g}.")
+        lines[-1] += trust_sentence(summary)
     return [*demo_notice(summary), *lines, f"Result: {folder} (open {REPORT})"]

@@ -81,14 +81,16 @@ def prepare(job: Job[T]) -> Start:
     validation = settings.data.validation if federation.allows(validation_sums) else 0.0
     data = settings.data.model_copy(update={"validation": validation, "test": settings.data.test if scored else 0.0})
     if federation.accountant:
-        federation.accountant.keep_back(scored=data.test > 0, audit=settings.privacy.audit)
+        federation.accountant.keep_back(audit=settings.privacy.audit if settings.audited else 0.0)
     if earlier:
         agreement = adopt_columns(federation, plan=earlier.plan, data=data)
     else:
         agreement = agree_on_columns(federation, data=data, task=settings.task, public=public)
     announce(federation.progress, agreement)
     plan, schema, column = agreement.plan, agreement.plan.columns, settings.report.subgroup
-    federation.progress.warn(warnings := [*agreement.warnings, *examine(federation, plan=plan)])
+    federation.progress.warn(
+        warnings := [*agreement.warnings, *examine(federation, plan=plan, rows_each=agreement.counts.rows_each)]
+    )
     subgroups = agree_on_subgroups(federation, plan=plan, column=column) if column else None
     if test:  # so that a fault in the test rows shows now
         labelled_rows(schema, test, subgroups)

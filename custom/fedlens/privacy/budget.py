@@ -1,6 +1,7 @@
 """How a job divides its privacy budget among its stages."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,7 +9,7 @@ from pydantic import Field
 
 from fedlens.config import Section
 from fedlens.privacy.ledger import allowance
-from fedlens.privacy.policy import Promise
+from fedlens.privacy.policy import Promise, Reads
 
 
 class PrivacySettings(Section):
@@ -35,40 +36,42 @@ class Share:
     least: float = 0.0
     most: float = 1.0
     per_column: float = 0.0
+    reads: Reads = "all"
 
 
 TYPES = Share("types", least=0.015, most=0.08, per_column=0.005)
 CATEGORIES = Share("categories", most=0.15, per_column=0.05)
 COUNTS_SHARE = Share("counts", per_column=0.02)
 SCALING = Share("scaling", least=0.05, most=0.4)
-TRAINING = Share("training")
-SCORES = Share("metrics", most=0.08)
-SKETCH = Share("background")
-AUDIT = Share("audit")
+TRAINING = Share("training", reads="train")
+SCORES = Share("metrics", reads="test")
+SKETCH = Share("background", reads="train")
+AUDIT = Share("audit", reads="train")
 
 _ORDER = (TYPES, CATEGORIES, COUNTS_SHARE, SCALING, TRAINING, SCORES, SKETCH, AUDIT)
 _KEPT_FOR_TRAINING, _KEPT_FOR_SKETCH = 0.3, 0.08  # the audit's share comes out of training's
-_NAMING_RISK = 0.1  # of δ: the chance of naming a category that one person has
 
 
 class Accountant:
     """The server's books under differential privacy. The sites keep their own, and refuse a job that overspends."""
 
     def __init__(self, promise: Promise) -> None:
-        self._by_record = promise.protection == "record"
-        self.risk = _NAMING_RISK * promise.delta if self._by_record else 0.0
-        self._whole = allowance(promise, self.risk)
+        self._by_record, self._whole = promise.protection == "record", allowance(promise, promise.risk)
         self._kept: dict[Share, float] = {}
 
-    def keep_back(self, *, scored: bool, audit: float) -> None:
+    def keep_back(self, *, audit: float) -> None:
         """Hold back what the later stages need. Where whole sites are protected, only training releases anything."""
         if self._by_record:
             self._kept = {TRAINING: _KEPT_FOR_TRAINING - audit, SKETCH: _KEPT_FOR_SKETCH, AUDIT: audit}
-            self._kept[SCORES] = SCORES.most if scored else 0.0
 
-    def grant(self, share: Share, wanted: float, spent: float) -> float:
-        """Return the part of the budget that `share` gets, when earlier stages have `spent` theirs."""
-        later = sum(self._kept.get(other, 0.0) for other in _ORDER[_ORDER.index(share) + 1 :])
+    def grant(self, share: Share, wanted: float, granted: Mapping[str, float]) -> float:
+        """Return the part of the budget that `share` gets, beside those `granted` earlier, by name.
+
+        Shares that read the training rows take nothing from those that read the test rows.
+        """
+        rivals = [other for other in _ORDER if {other.reads, share.reads} != {"train", "test"}]
+        spent = sum(granted.get(other.name, 0.0) for other in rivals)
+        later = sum(self._kept.get(other, 0.0) for other in rivals[rivals.index(share) + 1 :])
         return min(max(wanted, share.least), share.most, 1 - spent - later)
 
     def noise(self, part: float, releases: int) -> float:

@@ -13,6 +13,8 @@ import numpy as np
 
 from fedlens.arrays import Array
 
+_GRID_STEPS = 1024  # to a deviation, at least
+
 
 def gaussian(shape: tuple[int, ...], deviation: float) -> Array:
     """Apply Box and Muller's transform to `os.urandom`. No seed can repeat it."""
@@ -21,6 +23,15 @@ def gaussian(shape: tuple[int, ...], deviation: float) -> Array:
     radius, angle = ((bits + 0.5) / 2.0**52).reshape(2, count)
     noise: Array = deviation * np.sqrt(-2 * np.log(radius)) * np.cos(2 * np.pi * angle)
     return noise.reshape(shape)
+
+
+def with_noise(value: Array, deviation: float) -> Array:
+    """Add noise and round to a grid that depends on `deviation` alone.
+
+    Which floating-point numbers a sum can be depends on `value`, so its low bits would tell (Mironov 2012).
+    """
+    grid = 2.0 ** math.floor(math.log2(deviation / _GRID_STEPS))
+    return np.asarray(np.rint((value + gaussian(value.shape, deviation)) / grid) * grid + 0.0)
 
 
 @cache

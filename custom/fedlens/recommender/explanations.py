@@ -12,7 +12,7 @@ from fedlens.arrays import Array, Rng, seeded
 from fedlens.data import TRAIN
 from fedlens.explain.explainers import Explainers
 from fedlens.explain.tsk import FIXED_RULES, RuleBase, fit_rules, fit_sums, fixed_memberships, r_squared, tsk_score
-from fedlens.federation import Federation, Site, Sum, stage, step
+from fedlens.federation import Federation, Measured, Site, Sizes, Sum, stage, step
 from fedlens.reading import Table
 from fedlens.recommender.pairs import Pairs, best_pairs, mixed_pairs
 from fedlens.recommender.ranking import Recommender
@@ -70,7 +70,7 @@ def _fitted_rules(recommender: Recommender, inputs: UserInputs, rng: Rng) -> tup
 
 @step(
     "sums over users of each feature group's contribution to their top items, and of the rules' errors",
-    {"groups": "groups", "users": "", "fit": "4"},
+    {"groups": Measured("groups"), "users": Sizes(), "fit": Measured("4")},
 )
 def explanation_sums(site: Site, *, model: TowerModel, rules: RuleBase) -> Sum:
     recommender, audience = model.at(site)
@@ -80,7 +80,10 @@ def explanation_sums(site: Site, *, model: TowerModel, rules: RuleBase) -> Sum:
     sizes = [np.abs(values).mean() for values in best_pairs(recommender, x, histories, 5).contributions.values()]
     mixed = mixed_pairs(recommender, x, histories, site.rng)
     fit = fit_sums(rules.predict(mixed.matches), mixed.similarities) * len(active) / len(users)
-    return Sum({"groups": np.multiply(sizes, len(active)), "users": len(active), "fit": fit}, len(users))
+    groups = np.multiply(sizes, len(active))
+    # Every user has as many pairs. The count of those is exact with the number of users, so it needs no blur.
+    one_person = {"groups": groups / len(users), "fit": np.array([0, np.sqrt(fit[0] * fit[2]), *fit[2:]]) / len(users)}
+    return Sum({"groups": groups, "users": len(active), "fit": fit}, len(users), one_person)
 
 
 @stage("rules", [explanation_sums], title="Explaining")

@@ -12,8 +12,8 @@ from torch.nn.functional import normalize
 from fedlens import hardware
 from fedlens.arrays import Array, Arrays, Rng
 from fedlens.data import TRAIN
-from fedlens.data.score_sums import class_sums
 from fedlens.evaluation.intervals import GroupMetrics
+from fedlens.federation import Blurred, Federation, Sum
 from fedlens.recommender.item_vectors import Items
 from fedlens.recommender.site_users import Audience
 from fedlens.recommender.towers import Towers
@@ -65,6 +65,7 @@ def top_items(scores: Callable[[Array], Tensor], users: Array, seen: Any, count:
 
 
 TOP = 10
+RANKING_CELLS = {"users": Blurred(), "ranking": Blurred("2 2")}
 
 
 def ranking_sums(scores: Callable[[Array], Tensor], audience: Audience, part: int) -> Array:
@@ -95,14 +96,30 @@ def labelled_pairs(audience: Audience, part: int, negatives: int, rng: Rng) -> t
     return np.append(users, others[unmet]), np.append(items, sampled[unmet]), np.pad(liked, (0, unmet.sum()))
 
 
-def held_out_sums(recommender: Recommender, audience: Audience, part: int, rng: Rng) -> Arrays:
-    """A user's history is their training positives alone."""
-    x, history = audience.x, audience.liked[TRAIN]
+def held_out_pairs(recommender: Recommender, audience: Audience, part: int, rng: Rng) -> tuple[Array, Array, Array]:
+    """Return the logits, the outcomes and the users of a part's pairs. A user's history is their training positives."""
     users, items, liked = labelled_pairs(audience, part, recommender.towers.settings.negatives, rng)
     with torch.no_grad():
-        logits = recommender.towers.logits(recommender.pair_cosines(x, history, users, items)).double().cpu().numpy()
-    ranking = ranking_sums(lambda some: recommender.cosines(x[some], history[some]), audience, part)
-    return {"ranking": ranking, **class_sums(logits[:, None], liked)}
+        logits = recommender.towers.logits(recommender.pair_cosines(audience.x, audience.liked[TRAIN], users, items))
+    return logits.double().cpu().numpy()[:, None], liked, users
+
+
+def held_out_ranking(recommender: Recommender, audience: Audience, part: int) -> Array:
+    return ranking_sums(lambda some: recommender.cosines(audience.x[some], audience.liked[TRAIN][some]), audience, part)
+
+
+def ranking_answer(ranking: Array) -> Sum:
+    """One user adds 1 to a count, and to the sums about as much as the users who have a hit."""
+    users, totals, squares = ranking.T
+    typical = squares / np.maximum(totals, 1e-9) + (totals == 0) * 0.5
+    values = {"users": users[0], "ranking": ranking[:, 1:]}
+    return Sum(values, round(users[0]), {"ranking": np.stack([typical, typical**2], axis=1)})
+
+
+def summed_ranking(federation: Federation, sums: Arrays) -> Array:
+    """Undo `ranking_answer`."""
+    users = float(sums["users"]) if federation.enough(sums["users"]) else 0.0
+    return np.column_stack([np.full(2, users), np.clip(sums["ranking"], 0, users)])
 
 
 def ranking_group(ranking: Array) -> GroupMetrics:

@@ -10,6 +10,7 @@ import pandas as pd
 
 from fedlens.arrays import Array, seeded, slices
 from fedlens.data import TEST
+from fedlens.data.score_sums import class_sums
 from fedlens.errors import FedlensError, suggestion
 from fedlens.explain.tsk import RuleBase, tsk_score
 from fedlens.files import Files
@@ -22,7 +23,7 @@ from fedlens.recommender.explanations import histories_of, log_records
 from fedlens.recommender.folder import read_named_table
 from fedlens.recommender.item_vectors import Items
 from fedlens.recommender.pairs import Pairs, best_pairs
-from fedlens.recommender.ranking import TOP, Recommender, held_out_sums, ranking_group
+from fedlens.recommender.ranking import TOP, Recommender, held_out_pairs, held_out_ranking, ranking_group
 from fedlens.recommender.site_users import Audience
 from fedlens.recommender.training import TowerModel, pair_metrics
 from fedlens.recommender.users import read_records
@@ -123,8 +124,8 @@ class RecommenderResult:
         """A tenth of each user's items is held out as in training, and the rest is their history."""
         options.allow(self.summary["job"])
         audience = Audience.of(read_records(path), self.recommender.items, self.plan)
-        sums = held_out_sums(self.recommender, audience, TEST, seeded("negatives"))
-        group = ranking_group(sums["ranking"])
+        sums = class_sums(*held_out_pairs(self.recommender, audience, TEST, seeded("negatives"))[:2])
+        group = ranking_group(held_out_ranking(self.recommender, audience, TEST))
         return EvaluatedFile({"users": group["rows"], **group["metrics"], **pair_metrics(sums)})
 
     def _users(self, path: Path) -> tuple[Table, Any]:

@@ -10,14 +10,17 @@ from pydantic import Field
 from fedlens.arrays import Array
 from fedlens.config import Section
 from fedlens.data import TRAIN
+from fedlens.data.holdout import people_by_code
 from fedlens.data.labels import MAX_CATEGORIES, label_counts, united
 from fedlens.errors import FedlensError, Refusal
-from fedlens.federation import COUNTS, Federation, Labels, Site, Sum, site_cache, stage, step
+from fedlens.federation import COUNTS, Blurred, Federation, Labels, Site, Sizes, Sum, site_cache, stage, step
 from fedlens.federation.site_config import Dataset
 from fedlens.reading import Table
 from fedlens.recommender.generator import generate_users
 from fedlens.recommender.item_vectors import Items
 from fedlens.recommender.users import Records, UserInputs, ages, read_records
+
+_USUAL_AGE, _AGE_SPREAD = 40, 15  # years: ages are summed in these units, in which one person adds about 1
 
 
 class Holding(Section):
@@ -94,24 +97,29 @@ def common_locations(site: Site) -> Labels:
     return Labels({"location": label_counts(users.labels("location")) if "location" in users else {}}, len(users))
 
 
-@step("the number of users with an age, and the sums of their ages and of its square", {"moments": "3"})
+@step("the number of users with an age, and the sums of their ages and of its square", {"moments": Blurred("3")})
 def age_moments(site: Site) -> Sum:
-    known = (values := ages(site_records(site).users))[np.isfinite(values)]
+    known = (values := (ages(site_records(site).users) - _USUAL_AGE) / _AGE_SPREAD)[np.isfinite(values)]
     return Sum({"moments": [len(known), known.sum(), known @ known]}, len(known))
 
 
 @step(
     "counts of users and of interactions, and of training positives by item",
-    {"users": "", "parts": "4", "items": "items"},
+    {"users": Blurred(), "parts": Sizes("4"), "items": Blurred("items")},
     COUNTS,
 )
 def interaction_counts(site: Site, *, plan: UserPlan) -> Sum:
     audience = site_audience(site, plan)
     if (users := len(audience.active(TRAIN))) < site.policy.min_group:
         raise Refusal("no_interactions")
-    left_out = len(site_records(site).interactions) - len(audience.pairs)
-    parts = [*np.bincount(audience.pairs["part"], minlength=3), left_out]
-    return Sum({"users": users, "parts": parts, "items": audience.liked[TRAIN].sum(axis=0)}, users)
+    records, pairs = site_records(site), audience.pairs
+    left_out = np.bincount(records.user_of + 1, minlength=len(records.users) + 1)  # first those without a user
+    left_out[1:] -= np.bincount(pairs["user"], minlength=len(records.users))
+    parts = [*np.bincount(pairs["part"], minlength=3), left_out.sum()]
+    people = [*people_by_code(pairs["part"].to_numpy(), pairs["user"].to_numpy(), 3), np.count_nonzero(left_out[1:])]
+    people[-1] += left_out[0]
+    sums = {"users": users, "parts": parts, "items": audience.liked[TRAIN].sum(axis=0)}
+    return Sum(sums, users, behind={"parts": people})
 
 
 @stage("users", [common_locations, age_moments], title="Agreeing on users")
@@ -121,8 +129,8 @@ def agree_on_users(federation: Federation, *, centred: bool) -> UserInputs:
     if len(locations) > MAX_CATEGORIES:
         raise FedlensError(f"There are {len(locations):,} locations, and the limit is {MAX_CATEGORIES:,}. Merge some.")
     count, total, squares = federation.sum(age_moments())["moments"]
-    mean = total / max(count, 1)
-    spread = max(2 * np.sqrt(max(squares / max(count, 1) - mean**2, 0)), 1)
+    standard, square = (total / count, squares / count) if federation.enough(count) else (0.0, 1.0)
+    mean, spread = _USUAL_AGE + _AGE_SPREAD * standard, max(2 * _AGE_SPREAD * np.sqrt(max(square - standard**2, 0)), 1)
     ends = max(np.floor(mean - spread), 0), np.ceil(mean + spread)
     return UserInputs(ages=ends, locations=locations, centred=centred)
 
@@ -131,7 +139,7 @@ def agree_on_users(federation: Federation, *, centred: bool) -> UserInputs:
 class Interactions:
     users: int
     rows: dict[str, int]
-    popularity: Array  # by item: its training positives, or 0 if fewer than the smallest group liked it
+    popularity: Array  # by item: its training positives, or 0 unless the smallest group surely liked it
 
 
 @stage("interactions", [interaction_counts])
@@ -143,5 +151,5 @@ def count_interactions(federation: Federation, *, plan: UserPlan) -> Interaction
             f"Left out: {rows['left_out']:,} interactions that repeat another, or lack a user, an outcome or a "
             "catalogue item."
         )
-    popularity = np.where(counts["items"] >= federation.min_group, counts["items"], 0)
+    popularity = np.where(federation.enough(counts["items"]), counts["items"], 0)
     return Interactions(round(float(counts["users"])), rows, popularity)

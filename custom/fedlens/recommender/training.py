@@ -1,6 +1,7 @@
 """Training and scoring the towers. An update is dense and masked, so it does not tell which items were touched."""
 
 from datetime import UTC, datetime
+from functools import partial
 
 import numpy as np
 import safetensors.numpy
@@ -11,16 +12,51 @@ from torch.nn import functional
 from fedlens import hardware
 from fedlens.arrays import Array, Arrays, Rng, seeded
 from fedlens.data import TEST, TRAIN, VALIDATION
+from fedlens.data.score_cells import SCORE_CELLS, ScoredRows, score_cells
 from fedlens.evaluation.decisions import log_loss
+from fedlens.evaluation.held_out import EACH_ROUND, FINAL, gather_scores
 from fedlens.evaluation.intervals import GroupMetrics, flat_metrics
 from fedlens.evaluation.metrics import Metrics, class_metrics
-from fedlens.federation import WEIGHTS, Call, Federation, Figures, Site, Sum, Update, site_cache, stage, step
+from fedlens.federation import (
+    WEIGHTS,
+    Call,
+    Federation,
+    Figures,
+    Site,
+    Sum,
+    Update,
+    site_cache,
+    stage,
+    stage_cache,
+    step,
+)
 from fedlens.files import Files
-from fedlens.learning import Components, Criterion, LocalTraining, Model, Trained, TrainingSettings, train_locally
+from fedlens.learning import (
+    Components,
+    Criterion,
+    Effort,
+    LocalTraining,
+    Model,
+    Trained,
+    TrainingSettings,
+    as_update,
+    drawn_rows,
+    train_locally,
+)
 from fedlens.learning.fedavg import BY_ROWS, fedavg
-from fedlens.learning.networks import build_seeded, change_since, load_weights, weights_of
+from fedlens.learning.networks import build_seeded, load_weights, weights_of
 from fedlens.recommender.item_vectors import Items
-from fedlens.recommender.ranking import Recommender, held_out_sums, labelled_pairs, ranking_group, ranking_sums
+from fedlens.recommender.ranking import (
+    RANKING_CELLS,
+    Recommender,
+    held_out_pairs,
+    held_out_ranking,
+    labelled_pairs,
+    ranking_answer,
+    ranking_group,
+    ranking_sums,
+    summed_ranking,
+)
 from fedlens.recommender.site_users import Audience, Interactions, UserPlan, site_audience, site_items
 from fedlens.recommender.towers import Towers, TowerSettings
 from fedlens.results.delivery import DELIVERY, store_copy
@@ -55,8 +91,8 @@ def _on_device(site: Site, model: TowerModel) -> tuple[Towers, Tensor]:
     return model.build(site_items(site)), hardware.tensor(site_items(site).vectors)
 
 
-def _fit_pairs(recommender: Recommender, audience: Audience, local: LocalTraining, rng: Rng) -> tuple[int, int]:
-    """Train on the paper's loss, the cross-entropy of pairs. Returns the numbers of steps and of pairs."""
+def _fit_pairs(recommender: Recommender, audience: Audience, local: LocalTraining, rng: Rng) -> tuple[int, Array, int]:
+    """Train on the paper's loss, the cross-entropy of pairs. Returns the steps, their users, and how many pairs."""
     pairs = labelled_pairs(audience, TRAIN, recommender.towers.settings.negatives, rng)
     users, items, liked, x = map(hardware.tensor, (*pairs, audience.x))
 
@@ -65,10 +101,13 @@ def _fit_pairs(recommender: Recommender, audience: Audience, local: LocalTrainin
         predicted = recommender.towers(x[users[batch]], nothing, recommender.vectors[items[batch]], nothing)
         return functional.binary_cross_entropy(predicted, liked[batch].float())
 
-    return train_locally(recommender.towers, loss, len(users), local, rng), len(users)
+    steps = train_locally(recommender.towers, loss, len(users), local, rng)
+    return len(steps), np.unique(pairs[0][drawn_rows(steps)]), len(users)
 
 
-def _fit_rankings(recommender: Recommender, audience: Audience, local: LocalTraining, rng: Rng) -> tuple[int, int]:
+def _fit_rankings(
+    recommender: Recommender, audience: Audience, local: LocalTraining, rng: Rng
+) -> tuple[int, Array, int]:
     """Train on a softmax over the catalogue. Each step parts a user's items at random into history and targets."""
     towers, active = recommender.towers, audience.active(TRAIN)
 
@@ -91,36 +130,58 @@ def _fit_rankings(recommender: Recommender, audience: Audience, local: LocalTrai
         line = (functional.softplus(-logits) * targets + functional.softplus(logits) * unmet).sum(1)
         return (ranking + _LINE_WEIGHT * line).mean()
 
-    return train_locally(towers, loss, len(active), local, rng), len(active)
+    steps = train_locally(towers, loss, len(active), local, rng)
+    return len(steps), active[drawn_rows(steps)], len(active)
 
 
 @step("the change of the towers' weights after training, times the number of users or of pairs", ring=WEIGHTS)
 def tower_update(site: Site, *, model: TowerModel, local: LocalTraining) -> Update:
     recommender, audience = model.at(site)
-    steps, size = (_fit_pairs if model.towers.published else _fit_rankings)(recommender, audience, local, site.rng)
-    return Update(change_since(recommender.towers, model.weights), len(audience.active(TRAIN)), {BY_ROWS: size}, steps)
+    fit = _fit_pairs if model.towers.published else _fit_rankings
+    steps, users, size = fit(recommender, audience, local, site.rng)
+    # Only those who liked an item move its echo, and only those of a location move its input.
+    by_input = np.full(model.weights["user.layers.0.weight"].shape[1], len(users))
+    by_input[: audience.x.shape[1]] = np.count_nonzero(audience.x[users], axis=0)
+    behind, common = {"user.layers.0.weight": by_input}, model.weights.get("common", 0)
+    behind |= {"own": common * len(users), "echo": common * audience.liked[TRAIN][users].sum(axis=0)[:, None]}
+    effort = Effort(steps, len(users), behind=behind)
+    return as_update(recommender.towers, model.weights, effort, len(audience.active(TRAIN)), {BY_ROWS: size})
 
 
-@step(
-    "sums of NDCG and recall over users, and a histogram of the scores of held-out pairs",
-    {"ranking": "2 3", "confusion": "2 2", "scores": "1 2 bins"},
-)
-def tower_scores(site: Site, *, model: TowerModel, part: int) -> Sum:
-    recommender, audience = model.at(site)
+@step("sums of NDCG and recall over users", RANKING_CELLS)
+def tower_rankings(site: Site, *, model: TowerModel, part: int) -> Sum:
+    return ranking_answer(held_out_ranking(*model.at(site), part))
+
+
+@stage_cache
+def _scored_pairs(site: Site, model: TowerModel, part: int) -> tuple[ScoredRows, Array]:
     # The same negatives in every round, so that the curves compare like with like.
-    return Sum(held_out_sums(recommender, audience, part, seeded("negatives", site.name)), len(audience.active(part)))
+    logits, liked, users = held_out_pairs(*model.at(site), part, seeded("negatives", site.name))
+    return ScoredRows.of_classes(logits, liked), users
 
 
-@step("sums of NDCG and recall over users, when all are offered the most popular items", {"ranking": "2 3"})
+@step("counts of outcomes on held-out pairs, and of the pairs above a few scores", SCORE_CELLS)
+def tower_scores(site: Site, *, model: TowerModel, part: int, edges: Array | None) -> Sum:
+    return score_cells(*_scored_pairs(site, model, part), edges)
+
+
+def _held_out(federation: Federation, model: TowerModel, part: int, refinements: int) -> tuple[GroupMetrics, Arrays]:
+    """Return the metrics of the rankings, and the metric sums of the pairs."""
+    training, ask = part == VALIDATION, partial(tower_scores, model=model, part=part)
+    ranking = summed_ranking(federation, federation.sum(tower_rankings(model=model, part=part), training=training))
+    (pairs,) = gather_scores(federation, lambda edges: ask(edges=edges), refinements, training=training)
+    return ranking_group(ranking), pairs.sums
+
+
+@step("sums of NDCG and recall over users, when all are offered the most popular items", RANKING_CELLS)
 def popularity_scores(site: Site, *, plan: UserPlan, popularity: Array) -> Sum:
     audience, scores = site_audience(site, plan), hardware.tensor(popularity)
-    ranking = ranking_sums(lambda users: scores.expand(len(users), -1), audience, TEST)
-    return Sum({"ranking": ranking}, len(audience.active(TEST)))
+    return ranking_answer(ranking_sums(lambda users: scores.expand(len(users), -1), audience, TEST))
 
 
 def own_tower_metrics(site: Site, model: TowerModel) -> Metrics:
     recommender, audience = model.at(site)
-    group = ranking_group(held_out_sums(recommender, audience, TEST, site.rng)["ranking"])
+    group = ranking_group(held_out_ranking(recommender, audience, TEST))
     return {"train_rows": len(audience.active(TRAIN)), "test_rows": group["rows"], **flat_metrics(group)}
 
 
@@ -135,7 +196,7 @@ def keep_recommender(site: Site, *, model: TowerModel, files: Files) -> None:
 
 
 def pair_metrics(sums: Arrays) -> dict[str, float]:
-    if not sums["confusion"].sum(axis=1).all():
+    if not (sums and sums["scores"].sum(axis=-1).all()):
         return {}
     found = class_metrics(sums)
     loss = log_loss(sums["scores"][0]) / sums["scores"].sum()
@@ -154,7 +215,7 @@ def _archive(federation: Federation, number: int, weights: Arrays) -> None:
     federation.archive(f"global_round_{number:04}.json", to_json(manifest))
 
 
-@stage("training", [tower_update, tower_scores], title="Training")
+@stage("training", [tower_update, tower_rankings, tower_scores], title="Training")
 def train_towers(
     federation: Federation,
     components: Components,
@@ -179,8 +240,8 @@ def train_towers(
     def validate(model: TowerModel, kept: Arrays) -> dict[str, float]:
         if archived:
             _archive(federation, federation.position.round, model.weights)
-        sums = federation.sum(tower_scores(model=model, part=VALIDATION), training=True)
-        ndcg = ranking_group(sums["ranking"])["metrics"].get("ndcg_at_10")
+        ranking, sums = _held_out(federation, model, VALIDATION, EACH_ROUND)
+        ndcg = ranking["metrics"].get("ndcg_at_10")
         figures = pair_metrics(sums) | ({} if ndcg is None else {"ndcg_at_10": ndcg})
         first = kept.setdefault("first", _as_vector(model.weights).astype(np.float32))
         drift = float(np.linalg.norm(_as_vector(model.weights) - first))
@@ -196,11 +257,10 @@ def train_towers(
     return trained, {name: float(value) for name, value in drift.items()}
 
 
-@stage("scores", [tower_scores, popularity_scores, tower_figures], title="Scoring")
+@stage("scores", [tower_rankings, tower_scores, popularity_scores, tower_figures], title="Scoring")
 def score_towers(federation: Federation, *, model: TowerModel, popularity: Array) -> tuple[Scores, GroupMetrics]:
     """Score the model, and beside it the offer of the most popular items to everyone."""
-    sums = federation.sum(tower_scores(model=model, part=TEST))
-    popular = federation.sum(popularity_scores(plan=model.users, popularity=popularity))
-    overall = ranking_group(sums["ranking"])
+    overall, sums = _held_out(federation, model, TEST, FINAL)
+    popular = summed_ranking(federation, federation.sum(popularity_scores(plan=model.users, popularity=popularity)))
     overall["metrics"] |= pair_metrics(sums)
-    return Scores(sums, overall, federation.figures(tower_figures(model=model))), ranking_group(popular["ranking"])
+    return Scores(sums, overall, federation.figures(tower_figures(model=model))), ranking_group(popular)

@@ -7,6 +7,7 @@ from typing import Any
 from fedlens.evaluation.intervals import GroupMetrics
 from fedlens.evaluation.metrics import Metrics
 from fedlens.federation.journal import Release
+from fedlens.privacy.budget import SCORES
 from fedlens.report.page import Block, Chapter, Grid, Page
 from fedlens.report.words import METRICS, counted, figure, listed, span
 from fedlens.results.summary import Summary, demo_notice
@@ -64,10 +65,22 @@ def privacy_sentence(summary: Summary) -> str:
     if any(not release["summed"] for release in privacy["released"].values()):
         sentence += f", and the {'names and figures' if summary['sites'] else 'names'} that the privacy summary lists"
     if not privacy["epsilon"]:
-        return f"{sentence}. Differential privacy was not used."
+        return (
+            f"{sentence}. The sums were blurred, so that none gives the exact contribution of fewer than "
+            f"{privacy['min_group']} people. That is no formal guarantee: differential privacy was not used."
+        )
     return (
-        f"{sentence}. All of it is differentially private for each {privacy['unit']}, at ε = "
-        f"{privacy['epsilon']:g} and δ = {privacy['delta']:g}."
+        f"{sentence}. All but the column names is differentially private for each {privacy['unit']}, at ε = "
+        f"{privacy['epsilon']:g} and δ = {privacy['delta']:g}.{trust_sentence(summary)}"
+    )
+
+
+def trust_sentence(summary: Summary) -> str:
+    if not (trusted := summary["privacy"].get("trusted_sites")):
+        return ""
+    return (
+        f" The sites shared the noise, so for each site this assumes that at least {counted(trusted, 'other site')} in "
+        "every sum did not collude with the server."
     )
 
 
@@ -135,12 +148,20 @@ def privacy_chapter(summary: Summary) -> Chapter:
         f"point stands for fewer than {privacy['min_group']} people, and no plotted point for fewer rows.",
         Grid(["What left each site", "Form", "Times"], rows, numeric_from=2),
     ]
-    if privacy["budget"]:
+    if shares := [f"{stage} ({share:.0%})" for stage, share in privacy["budget"].items() if stage != SCORES.name]:
+        blocks.append(f"The budget went to {listed(shares)}.")
+    if SCORES.name in privacy["budget"]:
         blocks.append(
-            f"The budget went to {listed([f'{stage} ({share:.0%})' for stage, share in privacy['budget'].items()])}."
+            f"Test rows take no part in training, so the metrics had {privacy['budget'][SCORES.name]:.0%} beside that."
         )
     if not privacy["epsilon"]:
-        blocks.append("Without differential privacy, the model and the totals carry no formal guarantee for a person.")
+        blocks.append(
+            "Only the sizes of the hold-out's parts and the sites' votes of yes or no were exact. Every other sum "
+            "carries noise of about one person's contribution, so metrics on the sites' rows are off by a row or two. "
+            "The model and the totals carry no formal guarantee for a person."
+        )
+    if privacy.get("blur") == "seeded":
+        blocks.append("The blur came from the seed, as in a simulation, so whoever knows the seed could remove it.")
     if len(summary["participation"]) == 2:
         blocks.append("With two sites, each could subtract its own share from a total and learn the other's.")
     return Chapter("What left the sites", *blocks)

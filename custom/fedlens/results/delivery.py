@@ -7,6 +7,7 @@ from fedlens.errors import Refusal
 from fedlens.evaluation.metrics import Metrics
 from fedlens.federation import Site
 from fedlens.files import Files, write_folder
+from fedlens.privacy.mechanisms import DISCLOSURES
 from fedlens.report.page import REPORT, Chapter, Grid, with_site_chapter
 from fedlens.report.words import METRICS
 from fedlens.results.chapters import metrics_grid, site_group
@@ -19,11 +20,11 @@ def store_copy(site: Site, files: Files, metrics: Metrics, background_error: flo
     """Keep the result with this site's own figures and its part of the disclosure log, which no one else has."""
     if not all(re.fullmatch(r"\w[\w.-]*", name) for name in files):
         raise Refusal("protocol", "a result file outside its folder")
-    log = site.state / "disclosures.jsonl"
+    log = site.state / DISCLOSURES
     lines = [line for line in log.read_text("utf-8").splitlines() if f'"run": {json.dumps(site.run)}' in line]
     private = {
         "site.json": to_json({"site": site.name, "metrics": metrics, "own_background_error": background_error}),
-        "disclosures.jsonl": "\n".join([*lines, ""]).encode(),
+        DISCLOSURES: "\n".join([*lines, ""]).encode(),
         REPORT: with_site_chapter(files[REPORT], _own_chapter(site.name, metrics, background_error, len(lines))),
     }
     write_folder(site.state / "results" / site.run, files | private)

@@ -83,6 +83,8 @@ class PrivacySummary(TypedDict):
     min_group: int
     released: dict[str, Release]
     budget: dict[str, float]
+    trusted_sites: NotRequired[int]  # how many other sites each counted on for its privacy noise
+    blur: NotRequired[Literal["secret", "seeded"] | None]  # where it was drawn from; None under differential privacy
 
 
 class Summary(DataSummary, TrainingSummary, JobDetails):

@@ -1,60 +1,76 @@
-"""Keeping real rows out of the background."""
+"""Keeping real rows out of the background, without telling the server which points are real rows."""
 
 from collections.abc import Callable
 
 import numpy as np
 
-from fedlens.arrays import Array, Rng
+from fedlens.arrays import Array, Rng, fingerprint, seeded
 from fedlens.data import Categorical, Plan, Schema, site_part
+from fedlens.data.site_rows import Part
 from fedlens.errors import FedlensError
 from fedlens.explain.game import Background
-from fedlens.federation import COUNTS, Federation, Site, Sum, step
+from fedlens.federation import COUNTS, Blurred, Federation, Site, Sum, Votes, step
 
 NEAR = 0.02
 """A point copies a row if no input differs by more than this many standard deviations."""
 
-_ATTEMPTS = 4
+_ALTERNATIVES = 5  # to each point, moved a little
+_DECOYS = 0.25  # the share of points that copy no one, and yet are flagged by some site
+_COUNT_BLUR = 2.0  # people: enough to hide one, and still to show a point that many share
 
 
-@step("for each background point, how many people have a row nearly equal to it", {"copies": "points"}, COUNTS)
-def copy_counts(site: Site, *, plan: Plan, points: Array) -> Sum:
+@step(
+    "for each synthetic point, whether it nearly equals a row of a few people or is a decoy, and how many have it",
+    {"flagged": Votes("points"), "people": Blurred("points", by=_COUNT_BLUR)},
+    COUNTS,
+)
+def copy_counts(site: Site, *, plan: Plan, points: Array, decoys: float) -> Sum:
+    """A site that flags any point also flags this share of the others, and always the same ones."""
     schema, parts = plan.columns, [site_part(site, plan, number) for number in range(3)]
-    points, copies = schema.encode_compactly(schema.table(schema.decode(points))).compact, np.zeros(len(points))
-    for rows in parts:
-        x = rows.x.compact
-        # The few inputs that tell rows apart best rule out nearly all of them.
-        variety = [len(np.unique(column)) for column in x[:200].T]
-        first, *others = np.argsort(variety)[::-1]
-        order = np.argsort(x[:, first])
-        ordered = x[order, first]
-        for number, point in enumerate(points):
-            near = order[ordered.searchsorted(point[first] - NEAR) : ordered.searchsorted(point[first] + NEAR, "right")]
-            for column in others:
-                if not len(near := near[np.abs(x[near, column] - point[column]) <= NEAR]):
-                    break
-            copies[number] += len(np.unique(rows.persons[near]))
-    return Sum({"copies": copies}, sum(rows.people for rows in parts))
+    points = schema.encode_compactly(schema.table(schema.decode(points))).compact
+    people = np.sum([_people_near(rows, points) for rows in parts], axis=0)
+    flagged = (people > 0) & (people < site.policy.min_group)
+    if flagged.any():
+        flagged |= np.array([seeded(site.mechanism.secret, fingerprint(point)).random() for point in points]) < decoys
+    return Sum({"flagged": flagged, "people": people}, sum(rows.people for rows in parts))
+
+
+def _people_near(rows: Part, points: Array) -> Array:
+    x, people = rows.x.compact, np.zeros(len(points))
+    # The few inputs that tell rows apart best rule out nearly all of them.
+    variety = [len(np.unique(column)) for column in x[:200].T]
+    first, *others = np.argsort(variety)[::-1]
+    order = np.argsort(x[:, first])
+    ordered = x[order, first]
+    for number, point in enumerate(points):
+        near = order[ordered.searchsorted(point[first] - NEAR) : ordered.searchsorted(point[first] + NEAR, "right")]
+        for column in others:
+            if not len(near := near[np.abs(x[near, column] - point[column]) <= NEAR]):
+                break
+        people[number] = len(np.unique(rows.persons[near]))
+    return people
 
 
 def without_copies(
     federation: Federation, plan: Plan, background: Background, reweigh: Callable[[Background], Background], rng: Rng
 ) -> Background:
-    """Move, and in the end drop, each point that equals the row of fewer people than the smallest group.
+    """Move, or else drop, each point that a site flags.
 
     A point that many people share, as happens where all columns are categories, describes no one of them.
     """
-    points, weights = background.points.copy(), background.weights
-    for attempt in range(_ATTEMPTS):
-        copies = federation.sum(copy_counts(plan=plan, points=points))["copies"]
-        singling_out = (copies > 0) & (copies < federation.min_group)
-        if not singling_out.any() or attempt == _ATTEMPTS - 1:
-            break
-        points[singling_out] = _moved(plan.columns, points[singling_out], rng)
-    if singling_out.all():
-        raise FedlensError("Every background point would copy someone's row. Use more rows, or fewer columns.")
-    if attempt == 0:
+    alternatives = [_moved(plan.columns, background.points, rng) for _ in range(_ALTERNATIVES)]
+    choices = np.stack([background.points, *alternatives], axis=1)
+    asked, places = np.unique(choices.reshape(-1, choices.shape[2]), axis=0, return_inverse=True)
+    decoys = 1 - (1 - _DECOYS) ** (1 / len(federation.sites))
+    sums = federation.sum(copy_counts(plan=plan, points=asked, decoys=decoys))
+    shared = federation.enough(sums["people"], by=1.5 * _COUNT_BLUR)  # a wider margin, as many points are tried
+    cleared = ((sums["flagged"] == 0) | shared)[places].reshape(choices.shape[:2])
+    if cleared[:, 0].all():
         return background
-    return reweigh(Background(points[~singling_out], weights[~singling_out] / weights[~singling_out].sum()))
+    if not (kept := cleared.any(axis=1)).any():
+        raise FedlensError("Every background point would copy someone's row. Use more rows, or fewer columns.")
+    points, weights = choices[np.arange(len(choices)), cleared.argmax(axis=1)][kept], background.weights[kept]
+    return reweigh(Background(points, weights / weights.sum()))
 
 
 def _moved(schema: Schema, points: Array, rng: Rng) -> Array:

@@ -9,7 +9,7 @@ import torch
 from fedlens import hardware
 from fedlens.arrays import Array, Rng, seeded
 from fedlens.data import TRAIN, Encoded, Plan, Schema, person_shares, row_blocks, site_part
-from fedlens.federation import BY_RECORD, EXACT, Federation, Site, Sum, stage, step
+from fedlens.federation import BY_RECORD, WITHOUT_DP, Blurred, Federation, Site, Sum, stage, step
 from fedlens.privacy.budget import SKETCH
 from fedlens.tables.models.model import Study
 
@@ -51,9 +51,10 @@ def _log_uniform(rng: Rng, low: float, high: float, count: int) -> Array:
 
 @step(
     "sums of sines and cosines of random projections of the training rows",
-    {"sketch": "2 frequencies", "rows": ""},
-    under=EXACT | BY_RECORD,
+    {"sketch": Blurred("2 frequencies", by=math.sqrt(0.5)), "rows": Blurred()},
+    under=WITHOUT_DP | BY_RECORD,
     sensitivity=lambda arguments: math.sqrt(arguments["count"] + 1),  # a sine and a cosine have norm 1 together
+    reads="train",
 )
 def sketch_sums(site: Site, *, plan: Plan, slopes: Array, count: int, seed: int) -> Sum:
     rows = site_part(site, plan, TRAIN)
@@ -61,7 +62,8 @@ def sketch_sums(site: Site, *, plan: Plan, slopes: Array, count: int, seed: int)
     if not site.mechanism.bounded:  # rows count alike, except that no person may weigh as much as a background point
         shares = np.minimum(shares * max(site.policy.min_group / 2, 1) * len(rows) / rows.people, 1)
     total = sketch_of(rows.x, shares, frequencies(plan.columns, slopes, count, seed))
-    return Sum({"sketch": total, "rows": shares.sum()}, rows.people)
+    each = shares.sum() / max(rows.people, 1)
+    return Sum({"sketch": total, "rows": shares.sum()}, rows.people, {"sketch": each, "rows": each})
 
 
 def sketch_of(x: Encoded | Array, weights: Array, waves: Array) -> Array:
@@ -93,11 +95,11 @@ def measure_sketch(federation: Federation, *, study: Study, count: int) -> Sketc
     if not federation.allows(sketch_sums):
         return Sketch(slopes, without_the_sites(count))
     # The noise in the mean sketch, for each root of its length.
-    if noise := federation.allot() * math.sqrt(len(federation.sites)) / people:
+    if noise := federation.allot() * federation.noise_growth / people:
         count = min(count, max(round(1 / noise), _SHORTEST))
     sums = federation.sum(sketch_sums(plan=study.plan, slopes=slopes, count=count, seed=federation.seed))
     if not noise:
-        return Sketch(slopes, sums["sketch"] / sums["rows"])
+        return Sketch(slopes, sums["sketch"] / (sums["rows"] if study.plan.source.group else study.rows))
     # Shrink towards what is known without the sites, as far as the noise accounts for the difference.
     expected = without_the_sites(count)
     surprise = sums["sketch"] / people - expected

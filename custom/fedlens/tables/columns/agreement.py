@@ -12,8 +12,8 @@ from fedlens.errors import FedlensError
 from fedlens.federation import Federation, stage
 from fedlens.reading import Reading, Table, find, truth
 from fedlens.tables.checks.vocabularies import check_classes, label_warnings, number_warnings
+from fedlens.tables.columns.blurred import BLURRED_STEPS, BlurredEvidence, column_profiles, row_counts
 from fedlens.tables.columns.evidence import Counts, Evidence, Facts, Levels
-from fedlens.tables.columns.exact import EXACT_STEPS, ExactEvidence, column_profiles, row_counts
 from fedlens.tables.columns.header import DataSettings, Declared, agree_on_header, column_names
 from fedlens.tables.columns.labels import class_target, needs_class_counts, positive_last
 from fedlens.tables.columns.noised import NOISED_STAGES, NoisedEvidence, noisy_types
@@ -34,7 +34,7 @@ class Agreement:
     warnings: list[str] = field(default_factory=list)
 
 
-@stage("columns", [column_names, *EXACT_STEPS, *NOISED_STAGES, split_in_time], title="Agreeing on columns")
+@stage("columns", [column_names, *BLURRED_STEPS, *NOISED_STAGES, split_in_time], title="Agreeing on columns")
 def agree_on_columns(
     federation: Federation, *, data: DataSettings, task: Task | None = None, public: Table | None = None
 ) -> Agreement:
@@ -74,7 +74,10 @@ def agree_on_columns(
     for name, feature in features.items():
         if isinstance(feature, Categorical):
             levels = counts.levels.get(name, Levels())
-            features[name] = feature.model_copy(update={"other": levels.other, "missing": levels.missing})
+            trained = tuple(category for category in feature.categories if category not in levels.untrained)
+            features[name] = Categorical(
+                name=name, categories=trained or feature.categories, other=levels.other, missing=levels.missing
+            )
             if levels.mostly_rare and name not in declared.types:
                 set_aside[name] = _free_text_reason(facts[name], source)
         elif name in scales:
@@ -113,7 +116,7 @@ def adopt_columns(federation: Federation, *, plan: Plan, data: DataSettings) -> 
 
 def _evidence(federation: Federation, declared: Declared, public: Table | None) -> Evidence:
     if federation.allows(column_profiles):
-        return ExactEvidence(federation)
+        return BlurredEvidence(federation)
     return PublicEvidence(declared, public, NoisedEvidence(federation) if federation.allows(noisy_types) else None)
 
 

@@ -1,4 +1,4 @@
-"""What the agreement on columns asks, whether the answers are exact, noised or public."""
+"""What the agreement on columns asks, whether the answers are blurred, noised or public."""
 
 import math
 from dataclasses import dataclass, field
@@ -31,6 +31,7 @@ class Levels:
     other: bool = True
     missing: bool = True
     mostly_rare: bool = False
+    untrained: tuple[str, ...] = ()  # named categories that too few of the training people have
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,11 @@ class Counts:
     people: int  # behind the training rows
     classes: dict[str, float] = field(default_factory=dict)  # training rows by class, where they were counted
     levels: dict[str, Levels] = field(default_factory=dict)
+
+    @property
+    def rows_each(self) -> float:
+        """How many training rows a person has, on average."""
+        return self.rows["train"] / self.people if self.people else 1.0
 
 
 class Evidence(Protocol):

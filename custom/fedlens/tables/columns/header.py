@@ -61,7 +61,7 @@ def column_names(site: Site, *, source: Source) -> Header:
         detail = f"There is no column '{source.target}'.{suggestion(source.target, table.names)}"
         raise Refusal("no_target", source.target, detail)
     group = source.group and (find(source.group, table.names) or source.group)
-    if count_people(persons(table, group)) < site.policy.min_group:
+    if site.mechanism.withholds(count_people(persons(table, group))):
         raise Refusal("too_few_rows")
     return Header(table.names)
 

@@ -10,14 +10,14 @@ from fedlens.data.holdout import one_row_each
 from fedlens.data.labels import MAX_CLASSES, label_counts
 from fedlens.data.targets import RULE, Binary, Multiclass, Task
 from fedlens.errors import FedlensError, quoted, suggestion
-from fedlens.federation import BY_RECORD, EXACT, Labels, Site, step
+from fedlens.federation import BY_RECORD, WITHOUT_DP, Labels, Site, step
 from fedlens.reading import NO_OUTCOME, label_key, positions, truth
 from fedlens.reading.cells import spelling
 
 
 @step(
     "the categories and classes that at least the smallest group of this site's people share",
-    under=EXACT | BY_RECORD,
+    under=WITHOUT_DP | BY_RECORD,
     sensitivity=lambda arguments: math.sqrt(len(arguments["columns"])),
 )
 def common_labels(site: Site, *, source: Source, columns: list[str]) -> Labels:
@@ -74,7 +74,10 @@ def positive_last(target: Binary, counts: Mapping[str, float], labels: Sequence[
         if 0 in counts.values():
             hint = suggestion(target.positive[0], labels)
             rows = "no row" if counts[second] == 0 else "every row"
-            raise FedlensError(f"data.positive is {quoted(target.positive)}, which {rows} of '{target.name}' is.{hint}")
+            raise FedlensError(
+                f"data.positive is {quoted(target.positive)}, which {rows} of '{target.name}' is, give or take a few."
+                + hint
+            )
         return target
     swap = counts.get(first, 0) < counts.get(second, 0) if needs_class_counts(target) else truth(first)
     return target.model_copy(update={"classes": (second, first)}) if swap else target

@@ -11,7 +11,7 @@ from fedlens.arrays import Array, Arrays
 from fedlens.data import TRAIN, Numeric, Plan, Source, count_people, person_shares, site_parts, site_persons, site_table
 from fedlens.data.holdout import one_row_each, part_counts, row_totals
 from fedlens.data.labels import Named
-from fedlens.federation import BY_RECORD, COUNTS, Federation, Site, Stage, Sum, stage, step
+from fedlens.federation import BY_RECORD, COUNTS, Federation, Noised, Site, Stage, Sum, stage, step
 from fedlens.privacy.budget import CATEGORIES, COUNTS_SHARE, TYPES
 from fedlens.reading import Table
 from fedlens.reading.cells import DATE
@@ -50,7 +50,7 @@ def _column_cells(table: Table, name: str, votes: Array) -> Array:
 
 @step(
     "noised counts for each column: of numbers, text and dates, and of repeated values",
-    {"cells": "columns 5", "people": "", "small_target": ""},
+    {"cells": Noised("columns 5"), "people": Noised(), "small_target": Noised()},
     COUNTS,
     under=BY_RECORD,
     sensitivity=lambda arguments: math.sqrt(_SQUARED_NORM * len(arguments["columns"]) + 2),
@@ -64,7 +64,7 @@ def noisy_types(site: Site, *, source: Source, columns: list[str]) -> Sum:
 
 @step(
     "noised counts of people by part, and of training people by class",
-    {"parts": "4", "classes": "classes"},
+    {"parts": Noised("4"), "classes": Noised("classes")},
     COUNTS,
     under=BY_RECORD,
     sensitivity=lambda arguments: math.sqrt(2 if arguments["by_class"] else 1),

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedlens.arrays import Array
 from fedlens.data import Numeric, Source, count_people, person_shares, site_persons, site_table
-from fedlens.federation import BY_RECORD, COUNTS, Federation, Site, Sum, stage, step
+from fedlens.federation import BY_RECORD, COUNTS, Federation, Noised, Site, Sum, stage, step
 from fedlens.privacy.budget import SCALING
 
 _OCTAVES = 2.0 ** np.arange(-20, 42)
@@ -18,7 +18,7 @@ _NOISE_FOR_ONE, _NOISE_FOR_THREE = 1 / 25, 1 / 60  # as shares of the people: wh
 
 @step(
     "a noised histogram of each numeric column",
-    {"counts": "columns bins"},
+    {"counts": Noised("columns bins")},
     COUNTS,
     under=BY_RECORD,
     sensitivity=lambda arguments: math.sqrt(len(arguments["names"])),
@@ -43,7 +43,7 @@ def scale_privately(
     Many people allow two finer rounds after the first.
     """
     assert federation.accountant
-    least_deviation = federation.accountant.noise(1, 1) * math.sqrt(len(names) * len(federation.sites))
+    least_deviation = federation.accountant.noise(1, 1) * math.sqrt(len(names)) * federation.noise_growth
     rounds, wanted = 3, 3 * (least_deviation / (_NOISE_FOR_THREE * people)) ** 2
     if wanted > SCALING.most / 2:
         rounds, wanted = 1, (least_deviation / (_NOISE_FOR_ONE * people)) ** 2

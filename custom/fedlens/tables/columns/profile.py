@@ -30,30 +30,33 @@ EMAIL = r"[^@\s]+@[^@\s]+\.\w+"
 
 @dataclass(frozen=True)
 class Profile:
-    """Counts and votes, each of which adds up over sites."""
+    """Two counts and then votes, each of which adds up over sites."""
 
-    present: int  # cells that are not missing
-    sites: int  # 1
+    present: float  # cells that are not missing
+    distinct: float
+    sites: int  # 1, if enough people have a value
     numeric: int  # 1 if most cells are numbers, or most of many distinct values
     dates: int  # 1 if most cells are dates
     identifier: int  # 1 if the column looks like one
     repeats: int  # 1 if one value stands in rows that otherwise differ
     many_valued: int  # 1 if there are more than FEW_VALUES values, or several fractions
-    distinct: int
+    two_valued: int  # 1 if there are no more than two values
 
     def facts(self, name: str) -> Facts:
+        two_valued = self.two_valued == self.sites
+        # Where the values are few, the sites have the same ones.
+        values = self.distinct / (1 if self.many_valued else max(self.sites, 1))
         return Facts(
-            filled=self.present > 0,
+            filled=self.sites > 0 and self.present > 0,
             numeric=self.numeric > 0,
             dates=self.dates > 0 and not self.numeric,
             identifier=self.identifier > self.sites / 2,
             repeats=self.repeats > 0,
             free_text=not self.numeric and self.distinct > most_labels(self.present, self.sites),
             codes=named_as_identifier(name) and self.distinct <= FEW_CODES * self.sites,
-            mixed_flag=0 < self.numeric < self.sites and self.distinct <= 2 * self.sites,
+            mixed_flag=0 < self.numeric < self.sites and two_valued,
             many_valued=self.many_valued > 0,
-            # Where the values are few, the sites have the same ones.
-            values=max(self.distinct / (1 if self.many_valued else max(self.sites, 1)), 1),
+            values=2 if two_valued else max(values, 2),
         )
 
 
@@ -100,8 +103,8 @@ def profile(table: Table, name: str, distinct_rows: Array) -> tuple[Profile, Arr
     named = person or (named_as_identifier(name) and len(unique) > min(FEW_CODES, len(seen) / 4))
     identifier = whole and (named or (bool(numeric) and _is_serial(unique, len(seen))))
     many = len(unique) > FEW_VALUES or (len(unique) > 2 and not whole)
-    facts = (present.sum(), 1, measured, dates, identifier, len(unique) < len(seen), many, len(unique))
-    return Profile(*map(int, facts)), present
+    votes = (1, measured, dates, identifier, len(unique) < len(seen), many, len(unique) <= 2)
+    return Profile(int(present.sum()), len(unique), *map(int, votes)), present
 
 
 def _are_measurements(texts: pd.Series) -> bool:

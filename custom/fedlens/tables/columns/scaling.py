@@ -11,19 +11,34 @@ import numpy as np
 import pandas as pd
 
 from fedlens.arrays import Array
-from fedlens.data import TRAIN, Numeric, Plan, site_parts, site_persons, site_table
-from fedlens.federation import COUNTS, MOMENTS, Federation, Site, Step, Sum, stage_cache, step
+from fedlens.data import TRAIN, Numeric, Plan, count_people, site_parts, site_persons, site_table
+from fedlens.federation import (
+    COUNTS,
+    MOMENTS,
+    Blurred,
+    Federation,
+    Measured,
+    Site,
+    Sizes,
+    Step,
+    Sum,
+    Votes,
+    stage_cache,
+    step,
+)
 
 _PRECISION = 1 / 64  # of the column's spread
+_LEAST_SPREAD = 1e-12  # of the mean; less is the rounding of a constant
 
 
 @dataclass(frozen=True)
 class _SortedColumn:
-    """Each is sorted. Where a row is a person, all three are one array."""
+    """Each array is sorted. Where a row is a person, all three are one."""
 
     values: Array  # of the training rows that have one
     lowest: Array  # each person's least value
     highest: Array  # each person's greatest value
+    gaps: int  # the training people with a missing cell
 
 
 @stage_cache
@@ -37,7 +52,7 @@ def _sorted_columns(site: Site, plan: Plan, names: list[str]) -> list[_SortedCol
         if plan.source.group:
             by_person = pd.Series(values[kept]).groupby(persons[kept])
             least, most = np.sort(by_person.min()), np.sort(by_person.max())
-        columns.append(_SortedColumn(ordered, least, most))
+        columns.append(_SortedColumn(ordered, least, most, count_people(persons[training & ~kept])))
     return columns
 
 
@@ -45,19 +60,27 @@ def _people(columns: list[_SortedColumn]) -> Array:
     return np.array([len(column.highest) for column in columns])
 
 
-@step("sums and squares of each numeric column, with the site's extremes pulled in", {"moments": "columns 4"}, MOMENTS)
-def rough_moments(site: Site, *, plan: Plan, names: list[str]) -> Sum:
-    columns = _sorted_columns(site, plan, names)
-    moments = np.zeros((len(columns), 4))
+@step(
+    "each numeric column's mean and mean square, with the site's extremes pulled in, times its number of training rows",
+    {"weight": Sizes("columns"), "total": Measured("columns")},
+    MOMENTS,
+)
+def rough_moments(site: Site, *, plan: Plan, names: list[str], centres: Array | None) -> Sum:
+    """Without `centres` it gives the means, and with them the mean squared distances from those."""
+    columns, rows = _sorted_columns(site, plan, names), np.sum(site_parts(site, plan) == TRAIN)
+    means, one_person = np.zeros((2, len(columns)))
     for index, column in enumerate(columns):
         if (people := len(column.highest)) > 1:
             rank = min(site.policy.min_group, people // 4 + 1)
-            values = np.clip(column.values, column.lowest[rank - 1], column.highest[-rank])
-            moments[index] = people, len(values), values.sum(), np.square(values).sum()
-    return Sum({"moments": moments}, _people(columns))
+            terms = np.clip(column.values, column.lowest[rank - 1], column.highest[-rank])
+            if centres is not None:
+                terms = np.square(terms - centres[index])
+            means[index], one_person[index] = terms.mean(), terms.std() / people
+    sums = {"weight": np.full(len(columns), rows), "total": rows * means}
+    return Sum(sums, _people(columns), {"total": rows * one_person})
 
 
-@step("how many people lie beyond a threshold in each numeric column", {"beyond": "columns 2"}, COUNTS)
+@step("how many people lie beyond a threshold in each numeric column", {"beyond": Blurred("columns 2")}, COUNTS)
 def people_beyond(site: Site, *, plan: Plan, names: list[str], thresholds: Array) -> Sum:
     columns = _sorted_columns(site, plan, names)
     beyond = [
@@ -67,41 +90,61 @@ def people_beyond(site: Site, *, plan: Plan, names: list[str], thresholds: Array
     return Sum({"beyond": beyond}, _people(columns))
 
 
-@step("sums and squares of each numeric column within its agreed range", {"moments": "columns 4"})
-def bounded_moments(site: Site, *, plan: Plan, names: list[str], ranges: Array) -> Sum:
-    columns, moments = _sorted_columns(site, plan, names), []
-    for column, (low, high) in zip(columns, ranges, strict=True):
-        within = (np.clip(column.values, low, high) - low) / (high - low or 1)
-        moments.append([len(within), within.sum(), np.square(within).sum(), np.any(column.values % 1)])
-    return Sum({"moments": moments}, _people(columns))
+@step(
+    "sums and squares of each numeric column within its agreed range, and how many people lack a value",
+    {"moments": Measured("columns 3"), "people": Blurred("columns 2"), "fractions": Votes("columns")},
+)
+def bounded_moments(site: Site, *, plan: Plan, names: list[str], ranges: Array, units: Array) -> Sum:
+    """`units` has a rough centre and spread for each column, in which the values are summed."""
+    columns, moments, one_person = _sorted_columns(site, plan, names), [], []
+    for column, (low, high), (centre, spread) in zip(columns, ranges, units, strict=True):
+        standard, people = (np.clip(column.values, low, high) - centre) / spread, max(len(column.highest), 1)
+        moments.append([np.sum(standard**power) for power in range(3)])
+        one_person.append([math.sqrt(np.sum(standard ** (2 * power)) * len(standard)) / people for power in range(3)])
+    sums = {
+        "moments": moments,
+        "people": [[len(column.highest), column.gaps] for column in columns],
+        "fractions": [np.any(column.values % 1) for column in columns],
+    }
+    everyone = max(len(column.highest) + column.gaps for column in columns)
+    return Sum(sums, _people(columns), {"moments": one_person}, behind={"people": everyone})
 
 
-def scale_columns(federation: Federation, plan: Plan, names: list[str], rows: int) -> dict[str, Numeric]:
-    """Describe the numeric columns among `names` that enough of the `rows` training rows fill."""
-    people, count, total, squares = federation.sum(rough_moments(plan=plan, names=names))["moments"].T
-    centre, spread = _mean_and_deviation(count, total, squares)
-    spread = np.where(spread > 0, np.maximum(spread, 1e-7 * np.abs(centre)), np.maximum(np.abs(centre), 1))
+def scale_columns(federation: Federation, plan: Plan, names: list[str]) -> dict[str, Numeric]:
+    """Describe the numeric columns among `names` that enough training people fill."""
+    centre = _rough_means(federation, plan, names, None)
+    spread = np.sqrt(np.maximum(_rough_means(federation, plan, names, centre), 0))
+    varies = spread > _LEAST_SPREAD * np.abs(centre)
+    spread = np.where(varies, np.maximum(spread, 1e-7 * np.abs(centre)), np.maximum(np.abs(centre), 1))
     ranges = _find_ranges(federation, plan, names, centre, spread)
-    moments = federation.sum(bounded_moments(plan=plan, names=names, ranges=ranges))["moments"]
-    mean, deviation = _mean_and_deviation(*moments.T[:3])
+    widths = ranges[:, 1] - ranges[:, 0]
+    spread = np.where(varies | (widths == 0), spread, widths)
+    units = np.stack([centre, spread], axis=1)
+    sums = federation.sum(bounded_moments(plan=plan, names=names, ranges=ranges, units=units))
+    (count, total, squares), (people, gaps) = sums["moments"].T, sums["people"].T
+    mean = total / np.maximum(count, 1)
+    # A group lies at each end of the range, which bounds the deviation from below, whatever the blur.
+    least = widths * np.sqrt(federation.min_group / 2 / np.maximum(count, 1))
+    deviation = np.maximum(spread * np.sqrt(np.maximum(squares / np.maximum(count, 1) - mean**2, 0)), least)
     return {
         name: Numeric(
             name=name,
             low=low,
             high=high,
-            centre=low + mean[index] * (high - low),
-            scale=deviation[index] * (high - low) or 1.0,
-            whole=moments[index, 3] == 0,
-            missing=rows - count[index] >= federation.min_group,
+            centre=np.clip(centre[index] + mean[index] * spread[index], low, high),
+            scale=deviation[index] if low < high else 1.0,
+            whole=sums["fractions"][index] == 0,
+            missing=bool(federation.enough(gaps[index])),
         )
         for index, (name, (low, high)) in enumerate(zip(names, ranges, strict=True))
-        if people[index] >= 3 * federation.min_group  # a group beyond each end of the range, and one within
+        # A group beyond each end of the range, and one within.
+        if min(people[index], count[index]) >= 3 * federation.min_group
     }
 
 
-def _mean_and_deviation(count: Array, total: Array, squares: Array) -> tuple[Array, Array]:
-    mean = total / np.maximum(count, 1)
-    return mean, np.sqrt(np.maximum(squares / np.maximum(count, 1) - mean**2, 0))
+def _rough_means(federation: Federation, plan: Plan, names: list[str], centres: Array | None) -> Array:
+    sums = federation.sum(rough_moments(plan=plan, names=names, centres=centres))
+    return np.asarray(sums["total"] / np.maximum(sums["weight"], 1))
 
 
 def _find_ranges(federation: Federation, plan: Plan, names: list[str], centre: Array, spread: Array) -> Array:
@@ -110,8 +153,11 @@ def _find_ranges(federation: Federation, plan: Plan, names: list[str], centre: A
     inner, outer = np.zeros((len(names), 2)), np.full((len(names), 2), np.inf)  # distances, in spreads
     while (open_ := outer - inner > _PRECISION * np.maximum(inner / 4, 1)).any():
         probe = np.where(open_, np.where(np.isinf(outer), np.maximum(2 * inner, 2), (inner + outer) / 2), inner)
-        call = people_beyond(plan=plan, names=names, thresholds=centre + side * probe * spread)
-        enough = federation.sum(call)["beyond"] >= federation.min_group
+        # A side that is settled asks about no one, or its blur could be averaged away.
+        thresholds = np.where(open_, centre + side * probe * spread, side * np.inf)
+        enough = federation.enough(
+            federation.sum(people_beyond(plan=plan, names=names, thresholds=thresholds))["beyond"]
+        )
         inner, outer = np.where(open_ & enough, probe, inner), np.where(open_ & ~enough, probe, outer)
     ends = np.vectorize(roundest)(centre + side * inner * spread, centre + side * outer * spread)
     return np.sort(ends, axis=1)

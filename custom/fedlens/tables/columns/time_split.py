@@ -6,17 +6,17 @@ from fedlens.arrays import Array
 from fedlens.data import Source, count_people, site_persons, site_table
 from fedlens.data.holdout import Holdout
 from fedlens.errors import FedlensError
-from fedlens.federation import COUNTS, Federation, Site, Sum, stage, stage_cache, step
+from fedlens.federation import COUNTS, Blurred, Federation, Site, Sum, stage, stage_cache, step
 
 _REACH = 46.0  # asinh of a time beyond any in nanoseconds since 1970
 _TOLERANCE = 0.001  # of the rows
 _MOST_HALVINGS = 55  # after which a double cannot tell the two ends apart
 
 
-@step("how many rows have a time, and how many lie after each of two moments", {"timed": "", "later": "2"}, COUNTS)
+@step("how many rows lie after each of two moments", {"later": Blurred("moments")}, COUNTS)
 def rows_after(site: Site, *, source: Source, column: str, moments: Array) -> Sum:
     times, people = _times(site, source, column)
-    return Sum({"timed": np.isfinite(times).sum(), "later": [np.sum(times >= moment) for moment in moments]}, people)
+    return Sum({"later": [np.sum(times >= moment) for moment in moments]}, people)
 
 
 @stage_cache
@@ -27,18 +27,20 @@ def _times(site: Site, source: Source, column: str) -> tuple[Array, int]:
 
 @stage("time", [rows_after])
 def split_in_time(federation: Federation, *, source: Source, column: str, holdout: Holdout) -> Holdout:
-    wanted = np.array([holdout.validation + holdout.test, holdout.test])
+    def later_than(moments: Array) -> Array:
+        return federation.sum(rows_after(source=source, column=column, moments=moments))["later"]
+
+    if not federation.enough(timed := later_than(np.array([-np.inf]))[0]):
+        raise FedlensError(f"The time column '{column}' is empty, or nearly so.")
+    wanted, tolerance = np.array([holdout.validation + holdout.test, holdout.test]), max(_TOLERANCE, 2 / timed)
     low, high = np.full(2, -_REACH), np.where(wanted > 0, _REACH, _REACH * 2)
     low[wanted == 0] = high[wanted == 0]
     for _ in range(_MOST_HALVINGS):
-        middle = (low + high) / 2
-        counts = federation.sum(rows_after(source=source, column=column, moments=np.sinh(middle)))
-        if not counts["timed"]:
-            raise FedlensError(f"The time column '{column}' is empty, or nearly so.")
-        excess = counts["later"] / counts["timed"] - wanted
-        close = np.abs(excess) <= max(_TOLERANCE, 1 / counts["timed"])
-        low, high = np.where(close | (excess > 0), middle, low), np.where(close | (excess < 0), middle, high)
-        if close.all():
+        if not (open_ := low < high).any():
             break
+        middle, excess = (low + high) / 2, np.zeros(2)
+        excess[open_] = later_than(np.sinh(middle[open_])) / timed - wanted[open_]
+        close = np.abs(excess) <= np.minimum(tolerance, wanted / 2)
+        low, high = np.where(close | (excess > 0), middle, low), np.where(close | (excess < 0), middle, high)
     # Where many rows share a time, the earlier end holds them all out, rather than none.
     return holdout.model_copy(update={"time": column, "cuts": tuple(np.sinh(low).tolist())})

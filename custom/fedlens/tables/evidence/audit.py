@@ -21,7 +21,7 @@ from fedlens.evaluation.metrics import relative_error
 from fedlens.explain.game import Background, Function, Game
 from fedlens.explain.sampling import order_gains, orders_in_a_block
 from fedlens.explain.shapley import ShapleySettings
-from fedlens.federation import BY_RECORD, EXACT, Federation, Site, Sum, site_cache, stage, step
+from fedlens.federation import BY_RECORD, WITHOUT_DP, Federation, Measured, Site, Sizes, Sum, site_cache, stage, step
 from fedlens.privacy.budget import AUDIT
 from fedlens.results.summary import Fidelity, TriedSize
 from fedlens.tables.background.building import BackgroundSettings, Builder
@@ -88,13 +88,17 @@ def own_values(site: Site, plan: Plan, model: TableModel, question: Question) ->
 
 @step(
     "the Shapley values of synthetic probes against this site's rows, summed over the rows",
-    {"values": "2 probes features outputs", "rows": ""},
-    under=EXACT | BY_RECORD,
+    {"values": Measured("2 probes features outputs"), "rows": Sizes()},
+    under=WITHOUT_DP | BY_RECORD,
     sensitivity=lambda arguments: math.sqrt(2 * clip**2 + 1) if (clip := arguments["question"]["clip"]) else 0.0,
+    reads="train",
 )
 def audit_sums(site: Site, *, plan: Plan, model: TableModel, question: Question) -> Sum:
     values, rows = own_values(site, plan, model, question)
-    return Sum({"values": values, "rows": rows}, site_part(site, plan, TRAIN).people)
+    people = site_part(site, plan, TRAIN).people
+    # One row's values are larger than their mean over the rows, in which their signs partly cancel.
+    one_person = 2 * np.sqrt(np.square(values).mean()) / max(people * min(question.passes, 1), site.policy.min_group)
+    return Sum({"values": values, "rows": rows}, people, {"values": one_person})
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import numpy as np
 from fedlens.data import TRAIN, Output, Plan, site_part
 from fedlens.explain.game import Background
 from fedlens.explain.shapley import ShapleySettings
-from fedlens.federation import Federation, Site, Sum, stage, step
+from fedlens.federation import Federation, Measured, Site, Sizes, Sum, stage, step
 from fedlens.results.summary import by_size
 from fedlens.tables.models.model import Study, TableModel
 
@@ -17,15 +17,19 @@ _EVALUATIONS = 3_000_000
 _FEWEST_ROWS, _MOST_ROWS = 100, 600
 
 
-@step("the sum of absolute Shapley values of each feature, over a sample of rows", {"total": "features", "rows": ""})
+@step(
+    "the sum of absolute Shapley values of each feature, over a sample of rows",
+    {"total": Measured("features"), "rows": Sizes()},
+)
 def importance_sums(
     site: Site, *, plan: Plan, model: TableModel, background: Background, output: Output, fraction: float
 ) -> Sum:
     rows, predictor = site_part(site, plan, TRAIN), model.predictor_at(site, plan.columns)
     sample = rows[rows.sample(round(fraction * len(rows)), site.policy.min_group, site.rng)]
     values = predictor.shapley(sample.x, background, output, ROUGH, int(site.rng.integers(2**32))).values
-    total = np.abs(values).mean(axis=(0, 2)) * len(rows) / plan.columns.target.unit
-    return Sum({"total": total, "rows": len(rows)}, sample.people)
+    sizes = np.abs(values).mean(axis=2) * len(rows) / plan.columns.target.unit
+    one_person = np.sqrt(np.square(sizes).mean(axis=0)) / sample.people
+    return Sum({"total": sizes.mean(axis=0), "rows": len(rows)}, sample.people, {"total": one_person})
 
 
 @stage("importance", [importance_sums], title="Explaining")
@@ -42,4 +46,4 @@ def measure_importance(
     fraction = (rows or min(max(affordable, _FEWEST_ROWS), _MOST_ROWS)) / study.rows
     call = importance_sums(plan=plan, model=predictor.model, background=background, output=output, fraction=fraction)
     totals = federation.sum(call)
-    return by_size(schema.names, totals["total"] / totals["rows"] * schema.target.unit)
+    return by_size(schema.names, np.maximum(totals["total"], 0) / totals["rows"] * schema.target.unit)

@@ -1,16 +1,20 @@
 """Scoring a model on the sites' held-out rows or on the server's test rows, overall and by subgroup."""
 
+from functools import partial
+
 import numpy as np
 
 from fedlens.arrays import Array, Arrays
 from fedlens.config import Section
-from fedlens.data import TEST, Encoded, Plan, Schema, count_people, person_shares, site_part, site_parts, site_table
+from fedlens.data import TEST, Encoded, Plan, Schema, person_shares, site_part, site_parts, site_table
 from fedlens.data.features import Categorical, Numeric
 from fedlens.data.labels import united
+from fedlens.data.score_cells import SCORE_CELLS, ScoredRows, score_cells
 from fedlens.errors import FedlensError, quoted
-from fedlens.evaluation.intervals import group_metrics
+from fedlens.evaluation.held_out import Estimate, gather_scores
+from fedlens.evaluation.intervals import Noisy, group_metrics
 from fedlens.evaluation.metrics import rows_in
-from fedlens.federation import BY_RECORD, Federation, Site, Sum, stage, step
+from fedlens.federation import BY_RECORD, Federation, Noised, Site, Sum, stage, stage_cache, step
 from fedlens.privacy.budget import SCORES
 from fedlens.reading import Table, find
 from fedlens.results.summary import Scores
@@ -53,28 +57,31 @@ def agree_on_subgroups(federation: Federation, *, plan: Plan, column: str) -> Su
     return Subgroups(column=column, names=names)
 
 
-_OF_CLASSES = {"confusion": "groups classes classes", "scores": "groups outputs 2 bins"}
-_OF_VALUES = {"products": "groups 5 5", "residuals": "groups bins"}
 _WIDEST = 0.4  # an interval of the accuracy or of R² that is wider than this says little
 
 
-@step("the confusion matrix and histograms of scores or of errors, on held-out rows", _OF_CLASSES | _OF_VALUES)
-def held_out_scores(site: Site, *, plan: Plan, model: TableModel, groups: Subgroups | None, part: int) -> Sum:
-    """The first group is everyone."""
-    rows, target = site_part(site, plan, part), plan.columns.target
-    margins, members = model.predictor_at(site, plan.columns).margin(rows.x), [np.ones(len(rows), bool)]
-    if groups:
-        members += [member[site_parts(site, plan) == part] for member in groups.members(site_table(site, plan.source))]
-    sums = [target.metric_sums(margins[chosen], rows.y[chosen], model.threshold) for chosen in members]
-    people = np.array([count_people(rows.persons[chosen]) for chosen in members])
-    return Sum({name: np.stack([one[name] for one in sums]) for name in sums[0]}, people)
+@stage_cache
+def _scored_rows(site: Site, plan: Plan, model: TableModel, part: int) -> ScoredRows:
+    rows = site_part(site, plan, part)
+    margins = model.predictor_at(site, plan.columns).margin(rows.x)
+    return plan.columns.target.scored_rows(margins, rows.y, model.threshold)
+
+
+@step("counts of outcomes or sums of errors on held-out rows, and counts of the rows above a few scores", SCORE_CELLS)
+def held_out_scores(
+    site: Site, *, plan: Plan, model: TableModel, groups: Subgroups | None, part: int, edges: Array | None
+) -> Sum:
+    members = groups.members(site_table(site, plan.source)) if groups else []
+    subgroups = [member[site_parts(site, plan) == part] for member in members]
+    return score_cells(_scored_rows(site, plan, model, part), site_part(site, plan, part).persons, edges, subgroups)
 
 
 @step(
     "a noised, coarse table of outcomes against predictions on test rows",
-    {"table": "outcomes predictions"},
+    {"table": Noised("outcomes predictions")},
     under=BY_RECORD,
     sensitivity=lambda _arguments: 1.0,
+    reads="test",
 )
 def noisy_scores(site: Site, *, plan: Plan, model: TableModel) -> Sum:
     rows = site_part(site, plan, TEST)
@@ -101,31 +108,30 @@ def table_sums(predictor: Predictor, table: Table, groups: Subgroups | None = No
 @stage("scores", [held_out_scores, noisy_scores, site_figures], title="Scoring", share=SCORES)
 def score_model(federation: Federation, *, study: Study, groups: Subgroups | None, test: Table | None) -> Scores:
     """A site leaves out a subgroup of which it has too few."""
-    plan, target, model, noise, sites = study.plan, study.plan.columns.target, study.predictor.model, 0.0, {}
-    everyone: Arrays = {}
-    by_group: list[Arrays] = []
+    plan, target, model, sites = study.plan, study.plan.columns.target, study.predictor.model, {}
+    names, noised = groups.names if groups else (), bool(plan.holdout.test and not test and federation.accountant)
+    everyone, by_group = Estimate(), list[Estimate]()
     if test:
-        everyone, *by_group = table_sums(study.predictor, test, groups)
-    elif plan.holdout.test and federation.allows(held_out_scores):
-        sums = federation.sum(held_out_scores(plan=plan, model=model, groups=groups, part=TEST))
-        everyone, *by_group = (dict(zip(sums, values, strict=True)) for values in zip(*sums.values(), strict=True))
-        sites = federation.figures(site_figures(plan=plan, model=model))
+        whole, *parts = table_sums(study.predictor, test, groups)
+        everyone, by_group = Estimate(whole), list(map(Estimate, _large_groups(whole, parts, federation.min_group)))
+    elif noised:
+        table = federation.sum(call := noisy_scores(plan=plan, model=model))["table"]
+        everyone = Estimate(target.from_coarse(table), Noisy(table, federation.deviation(call), target.from_coarse))
     elif plan.holdout.test:
-        everyone, factor = target.from_coarse(federation.sum(call := noisy_scores(plan=plan, model=model))["table"])
-        noise = factor * federation.deviation(call)
-    names = groups.names if groups else ()
-    shown = _large_groups(everyone, dict(zip(names, by_group, strict=False)), federation.min_group)
-    subgroups = {name: group_metrics(shown.get(name, {}), target.unit) for name in names}
-    overall = group_metrics(everyone, target.unit, noise)
-    return Scores(everyone, overall, sites, bool(noise), groups.column if groups else None, subgroups)
+        ask = partial(held_out_scores, plan=plan, model=model, groups=groups, part=TEST)
+        everyone, *by_group = gather_scores(federation, lambda edges: ask(edges=edges))
+        sites = federation.figures(site_figures(plan=plan, model=model))
+    overall, *measured = (group_metrics(one.sums, target.unit, one.noisy) for one in [everyone, *by_group])
+    subgroups = dict.fromkeys(names, group_metrics({})) | dict(zip(names, measured, strict=False))
+    return Scores(everyone.sums, overall, sites, noised, groups.column if groups else None, subgroups)
 
 
-def _large_groups(everyone: Arrays, groups: dict[str, Arrays], least: int) -> dict[str, Arrays]:
-    """Everyone less the groups shown must not be a few people, so the smallest group may be withheld too."""
-    shown = {name: sums for name, sums in groups.items() if rows_in(sums) >= least}
-    if shown and 0 < rows_in(everyone) - sum(map(rows_in, shown.values())) < least:
-        del shown[min(shown, key=lambda name: rows_in(shown[name]))]
-    return shown
+def _large_groups(everyone: Arrays, groups: list[Arrays], least: int) -> list[Arrays]:
+    """Empty the exact sums of small groups. Everyone less the rest must not be a few, so the smallest may go too."""
+    shown = {number: rows for number, sums in enumerate(groups) if (rows := rows_in(sums)) >= least}
+    if shown and 0 < rows_in(everyone) - sum(shown.values()) < least:
+        del shown[min(shown, key=shown.__getitem__)]
+    return [sums if number in shown else {} for number, sums in enumerate(groups)]
 
 
 def noise_warnings(scores: Scores) -> list[str]:

@@ -3,12 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from fedlens.arrays import Array, Arrays
 from fedlens.data import VALIDATION, Plan
+from fedlens.data.score_sums import FINE_BINS
 from fedlens.evaluation.decisions import ThresholdSettings, choose_threshold, log_loss, platt, shift_for
+from fedlens.evaluation.held_out import EACH_ROUND, FINAL, gather_scores
 from fedlens.evaluation.metrics import ranking_metrics
 from fedlens.federation import Call, Federation, stage
 from fedlens.learning import Components, Criterion, Trained
@@ -39,9 +42,10 @@ def _auprc(scores: Array) -> float | None:
     return area if math.isfinite(area) else None
 
 
-def _validation_scores(federation: Federation, plan: Plan, model: TableModel) -> Array:
-    call = held_out_scores(plan=plan, model=model, groups=None, part=VALIDATION)
-    return np.asarray(federation.sum(call, training=True)["scores"][0, 0])
+def _validation_scores(federation: Federation, plan: Plan, model: TableModel, refinements: int = FINAL) -> Array:
+    ask = partial(held_out_scores, plan=plan, model=model, groups=None, part=VALIDATION)
+    (everyone,) = gather_scores(federation, lambda edges: ask(edges=edges), refinements, training=True)
+    return np.asarray(everyone.sums["scores"][0]) if everyone.sums else np.zeros((2, FINE_BINS))
 
 
 @stage("training", [resampled_update, held_out_scores], title="Training the {name} network, ratio {recipe.ratio:g}")
@@ -55,7 +59,7 @@ def train_candidate(
         return resampled_update(plan=plan, model=model, local=task.local(pace), recipe=recipe)
 
     def validate(model: Network, _kept: Arrays) -> dict[str, float]:
-        scores = _validation_scores(federation, plan, model)
+        scores = _validation_scores(federation, plan, model, EACH_ROUND)
         if (area := _auprc(scores)) is None:
             return {}
         return {"validation_loss": log_loss(scores) / scores.sum(), "validation_auprc": area}
@@ -77,7 +81,7 @@ def calibrate(
     model = best.trained.model.model_copy(update={"calibration": (slope, offset + shift)})
     scores = _validation_scores(federation, plan, model)
     if best.auprc is None and not (settings.alerts and scores.any()):
-        federation.progress.note("No validation row is a fraud, so neither calibration nor threshold is fitted.")
+        federation.progress.note("Too few validation rows are frauds to fit a calibration or a threshold.")
         threshold = 1 / (1 + (settings.cost or 1))
     else:
         threshold = choose_threshold(scores, settings, shift)

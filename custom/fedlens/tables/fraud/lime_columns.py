@@ -10,11 +10,15 @@ import numpy as np
 from fedlens.arrays import Array
 from fedlens.config import Section
 from fedlens.data import TRAIN, Categorical, Numeric, Output, Plan, Schema, row_blocks, site_part
+from fedlens.data.holdout import rows_per_person
+from fedlens.data.score_estimates import nearest_counts
 from fedlens.explain.local_fit import Distribution, LimeSettings, LocalFit
-from fedlens.federation import COUNTS, Federation, Site, Sum, stage, step
+from fedlens.federation import COUNTS, Blurred, Federation, Site, Sum, stage, step
+from fedlens.tables.columns.agreement import Agreement
 from fedlens.tables.models.model import Predictor
 
-_BINS = 512
+_BINS = 16, 512  # the fewest and the most
+_PEOPLE_PER_BIN = 40  # on average, so that the blur of all bins together hardly moves a quartile
 
 
 def to_columns(schema: Schema, x: Array) -> Array:
@@ -43,7 +47,7 @@ def _owners(schema: Schema) -> Array:
     return np.repeat(np.arange(len(widths)), widths)
 
 
-def _grids(schema: Schema) -> list[Array | int]:
+def _grids(schema: Schema, bins: int) -> list[Array | int]:
     """Return, for each column, the edges of its histogram or its number of codes. Bins widen away from the centre."""
     grids: list[Array | int] = []
     for feature in schema.features:
@@ -51,15 +55,15 @@ def _grids(schema: Schema) -> list[Array | int]:
             grids.append(feature.width + 1)
         else:
             low, high = np.arcsinh(4 * feature.standardise(np.array([feature.low, feature.high])))
-            grids.append(np.sinh(np.linspace(low, high, _BINS + 1)) / 4)
+            grids.append(np.sinh(np.linspace(low, high, bins + 1)) / 4)
             if feature.missing:
                 grids.append(2)
     return grids
 
 
-@step("a histogram of each column, within its agreed range", {"counts": "bins"}, COUNTS)
-def column_histograms(site: Site, *, plan: Plan) -> Sum:
-    rows, grids = site_part(site, plan, TRAIN), _grids(plan.columns)
+@step("a histogram of each column, within its agreed range", {"counts": Blurred("bins")}, COUNTS)
+def column_histograms(site: Site, *, plan: Plan, bins: int) -> Sum:
+    rows, grids = site_part(site, plan, TRAIN), _grids(plan.columns, bins)
     columns = np.concatenate([to_columns(plan.columns, rows.x[block]) for block in row_blocks(rows.x)])
     counts = [
         np.bincount(cells.astype(int), minlength=grid)
@@ -67,18 +71,20 @@ def column_histograms(site: Site, *, plan: Plan) -> Sum:
         else np.histogram(np.clip(cells, grid[0], grid[-1]), grid)[0]
         for grid, cells in zip(grids, columns.T, strict=True)
     ]
-    return Sum({"counts": np.concatenate(counts)}, rows.people)
+    return Sum({"counts": np.concatenate(counts)}, rows.people, {"counts": rows_per_person(rows.persons)})
 
 
 @stage("distributions", [column_histograms])
-def column_distributions(federation: Federation, *, plan: Plan) -> list[Distribution]:
-    grids, least = _grids(plan.columns), federation.min_group
-    sizes = [grid if isinstance(grid, int) else _BINS for grid in grids]
-    histograms = np.split(federation.sum(column_histograms(plan=plan))["counts"], np.cumsum(sizes)[:-1])
+def column_distributions(federation: Federation, *, agreement: Agreement) -> list[Distribution]:
+    plan, rows, rows_each = agreement.plan, agreement.counts.rows["train"], agreement.counts.rows_each
+    bins = int(np.clip(agreement.counts.people // _PEOPLE_PER_BIN, *_BINS))
+    grids, least = _grids(plan.columns, bins), federation.min_group
+    sizes = [grid if isinstance(grid, int) else bins for grid in grids]
+    histograms = np.split(federation.sum(column_histograms(plan=plan, bins=bins))["counts"], np.cumsum(sizes)[:-1])
     return [
-        Distribution(shares=_shares(counts * (counts >= least)))
+        Distribution(shares=_shares(counts * federation.enough(counts / rows_each)))
         if isinstance(grid, int)
-        else _quartiles(grid, counts, least)
+        else _quartiles(grid, nearest_counts(counts, rows), least)
         for grid, counts in zip(grids, histograms, strict=True)
     ]
 
@@ -93,7 +99,7 @@ def _quartiles(grid: Array, counts: Array, least: int) -> Distribution:
         if counts[starts[-1] : last + 1].sum() >= least and reached[-1] - reached[last] >= least:
             starts.append(last + 1)
     if len(starts) == 1:  # `lime` needs two bins, and most rows have the greatest value
-        starts.append(_BINS - 1)
+        starts.append(len(counts) - 1)
     middles, counts = (grid[1:] + grid[:-1]) / 2, counts + 1e-9
     rows = np.add.reduceat(counts, starts)
     means = np.add.reduceat(counts * middles, starts) / rows

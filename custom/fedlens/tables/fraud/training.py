@@ -15,9 +15,10 @@ from fedlens.arrays import Array, Rng, seeded
 from fedlens.config import Section, Several
 from fedlens.data import TEST, TRAIN, Categorical, Plan, Schema, site_part, site_parts, site_table
 from fedlens.federation import WEIGHTS, Site, Update, site_cache, step
-from fedlens.learning import BY_ROWS, LocalTraining, change_since, train_locally
+from fedlens.learning import BY_ROWS, LocalTraining, as_update, drawn_rows, train_locally
 from fedlens.tables.models.layers import Autoencoder, Stacked
 from fedlens.tables.models.network import Architecture, Network
+from fedlens.tables.models.rare_inputs import effort_on_rows, people_by_input, watching_inputs
 
 _MOST_COPIES = 1000  # new rows for each real fraud, so that a site with two does not fill half of its batches
 _META_SHARE = 0.2
@@ -75,6 +76,7 @@ class _Resampled:
     y: Tensor
     offset: float  # what resampling added to the log-odds
     meta: tuple[Tensor, Tensor]
+    people_by_input: Array  # in the real rows
 
 
 @site_cache
@@ -85,7 +87,11 @@ def _resampled_rows(site: Site, plan: Plan, recipe: Recipe, stacked: bool) -> _R
     x, y = resample(plan.columns, base.x[:], base.y, recipe, seed)
     offset = math.log((y.sum() + 1) / (len(y) - y.sum() + 1) * (len(base) - base.y.sum() + 1) / (base.y.sum() + 1))
     tensors = [hardware.tensor(part).float() for part in (x, y, real.x[apart], real.y[apart])]
-    return _Resampled(tensors[0], tensors[1], offset if recipe.resampling.correct else 0.0, (tensors[2], tensors[3]))
+    offset, by_input = (
+        offset if recipe.resampling.correct else 0.0,
+        people_by_input(plan.columns, base.x.__getitem__, base.persons),
+    )
+    return _Resampled(tensors[0], tensors[1], offset, (tensors[2], tensors[3]), by_input)
 
 
 def _losses(network: nn.Module, x: Tensor, y: Tensor, offset: float) -> Tensor:
@@ -127,14 +133,23 @@ def resampled_update(site: Site, *, plan: Plan, model: Network, local: LocalTrai
     def loss(batch: Tensor) -> Tensor:
         return (_losses(network, rows.x[used[batch]], rows.y[used[batch]], rows.offset) * shares[batch]).mean()
 
-    steps = train_locally(trained, loss, len(used), local, site.rng)
+    with watching_inputs(network, plan.columns.inputs) as slopes:
+        steps = train_locally(trained, loss, len(used), local, site.rng)
+    drawn = used[drawn_rows(steps)].unique()
+
+    def by_input() -> Array:
+        """Resampling makes many rows of one person's, so no input counts more people than it has at the site."""
+        in_batches = people_by_input(plan.columns, lambda at: rows.x[drawn[at]].cpu().numpy(), np.arange(len(drawn)))
+        return np.asarray(np.minimum(in_batches, rows.people_by_input))
+
+    effort = effort_on_rows(slopes, steps, min(len(drawn), real.people), local, by_input)
     if isinstance(network, Stacked) and len(rows.meta[1]):
         with torch.no_grad():
             votes, truth = network.votes(rows.meta[0]), rows.meta[1]
         whole = LocalTraining(steps=10, batch_size=50_000, optimiser="adam", learning_rate=0.005)
         meta = network.meta
         train_locally(meta, lambda at: cross_entropy(meta(votes[at])[:, 0], truth[at]), len(truth), whole, site.rng)
-    return Update(change_since(network, model.weights), real.people, {BY_ROWS: len(real)}, steps)
+    return as_update(network, model.weights, effort, real.people, {BY_ROWS: len(real)})
 
 
 NetworkName = Literal["dnn", "fnn", "cnn", "lstm", "autoencoder", "stacked"]

@@ -54,8 +54,8 @@ class NetworkPredictor(Predictor):
         x = torch.tensor(rows, device=hardware.device(), requires_grad=True)
         return torch.autograd.grad(self.network(x)[np.arange(len(x)), outputs].sum(), x)[0].cpu().numpy()
 
-    def fit(self, rows: Part, local: LocalTraining, rng: Rng) -> int:
-        """Train the network in place, and return the number of steps."""
+    def fit(self, rows: Part, local: LocalTraining, rng: Rng) -> list[Tensor]:
+        """Train the network in place, and return the batches."""
         target = self.schema.target
 
         def batch_loss(batch: Tensor) -> Tensor:

@@ -47,9 +47,10 @@ def linear_start(model: Network, seed: int) -> Network:
 def _weightings_after_noise(site: Site, plan: Plan, model: Network, reference: Array | None) -> Weightings:
     """Sites count equally, as their sizes are private. Importances come from public rows and the noised model."""
 
+    if reference is None:
+        return {BY_ROWS: 1.0}
+
     def weightings(change: Arrays) -> Factors:
-        if reference is None:
-            return {BY_ROWS: 1.0}
         noised = model.with_weights({name: value + change[name] for name, value in model.weights.items()})
         factors = importance_factors(noised.predictor_at(site, plan.columns), reference, reference, 1.0, site.rng)
         return {BY_ROWS: 1.0, BY_IMPORTANCE: factors}
@@ -62,6 +63,7 @@ def _weightings_after_noise(site: Site, plan: Plan, model: Network, reference: A
     ring=WEIGHTS,
     under=BY_RECORD,
     sensitivity=lambda arguments: abs(arguments["rate"] * arguments["clip"]),
+    reads="train",
 )
 def private_gradient(
     site: Site, *, plan: Plan, model: Network, clip: float, rate: float, reference: Array | None
@@ -85,7 +87,8 @@ def clipped_update(
     site: Site, *, plan: Plan, model: Network, local: LocalTraining, clip: float, reference: Array | None
 ) -> Update:
     predictor, rows = model.predictor_at(site, plan.columns), site_part(site, plan, TRAIN)
-    steps, change = predictor.fit(rows, local, site.rng), change_since(predictor.network, model.weights)
+    steps = len(predictor.fit(rows, local, site.rng)) if len(rows) else 0
+    change = change_since(predictor.network, model.weights)
     change = {name: np.nan_to_num(value).astype(np.float64) for name, value in change.items()}
     shrink = clip / max(math.sqrt(sum(np.square(value).sum() for value in change.values())), clip)
     clipped = {name: shrink * value for name, value in change.items()}
@@ -105,7 +108,9 @@ def train_privately(
     if by_record and linear and not task.start.weights:
         start = linear_start(start, federation.seed)
     rounds = settings.rounds or 1
-    noise = federation.allot(rounds, least_noise=least_noise) * math.sqrt(len(federation.invited))
+    noise = federation.allot(rounds, least_noise=least_noise) * math.sqrt(
+        len(federation.invited) / (federation.trusted + 1)
+    )
     gain = _MOMENTUM_GAIN * settings.rate_at_server if settings.server_optimiser == "momentum" else 1
     # The rate at which the noise of all rounds moves a weight as far as allowed, unless that is too fast to be stable.
     drift, allowed = noise * privacy.clip / max(people, 1) * math.sqrt(rounds), _DRIFT / 3 if linear else _DRIFT

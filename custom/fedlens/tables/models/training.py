@@ -1,15 +1,17 @@
 """FedAvg for a network on tables."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from fedlens.arrays import Array, Arrays
 from fedlens.data import TRAIN, VALIDATION, Plan, site_part
 from fedlens.federation import WEIGHTS, Call, Federation, Site, Sum, Update, stage, step
-from fedlens.learning import BY_ROWS, Components, LocalTraining, Trained, TrainingSettings, change_since
-from fedlens.learning.fedavg import fedavg, validation_means
+from fedlens.learning import BY_ROWS, Components, LocalTraining, Trained, TrainingSettings, as_update, drawn_rows
+from fedlens.learning.fedavg import VALIDATION_CELLS, fedavg, validation_answer, validation_means
 from fedlens.tables.columns.agreement import Agreement
 from fedlens.tables.models.model import TableModel
 from fedlens.tables.models.network import Network
+from fedlens.tables.models.rare_inputs import effort_on_rows, people_by_input, watching_inputs
 from fedlens.tables.models.shap_weighting import BY_IMPORTANCE, EXPLAINED_ROWS, importance_factors
 
 
@@ -17,19 +19,23 @@ from fedlens.tables.models.shap_weighting import BY_IMPORTANCE, EXPLAINED_ROWS, 
 def weight_update(site: Site, *, plan: Plan, model: Network, local: LocalTraining, reference: Array | None) -> Update:
     """With `reference` rows, the change is also sent weighted by this site's importances against them."""
     predictor, rows = model.predictor_at(site, plan.columns), site_part(site, plan, TRAIN)
-    steps = predictor.fit(rows, local, site.rng)
+    with watching_inputs(predictor.network, plan.columns.inputs) as slopes:
+        steps = predictor.fit(rows, local, site.rng)
+    drawn = rows[drawn_rows(steps)]
+    by_input = partial(people_by_input, plan.columns, drawn.x.__getitem__, drawn.persons)
+    effort = effort_on_rows(slopes, steps, drawn.people, local, by_input)
     weightings: dict[str, float | Arrays] = {BY_ROWS: len(rows)}
     if reference is not None:
         explained = rows.x[site.rng.permutation(len(rows))[:EXPLAINED_ROWS]]
         weightings[BY_IMPORTANCE] = importance_factors(predictor, explained, reference, len(rows), site.rng)
-    return Update(change_since(predictor.network, model.weights), rows.people, weightings, steps)
+    return as_update(predictor.network, model.weights, effort, rows.people, weightings)
 
 
-@step("the loss and the number of right answers on validation rows", {"rows": "", "loss": "", "right": ""})
+@step("the loss and the number of right answers on validation rows", VALIDATION_CELLS)
 def validation_sums(site: Site, *, plan: Plan, model: TableModel) -> Sum:
     rows = site_part(site, plan, VALIDATION)
     margins = model.predictor_at(site, plan.columns).margin(rows.x)
-    return Sum(plan.columns.target.validation_sums(margins, rows.y), rows.people)
+    return validation_answer(plan.columns.target.validation_sums(margins, rows.y), rows.people)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,93 @@
+"""What a site releases of its held-out rows' scores: counts of outcomes, and of the rows above a few scores.
+
+A fine histogram would hold most rows alone in a bin, beside their class. Here the server names the edges, which it
+refines only where many rows lie between two. Each count is of all rows above an edge, so their blur does not add up.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fedlens.arrays import Array
+from fedlens.data.holdout import count_people
+from fedlens.data.score_sums import (
+    LOGIT_LIMIT,
+    RESIDUAL_EDGES,
+    bins_of,
+    log_odds,
+    memberships,
+    outcome_terms,
+    value_terms,
+)
+from fedlens.federation import Blurred, Measured, Sizes, Sum
+from fedlens.privacy.cells import Cells
+
+FIRST_EDGES = bins_of(np.array([-LOGIT_LIMIT, -12, -6, -3, -1, 1, 3, 6, 12]))
+
+SCORE_CELLS: dict[str, Cells] = {
+    "rows": Sizes(),
+    "outcomes": Blurred("groups outcomes"),
+    "products": Measured("groups products"),
+    "above": Blurred("groups curves edges"),
+    "further_rows": Blurred("groups curves edges"),
+}
+
+
+@dataclass(frozen=True)
+class ScoredRows:
+    """A curve is the scores of one class or of the rest, for one output; or else all errors."""
+
+    kind: str  # the name of the summed `terms` in `SCORE_CELLS`
+    terms: Any  # sparse (rows, cells)
+    bins: Array  # (rows, outputs)
+    sides: list[Array]  # for each output's curves, (rows, outputs): which rows are on it
+
+    @classmethod
+    def of_classes(cls, logits: Array, y: Array, threshold: float = 0.0) -> "ScoredRows":
+        members = memberships(y, logits.shape[1])
+        return cls("outcomes", outcome_terms(logits, y, threshold), bins_of(log_odds(logits)), [~members, members])
+
+    @classmethod
+    def of_values(cls, predicted: Array, y: Array) -> "ScoredRows":
+        """Values are standardised."""
+        from scipy.sparse import csr_array
+
+        bins = bins_of((y - predicted)[:, None] * LOGIT_LIMIT / RESIDUAL_EDGES[-1])
+        return cls("products", csr_array(value_terms(predicted, y)), bins, [np.ones(bins.shape, bool)])
+
+
+def score_cells(scored: ScoredRows, persons: Array, edges: Array | None, subgroups: Sequence[Array] = ()) -> Sum:
+    """The first group is everyone. `edges` is `(groups, curves, edges)`, or None in the call for the totals."""
+    groups = [np.ones(len(persons), bool), *subgroups]
+    curves = [(bins, side[:, at]) for at, bins in enumerate(scored.bins.T) for side in scored.sides]
+    asked = np.broadcast_to(FIRST_EDGES, (len(groups), len(curves), len(FIRST_EDGES))) if edges is None else edges
+    above, people_above = np.zeros((2, *asked.shape))
+    for index in np.ndindex(len(groups), len(curves)):
+        bins, chosen = curves[index[1]][0], curves[index[1]][1] & groups[index[0]]
+        highest = pd.Series(bins[chosen]).groupby(persons[chosen]).max().to_numpy()
+        for counts, ranked in ((above, bins[chosen]), (people_above, highest)):
+            counts[index] = len(ranked) - np.sort(ranked).searchsorted(asked[index])
+    values: dict[str, Any] = {"above": above}
+    one_person = {"above": np.maximum(above, 1) / np.maximum(people_above, 1)}
+    people = np.array([count_people(persons[group]) for group in groups])
+    # The rows beyond each person's first tell how many people are above, without counting the same thing twice.
+    values["further_rows"], one_person["further_rows"] = above - people_above, one_person["above"]
+    if edges is None:
+        totals, each = zip(*(_summed(scored.terms[group], persons[group]) for group in groups), strict=True)
+        values |= {"rows": len(persons), scored.kind: totals}
+        one_person[scored.kind] = np.array(each)
+    return Sum(values, people, one_person, behind={"rows": people[0]})
+
+
+def _summed(terms: Any, persons: Array) -> tuple[Array, Array]:
+    """Return each cell's total, and the typical part in it of a person who has one; 1 where no one has."""
+    from scipy.sparse import csr_array
+
+    owners = pd.factorize(persons)[0]
+    rows_of = csr_array((np.ones(len(owners)), (owners, np.arange(len(owners)))), (len(owners), len(owners)))
+    by_person = rows_of @ terms
+    people, squares = (by_person != 0).sum(axis=0), by_person.power(2).sum(axis=0)
+    return by_person.sum(axis=0), np.sqrt(np.where(people > 0, squares / np.maximum(people, 1), 1))

@@ -1,0 +1,74 @@
+"""Groups of classes with enough images to be described, and each group's mean image.
+
+The moments of a small class give back its images, and synthetic images of it would lie near them. So the backgrounds
+know only groups: a large class is one, and the small classes form one together.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedlens import hardware
+from fedlens.arrays import Array
+from fedlens.data import TRAIN, count_people
+from fedlens.data.holdout import rows_per_person
+from fedlens.errors import FedlensError
+from fedlens.federation import Blurred, Federation, Site, Sum, stage, step
+from fedlens.images.site_images import ImagePlan, image_part
+from fedlens.images.training import class_counts
+
+_LEAST_GROUPS = 10  # of the smallest size, in a group of classes
+PIXEL_SPREAD = 0.5  # how far one image's pixel may lie from the mean, where pixels go from 0 to 1
+
+
+def image_groups(site: Site, plan: ImagePlan, of_class: list[int]) -> Tensor:
+    """Return the group of each training image."""
+    return hardware.tensor(np.array(of_class))[image_part(site, plan, TRAIN).y]
+
+
+def group_members(site: Site, plan: ImagePlan, of_class: list[int]) -> tuple[list[Tensor], Array, Array]:
+    """Return each group's training images, the people behind them, and how many copies of an image there are."""
+    images, groups = image_part(site, plan, TRAIN), image_groups(site, plan, of_class)
+    chosen = [groups == group for group in range(max(of_class) + 1)]
+    persons = [images.persons[some.cpu().numpy()] for some in chosen]
+    people, copies = np.array(list(map(count_people, persons))), np.array(list(map(rows_per_person, persons)))
+    return [images.pixels[some] for some in chosen], people, copies
+
+
+@step(
+    "for each large class, and for the small ones together, the sum of the training images",
+    {"total": Blurred("groups height width channels", by=PIXEL_SPREAD), "rows": Blurred("groups")},
+)
+def group_totals(site: Site, *, plan: ImagePlan, of_class: list[int]) -> Sum:
+    members, people, copies = group_members(site, plan, of_class)
+    totals = [some.sum(dim=0, dtype=torch.int64).cpu().numpy() / 255 for some in members]
+    one_person = {"total": copies[:, None, None, None], "rows": copies}
+    return Sum({"total": totals, "rows": list(map(len, members))}, people, one_person)
+
+
+@dataclass(frozen=True)
+class Groups:
+    of_class: list[int]
+    rows: Array  # 0 for a group that the sites have withheld
+    means: Array  # (groups, height, width, channels)
+
+
+def _merged(counts: Array, least: float) -> list[int]:
+    """Return each class's group. If the small classes are too few even together, the next smallest join them."""
+    order = np.argsort(counts, kind="stable")
+    together = max(np.sum(counts < least), np.searchsorted(np.maximum(counts[order], 0).cumsum(), least) + 1)
+    groups = np.arange(len(counts))
+    groups[order[:together]] = order[0]
+    return list(np.unique(groups, return_inverse=True)[1].tolist())
+
+
+@stage("groups", [class_counts, group_totals])
+def describe_groups(federation: Federation, *, plan: ImagePlan) -> Groups:
+    least = _LEAST_GROUPS * federation.min_group
+    of_class = _merged(federation.sum(class_counts(plan=plan))["counts"], least)
+    sums = federation.sum(group_totals(plan=plan, of_class=of_class))
+    if not (rows := np.where(sums["rows"] >= least / 2, sums["rows"], 0)).any():
+        raise FedlensError(f"The sites have too few training images for a background. It takes about {least}.")
+    return Groups(of_class, rows, np.clip(sums["total"] / np.maximum(rows, 1)[:, None, None, None], 0, 1))

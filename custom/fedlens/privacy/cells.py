@@ -1,0 +1,51 @@
+"""What a step declares about the cells of its sum. The gate protects each value by its declaration.
+
+Only sizes and votes leave exactly. Every other cell is blurred by about what one person adds to it, so neither a
+total nor a difference of totals gives a few people's exact contribution.
+"""
+
+from dataclasses import dataclass
+
+from fedlens.arrays import Array
+
+
+@dataclass(frozen=True)
+class Cells:
+    """`axes` names the value's axes, such as "points inputs". A number has none."""
+
+    axes: str = ""
+
+
+class Sizes(Cells):
+    """The rows in whole parts of the hold-out. They are exact, and zero where a part has too few people."""
+
+
+class Votes(Cells):
+    """This site's yes or no to questions about its file. They are exact, and must be 0 or 1."""
+
+
+@dataclass(frozen=True)
+class Blurred(Cells):
+    """One person adds about `by` to a cell, at any site. The sites therefore share the blur.
+
+    Where a person has several rows, the answer's `one_person` multiplies that.
+    """
+
+    by: float = 1.0
+
+
+class Measured(Cells):
+    """What one person adds differs between sites. The answer's `one_person` gives it, and each adds all its blur."""
+
+
+class Noised(Cells):
+    """For a step that runs only under differential privacy, where its sensitivity sets the noise."""
+
+
+@dataclass(frozen=True)
+class Exposure:
+    """One value's declaration with the facts of this answer. The arrays broadcast to the value."""
+
+    cells: Cells
+    people: Array
+    one_person: Array

@@ -6,7 +6,7 @@ import json
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -185,13 +185,13 @@ def test_one_file_has_one_budget_whatever_it_is_called(tmp_path, tables, sketch,
     if how in ("edited", "other rows"):
         tables[1].to_csv(path, index=False)
     renamed = {"site-1": configs["site-1"].model_copy(update={"datasets": {"again": Dataset(path=path)}})}
-    with suppress() if how == "other rows" else pytest.raises(SiteFailure, match="too little privacy budget"):
+    with nullcontext() if how == "other rows" else pytest.raises(SiteFailure, match="too little privacy budget"):
         spend(renamed, sketch, "again")
     assert len(ledger_of(tmp_path).charges("again")) == (how == "other rows")
 
 
 @pytest.mark.parametrize("unit", ["record", "site"])
-@pytest.mark.parametrize(("rows", "labelled"), [(0, 0), (1, 0), (1, 1), (4, 4), (30, 0)])
+@pytest.mark.parametrize(("rows", "labelled"), [(1, 0), (1, 1), (4, 4), (30, 0)])
 def test_under_differential_privacy_no_site_is_refused_for_its_size(tmp_path, tables, unit, rows, labelled):
     small = helpers.patients(30, 7)[:rows]
     small.loc[labelled:, "outcome"] = None

@@ -91,8 +91,16 @@ def jobs(tmp_path_factory):
     return found
 
 
-def agent_with(folder, rows, promise):
-    return helpers.federation_of(folder, [rows], promise).transport.agents["site-1"]
+@pytest.fixture(scope="module")
+def agents(jobs, tmp_path_factory):
+    """For each situation: a site with its rows, and then one with each neighbour of those."""
+    return {
+        name: [
+            helpers.federation_of(tmp_path_factory.mktemp("site"), [table], promise).transport.agents["site-1"]
+            for table in (rows, *neighbours)
+        ]
+        for name, (promise, _, rows, neighbours) in jobs.items()
+    }
 
 
 def exact(agent, message):
@@ -114,17 +122,14 @@ def exact(agent, message):
 
 
 @pytest.mark.parametrize("step", PRIVATE_STEPS)
-def test_one_unit_moves_a_step_by_no_more_than_its_sensitivity_and_only_from_the_part_that_it_reads(
-    jobs, tmp_path, step
-):
+def test_one_unit_moves_a_step_by_no_more_than_its_sensitivity_and_only_from_the_part_that_it_reads(jobs, agents, step):
     ratios = []
-    for name, (promise, messages, rows, neighbours) in jobs.items():
+    for name, (_, messages, _, _) in jobs.items():
         if step not in messages or (step, name) == ("audit_sums", "ward"):  # several log-odds are not linear
             continue
-        message, agent = messages[step], agent_with(tmp_path / name, rows, promise)
+        message, (agent, *others) = messages[step], agents[name]
         usual = exact(agent, message)
-        for number, table in enumerate(neighbours):
-            other = agent_with(tmp_path / f"{name} {number}", table, promise)
+        for other in others:
             move = np.linalg.norm(usual.sub(exact(other, message), fill_value=0))
             ratios.append(move / STEPS[step].sensitivity(message["arguments"]))
             assert ratios[-1] <= 1.001, name
@@ -151,6 +156,7 @@ def test_in_a_coarse_table_one_unit_less_leaves_every_other_row_in_its_part(jobs
         assert moved == (len(table) < len(rows))
 
 
+@pytest.mark.filterwarnings("ignore:divide by zero:RuntimeWarning:dp_accounting")  # at an ε near 0
 @pytest.mark.parametrize("trusted", [0, 2])
 @pytest.mark.parametrize("step", [name for name in PRIVATE_STEPS if STEPS[name].summed])
 def test_the_noise_in_a_total_is_what_each_site_was_charged_for(jobs, tmp_path, step, trusted):

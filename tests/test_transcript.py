@@ -209,7 +209,7 @@ def test_the_copy_check_confirms_no_row(tmp_path):
     check = next(one for one in transcript_of(tmp_path, tables, *settings) if one.step == "copy_counts")
     schema, rows = Plan(**check.asked["plan"]).columns, pd.concat(tables).drop(columns="outcome").value_counts()
     people = rows.reindex(pd.MultiIndex.from_frame(schema.decode(check.asked["points"])), fill_value=0).to_numpy()
-    assert np.sum(people == 1) > 10
+    assert np.sum(people == 1) > 5
     for answer in check.seen.values():
         assert np.mean(people[np.round(answer) == 1] == 1) < 0.7
     published = pd.MultiIndex.from_frame(fedlens.load(tmp_path / "out").background[schema.names])

@@ -15,7 +15,7 @@ RESIDUAL_EDGES = np.linspace(-4, 4, 161)  # in standard deviations of the target
 
 
 def score_bins(outputs: int) -> int:
-    return FINE_BINS if outputs == 1 else 800
+    return int(np.clip(4 * FINE_BINS // outputs, 800, FINE_BINS))
 
 
 def bin_logits(bins: int) -> Array:

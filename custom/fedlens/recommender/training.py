@@ -142,7 +142,7 @@ def tower_update(site: Site, *, model: TowerModel, local: LocalTraining) -> Upda
     # Only those who liked an item move its echo, and only those of a location move its input.
     by_input = np.full(model.weights["user.layers.0.weight"].shape[1], len(users))
     by_input[: audience.x.shape[1]] = np.count_nonzero(audience.x[users], axis=0)
-    behind, common = {"user.layers.0.weight": by_input}, model.weights.get("common", 0)
+    behind, common = {"user.layers.0.weight": by_input}, model.weights.get("common", np.zeros(1))
     behind |= {"own": common * len(users), "echo": common * audience.liked[TRAIN][users].sum(axis=0)[:, None]}
     effort = Effort(steps, len(users), behind=behind)
     return as_update(recommender.towers, model.weights, effort, len(audience.active(TRAIN)), {BY_ROWS: size})

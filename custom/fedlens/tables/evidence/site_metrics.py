@@ -20,7 +20,7 @@ def own_metrics(site: Site, plan: Plan, model: TableModel) -> Metrics:
 
     metrics: Metrics = {"train_rows": len(site_part(site, plan, TRAIN)), "test_rows": len(rows)}
     metrics |= measure(model.predictor_at(site, plan.columns))
-    if len(rows) and (alone := model.trained_alone(site, plan)):
+    if len(rows) and metrics["train_rows"] and (alone := model.trained_alone(site, plan)):
         metrics |= measure(alone, "alone_")
     return metrics
 
@@ -35,5 +35,5 @@ def keep_table_result(site: Site, *, plan: Plan, model: TableModel, audit: Audit
     error = None
     if audit:
         values, rows = own_values(site, plan, model, audit.question)
-        error = relative_error(values / rows, audit.pooled)
+        error = relative_error(values / rows, audit.pooled) if rows else None
     store_copy(site, files, own_metrics(site, plan, model), error)

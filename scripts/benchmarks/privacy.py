@@ -70,14 +70,16 @@ def pooled(name: str, seed: int) -> dict[str, float]:
     return scored(test, model.predict(new), scores)
 
 
-def federated(seed: int, settings: list[str], how: str = "dirichlet") -> tuple[dict[str, float], dict[str, float]]:
+def federated(
+    seed: int, settings: list[str], how: str = "dirichlet", policy: tuple[str, ...] = ()
+) -> tuple[dict[str, float], dict[str, float]]:
     """The metrics on rows outside the run, and the importances."""
     train, test = split(seed)
     with scratch() as folder:
         train.to_csv(folder / "train.csv", index=False)
         test.to_csv(folder / "test.csv", index=False)
         sites, chosen = (
-            SiteOptions(folder / "train.csv", 4, how),
+            SiteOptions(folder / "train.csv", 4, how, policy=policy),
             [f"seed={seed}", "data.target=diagnosis", "data.positive=M"],
         )
         result = run_job("fedxai_dp", folder / "out", sites, *chosen, *settings, test=folder / "test.csv")
@@ -132,9 +134,12 @@ def tables(seeds: range) -> None:
 
 
 def steadied(seeds: range) -> None:
-    """No seed repeats privacy noise, so the default's figure is also given as a mean over five draws of it."""
-    runs = [pd.DataFrame([federated(seed, LEAN)[0] for _ in range(5)]).mean().to_dict() for seed in seeds]
-    publish("privacy_default", [summarised("record, ε = 2, five draws", runs)])
+    """No seed repeats privacy noise, so the headline figures are means over five draws of it."""
+    rows = []
+    for name, policy in {"each site its own noise": (), "shared noise": ("trusted_sites=3",)}.items():
+        draws = ([federated(seed, LEAN, policy=policy)[0] for _ in range(5)] for seed in seeds)
+        rows.append(summarised(f"record, ε = 2, {name}", [pd.DataFrame(five).mean().to_dict() for five in draws]))
+    publish("privacy_default", rows)
 
 
 def private_sketch(seeds: range) -> None:

@@ -235,7 +235,8 @@ def test_training_does_not_go_on_with_fewer_sites_than_share_the_noise(tmp_path,
 def test_a_site_refuses_more_trust_than_it_has_and_anything_that_bends_its_share(tmp_path, tables, sketch):
     federation = helpers.federation_of(tmp_path, tables, PROMISE, noise=50, trusted_sites=1)
     plan, inputs = sketch.arguments["plan"], sketch.arguments["slopes"].shape[1]
-    arguments = dict(plan=plan, model=helpers.network(inputs, hidden=(4,)), clip=1.0, rate=1.0)
+    model = helpers.network(inputs, hidden=(4,))
+    arguments = dict(plan=plan, model=model, trained=list(model.weights), clip=1.0, rate=1.0)
     federation.average(private_gradient(**arguments, reference=None))
     agent, (message, _) = federation.transport.agents["site-1"], federation.transport.received[-2]
     draft = agent.prepare(message | {"ticket": 99})

@@ -67,8 +67,9 @@ def test_a_noised_value_lies_on_a_grid_that_does_not_depend_on_the_value(deviati
 
 
 @pytest.mark.parametrize("own", [False, True])
+@pytest.mark.parametrize("layers", [1, 2])
 @pytest.mark.filterwarnings("ignore:Full backward hook")
-def test_clipping_agrees_with_opacus(own):
+def test_clipping_agrees_with_opacus(own, layers):
     from opacus import GradSampleModule
     from opacus.optimizers import DPOptimizer
 
@@ -77,7 +78,8 @@ def test_clipping_agrees_with_opacus(own):
     ours = plain if own else MLP(5, (8,), 3)
     ours.load_state_dict(dict(zip(ours.state_dict(), plain.state_dict().values(), strict=True)))
     x, y, loss = torch.randn(40, 5) * 2, torch.randint(3, (40,)), torch.nn.CrossEntropyLoss(reduction="none")
-    sums = clipped_gradient_sum(ours.eval(), loss, x, y, torch.ones(40), 2.0)
+    sums = clipped_gradient_sum(ours.eval(), loss, x, y, torch.ones(40), 2.0, list(ours.state_dict())[: 2 * layers])
+    plain[2].requires_grad_(layers == 2)
     theirs = GradSampleModule(plain.train(), loss_reduction="sum")
     optimiser = DPOptimizer(
         torch.optim.SGD(theirs.parameters()),
@@ -88,7 +90,7 @@ def test_clipping_agrees_with_opacus(own):
     )
     loss(theirs(x), y).sum().backward()
     optimiser.clip_and_accumulate()
-    for found, parameter in zip(sums.values(), theirs.parameters(), strict=True):
+    for found, parameter in zip(sums.values(), optimiser.params, strict=True):
         np.testing.assert_allclose(found, parameter.summed_grad, atol=1e-4)
 
 
@@ -108,7 +110,8 @@ def test_an_audit_of_neighbouring_tables_stays_within_epsilon_and_fails_without_
     _, agreement = helpers.agreed(tmp_path, [rows], validation=0, test=0)
     canary = rows[:1].assign(patient_id="canary", age=140, dose=60.0, pulse=10.0, outcome="ill")
     model = helpers.network(agreement.plan.columns.inputs, hidden=())
-    call = private_gradient(plan=agreement.plan, model=model, clip=0.1, rate=1.0, reference=None)
+    trained = list(model.weights)
+    call = private_gradient(plan=agreement.plan, model=model, trained=trained, clip=0.1, rate=1.0, reference=None)
     monkeypatch.setattr(Ledger, "charge", lambda *_: (0.0, False))  # one release is audited, many times over
 
     def releases(name, table, count):
@@ -223,11 +226,24 @@ def test_a_model_that_ignores_its_inputs_gives_uniform_importances(patients):
 
 
 @pytest.mark.parametrize(("hidden", "outputs"), [((128, 64, 32), 1), ((5, 9), 3), ((2,), 4)])
-def test_private_training_starts_from_a_linear_model(hidden, outputs):
-    network = linear_start(helpers.network(7, outputs=outputs, hidden=hidden), 0).network(None)
+@pytest.mark.parametrize("bias", [0.0, 1.0])
+def test_private_training_starts_from_a_linear_model(hidden, outputs, bias):
+    network = linear_start(helpers.network(7, outputs=outputs, hidden=hidden), 0, bias=bias).network(None)
     one, other = torch.randn(2, 20, 7, generator=torch.Generator().manual_seed(0))
     assert network(one).abs().max() > 0.01
     torch.testing.assert_close(network(one - 3 * other), network(one) - 3 * network(other))
+
+
+@pytest.mark.parametrize(
+    ("epsilon", "hidden", "all_layers"), [(0.5, "8,8", False), (50, "8,8", True), (0.5, "8,1", True)]
+)
+def test_loud_noise_trains_only_the_first_layer(tmp_path, epsilon, hidden, all_layers):
+    helpers.patients(200, 9).to_csv(public := tmp_path / "public.csv", index=False)
+    settings = ["data.target=outcome", *helpers.NO_AUDIT, f"privacy.epsilon={epsilon}", f"network.hidden={hidden}"]
+    result = helpers.run(tmp_path, [helpers.patients(300, seed) for seed in range(2)], *settings, public=public)
+    weights = result.card.model.weights
+    assert np.ptp(weights["layers.0.bias"]) > 0
+    assert weights["layers.1.bias"].any() == all_layers
 
 
 @pytest.mark.parametrize(("rows", "epsilon", "warned"), [(300, 0.5, True), (3000, 20, False)])

@@ -1,6 +1,6 @@
 """The sum of per-row gradients, each clipped to a norm (Abadi et al. 2016)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 
 import torch
@@ -14,14 +14,15 @@ RowLoss = Callable[[Tensor, Tensor], Tensor]
 
 
 def clipped_gradient_sum(
-    network: nn.Module, loss: RowLoss, x: Tensor, y: Tensor, shares: Tensor, clip: float
+    network: nn.Module, loss: RowLoss, x: Tensor, y: Tensor, shares: Tensor, clip: float, trained: Collection[str]
 ) -> Gradients:
-    """Return Σ shareᵢ · gᵢ · min(1, clip / ‖gᵢ‖) by parameter. In evaluation mode, rows never mix."""
-    total = {name: torch.zeros_like(value, dtype=torch.float64) for name, value in network.named_parameters()}
+    """Return Σ shareᵢ · gᵢ · min(1, clip / ‖gᵢ‖) over the `trained` parameters. In evaluation mode, rows never mix."""
+    parameters = {name: value for name, value in network.named_parameters() if name in trained}
+    total = {name: torch.zeros_like(value, dtype=torch.float64) for name, value in parameters.items()}
     size = 4096 if isinstance(network, MLP) else max(2**24 // sum(value.numel() for value in total.values()), 1)
     block_sum = partial(_perceptron_sum, network) if isinstance(network, MLP) else partial(_any_sum, network.eval())
     for rows in zip(x.split(size), y.split(size), shares.split(size), strict=True):
-        for name, value in block_sum(loss, *rows, clip).items():
+        for name, value in block_sum(loss, *rows, clip, trained).items():
             total[name] += value
     return total
 
@@ -31,7 +32,9 @@ def _factors(squared_norms: Tensor, shares: Tensor, clip: float) -> Tensor:
     return torch.nan_to_num(shares * clip / squared_norms.sqrt().clamp_min(clip), nan=0.0)
 
 
-def _perceptron_sum(network: MLP, loss: RowLoss, x: Tensor, y: Tensor, shares: Tensor, clip: float) -> Gradients:
+def _perceptron_sum(
+    network: MLP, loss: RowLoss, x: Tensor, y: Tensor, shares: Tensor, clip: float, trained: Collection[str]
+) -> Gradients:
     """A layer's gradient for one row is an outer product, whose norm is known without forming it."""
     inputs: list[Tensor] = []
     outputs: list[Tensor] = []
@@ -39,21 +42,30 @@ def _perceptron_sum(network: MLP, loss: RowLoss, x: Tensor, y: Tensor, shares: T
         inputs.append(outputs[-1].relu() if outputs else x)
         outputs.append(layer(inputs[-1]))
     slopes = torch.autograd.grad(loss(outputs[-1], y).sum(), outputs)
-    layers = [(given.detach(), slope) for given, slope in zip(inputs, slopes, strict=True)]
-    squares = torch.stack([(given.square().sum(1) + 1) * slope.square().sum(1) for given, slope in layers]).sum(0)
-    factors, sums = _factors(squares, shares, clip)[:, None], {}
-    for number, (given, slope) in enumerate(layers):
-        scaled = torch.nan_to_num(slope * factors)
-        sums[f"layers.{number}.weight"] = scaled.T @ torch.nan_to_num(given)
-        sums[f"layers.{number}.bias"] = scaled.sum(0)
-    return sums
+    products = {
+        name: (given, slope)
+        for number, slope in enumerate(slopes)
+        for kind, given in (("weight", inputs[number].detach()), ("bias", x.new_ones(len(x), 1)))
+        if (name := f"layers.{number}.{kind}") in trained
+    }
+    squares = torch.stack([given.square().sum(1) * slope.square().sum(1) for given, slope in products.values()]).sum(0)
+    factors = _factors(squares, shares, clip)[:, None]
+    return {
+        name: (torch.nan_to_num(slope * factors).T @ torch.nan_to_num(given)).view_as(network.get_parameter(name))
+        for name, (given, slope) in products.items()
+    }
 
 
-def _any_sum(network: nn.Module, loss: RowLoss, x: Tensor, y: Tensor, shares: Tensor, clip: float) -> Gradients:
+@torch.no_grad()
+def _any_sum(
+    network: nn.Module, loss: RowLoss, x: Tensor, y: Tensor, shares: Tensor, clip: float, trained: Collection[str]
+) -> Gradients:
     def of_row(parameters: Gradients, row: Tensor, target: Tensor) -> Tensor:
         return loss(torch.func.functional_call(network, parameters, row[None]), target[None]).sum()
 
-    parameters = {name: value.detach() for name, value in network.named_parameters() if value.requires_grad}
+    parameters = {
+        name: value.detach() for name, value in network.named_parameters() if value.requires_grad and name in trained
+    }
     gradients = torch.func.vmap(torch.func.grad(of_row), in_dims=(None, 0, 0))(parameters, x, y)
     squares = torch.stack([value.reshape(len(x), -1).square().sum(1) for value in gradients.values()]).sum(0)
     factors = _factors(squares, shares, clip)

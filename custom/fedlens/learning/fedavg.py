@@ -155,9 +155,11 @@ def validation_means(sums: Arrays) -> dict[str, float]:
 
 
 def _next_weights(state: _State, change: Arrays, settings: TrainingSettings) -> Arrays:
-    weights = {}
+    """A weight without a change stays as it is."""
+    weights = dict(state.weights)
     for name, value in state.weights.items():
-        step = change[name]
+        if (step := change.get(name)) is None:
+            continue
         if not is_batch_statistic(name):  # those are averaged, never optimised
             step = server_step(settings.server_optimiser, settings.rate_at_server, step, state.moments[name])
         weights[name] = np.asarray(value + step, value.dtype)

@@ -172,7 +172,7 @@ def test_weight_updates_show_no_row_of_a_rare_category(tmp_path, optimiser):
             np.max(np.sum(signs == np.sign(change), axis=1, where=signs != 0) / np.count_nonzero(signs, 1))
         )
     assert len(x) > 20
-    assert max(agreement) < 0.93
+    assert max(agreement) < 0.8
 
 
 def test_a_category_that_too_few_training_people_have_gets_no_input(tmp_path):

@@ -142,11 +142,11 @@ def keep_nothing(site) -> None:
 
 
 def run_job(job: str, out: Path, sites: SiteOptions, *settings: str, nvflare: bool = False, **inputs: Path) -> Any:
-    """The loaded result. A run in process spares what changes no result: masks, the report and the sites' copies."""
+    """The loaded result. A run in process spares what changes no result: the report and the sites' copies."""
     whole = method_named(job)
     bare = {"page": lambda _summary: Page("", "", [], []), "delivery": lambda files: keep_nothing()}
     method = whole if nvflare else replace(whole, run=lambda *given: replace(whole.run(*given), **bare))
-    chosen = method.chosen({"federation": {"secure": nvflare}}, settings)
+    chosen = method.chosen({}, settings)
     simulate(
         Simulation(method, chosen, sites, Inputs(**inputs)), out, in_process=not nvflare, resume=False, overwrite=True
     )

@@ -170,3 +170,14 @@ def test_given_weights_must_fit(tmp_path, tables):
     )
     with pytest.raises(FedlensError, match="do not fit"):
         helpers.run(tmp_path, tables, *QUICK, "network.hidden=7", start=first / "weights.safetensors")
+
+
+def test_a_regression_on_ten_sites_too_small_to_validate_is_stable(tmp_path):
+    def rows(count, seed):
+        table = helpers.patients(count, seed)
+        return table.assign(outcome=2 * table["age"] + np.random.default_rng(seed).normal(0, 8, count))
+
+    settings = ["data.target=outcome", "training.rounds=60", "background.audit=false", "background.size=2"]
+    result = helpers.run(tmp_path, [rows(20, 10 + site) for site in range(10)], *settings, "seed=1")
+    assert any("enough validation rows" in note for note in result.summary["notes"])
+    assert result.evaluate(rows(1000, 99)).metrics["r2"] > 0.92

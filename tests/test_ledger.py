@@ -246,3 +246,13 @@ def test_a_site_refuses_more_trust_than_it_has_and_anything_that_bends_its_share
         federation.average(private_gradient(**arguments, reference=np.zeros((2, inputs), np.float32)))
     begin = next(message for message, _ in federation.transport.received if message["op"] == "begin")
     assert agent.prepare(begin | {"trusted": 2, "masked_among": 9})["subject"] == "trusted_sites"
+
+
+def test_a_private_job_takes_no_hold_out_that_parts_a_persons_rows(tmp_path, tables, sketch):
+    earlier = helpers.run(tmp_path, tables, "data.target=outcome", "data.time=pulse", *helpers.NO_AUDIT)
+    with pytest.raises(FedlensError, match=r"split by data\.time"):
+        helpers.run(tmp_path / "again", tables, *SETTINGS, start=earlier.folder)
+    with pytest.raises(SiteFailure, match="no privacy mechanism"):
+        helpers.federation_of(tmp_path, tables, PROMISE, noise=50).sum(
+            sketch_sums(**sketch.arguments | {"plan": earlier.card.plan})
+        )

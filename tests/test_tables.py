@@ -259,3 +259,12 @@ def test_new_rows_that_are_unlike_the_training_rows_are_named(patients, tmp_path
     assert f"In {rows['ward'].eq('east').sum()} of 300 rows, 'ward' has a category" in explained
     assert "In 300 of 300 rows, 'pulse' has a value well outside" in explained
     assert "does not know, such as 'sick'" in helpers.cli("evaluate", result.folder, tmp_path / "odd.csv")
+
+
+def test_a_constant_fraction_is_set_aside_and_gaps_at_random_in_grouped_rows_are_no_warning(tmp_path):
+    for seed in range(4):
+        tables = [helpers.patients(600, 3 * seed + site).assign(unit=7.3) for site in range(3)]
+        tables = [rows.assign(patient_id=rows["patient_id"][::20].repeat(20).to_numpy()) for rows in tables]
+        federation, agreement = helpers.agreed(tmp_path / str(seed), tables, group="patient_id")
+        assert agreement.set_aside["unit"] == "is the same for all but a few"
+        assert examine(federation, plan=agreement.plan, rows_each=agreement.counts.rows_each) == []

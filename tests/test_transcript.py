@@ -15,12 +15,13 @@ import cases
 import fedlens
 import helpers
 from fedlens.arrays import unpack
-from fedlens.data import TEST, TRAIN, Plan
+from fedlens.data import TEST, TRAIN, VALIDATION, Plan
 from fedlens.data.score_sums import bins_of
 from fedlens.errors import FedlensError, SitesLost
 from fedlens.federation.steps import STEPS
 from fedlens.federation.transcript import Transcript
 from fedlens.methods import METHODS
+from fedlens.tables.evidence.scores import held_out_scores
 from fedlens.tables.models.network import Network
 
 
@@ -154,16 +155,16 @@ def first_layer_gradients(model, x, y, column):
 
 
 @pytest.mark.parametrize("optimiser", [[], ["training.optimiser=adam", "training.learning_rate=0.002"]])
-def test_weight_updates_show_no_row_of_a_rare_category(tmp_path, optimiser):
-    tables = [helpers.patients(3000, seed) for seed in range(3)]
+@pytest.mark.parametrize(("usual", "rare"), [("north", "west"), (0, 1)])
+def test_weight_updates_show_no_row_of_a_rare_category(tmp_path, optimiser, usual, rare):
+    tables = [helpers.patients(3000, seed).assign(ward=usual) for seed in range(3)]
     for table in tables:
-        table.loc[100:109, "ward"] = "west"
+        table.loc[100:109, "ward"] = rare
     settings = ["data.target=outcome", "training.rounds=25", "training.weight_decay=0", *optimiser]
     updates = [one for one in transcript_of(tmp_path, tables, *settings, until="scores") if one.step == "weight_update"]
     plan = last_plan(updates)
-    ward, block = plan.columns.blocks[plan.columns.names.index("ward")]
-    (x, y, _), column = encoded(plan, tables, TRAIN), block.start + ward.categories.index("west")
-    x, y, agreement = x[x[:, column] == 1], y[x[:, column] == 1], []
+    (x, y, _), column = encoded(plan, tables, TRAIN), plan.columns.blocks[plan.columns.names.index("ward")][1].stop - 1
+    x, y, agreement = x[x[:, column] >= 1], y[x[:, column] >= 1], []
     for update in updates:
         # Which units a row switches on pins the row down, and the signs give its label.
         signs = np.sign(first_layer_gradients(Network(**update.asked["model"]), x, y, column))
@@ -173,6 +174,49 @@ def test_weight_updates_show_no_row_of_a_rare_category(tmp_path, optimiser):
         )
     assert len(x) > 20
     assert max(agreement) < 0.8
+
+
+def test_weight_updates_show_no_row_with_a_rare_outcome(tmp_path):
+    rng = np.random.default_rng(0)
+    tables = [pd.DataFrame(rng.normal(size=(3000, 20))).add_prefix("lab").assign(outcome="no") for _ in range(3)]
+    for table in tables:
+        table.loc[:8, "outcome"] = "yes"
+    settings = ["data.target=outcome", "training.rounds=35", "training.patience=null"]
+    updates = [one for one in transcript_of(tmp_path, tables, *settings, until="scores") if one.step == "weight_update"]
+    x, misses = encoded(last_plan(updates), tables, TRAIN)[0], []
+    for update in updates:  # a row that makes up most of a gradient is its weights' change over its biases'
+        weights, biases = (update.seen[f"rows*layers.0.{kind}"] for kind in ("weight", "bias"))
+        units = np.linalg.svd(weights)[0][:, 0]
+        misses.append(np.sqrt(np.square(x - units @ weights / (units @ biases)).mean(axis=1)).min())
+    assert min(misses) > 0.35, "in standard deviations; any guess is about 0.6 from some row"
+
+
+def test_a_sum_that_one_person_dominates_does_not_give_their_value(tmp_path):
+    rows, misses = helpers.patients(900).assign(outcome=np.append(np.linspace(2000, 9000, 40), np.zeros(860))), []
+    plan = helpers.agreed(tmp_path, [rows])[1].plan
+    plan = plan.model_copy(update={"holdout": plan.holdout.model_copy(update={"validation": 0.0, "test": 1.0})})
+    federation = helpers.federation_of(tmp_path, [rows[:200].assign(outcome=np.append(6000.0, np.zeros(199)))])
+    model = helpers.network(plan.columns.inputs, hidden=())
+    for _ in range(20):
+        sums = federation.sum(held_out_scores(plan=plan, model=model, groups=None, part=TEST, edges=None))["products"][
+            0
+        ]
+        zero, theirs = plan.columns.target.numeric.standardise(np.array([0.0, 6000.0]))
+        misses += [(sums[1] - 199 * zero) / theirs - 1, (sums[2] - 199 * zero**2) / theirs**2 - 1]
+    assert np.sqrt(np.mean(np.square(misses))) > 0.6
+
+
+def test_a_count_that_comes_in_every_round_does_not_average_out(tmp_path):
+    rows, misses = helpers.patients(400), []
+    plan = helpers.agreed(tmp_path, [rows])[1].plan
+    ill = encoded(plan, [rows], VALIDATION)[1].sum()
+    for job in range(8):
+        federation = helpers.federation_of(tmp_path / str(job), [rows])
+        federation.begin("test", "default", job)
+        models = (helpers.network(plan.columns.inputs, seed, hidden=()) for seed in range(60))
+        calls = (held_out_scores(plan=plan, model=model, groups=None, part=VALIDATION, edges=None) for model in models)
+        misses.append(np.mean([federation.sum(call)["above"][0, 1, 0] for call in calls]) - ill)
+    assert np.std(misses) > 0.4
 
 
 def test_a_category_that_too_few_training_people_have_gets_no_input(tmp_path):

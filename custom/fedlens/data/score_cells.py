@@ -23,14 +23,14 @@ from fedlens.data.score_sums import (
     value_terms,
 )
 from fedlens.federation import Blurred, Measured, Sizes, Sum
-from fedlens.privacy.cells import Cells
+from fedlens.privacy.cells import Cells, one_persons_part
 
 FIRST_EDGES = bins_of(np.array([-LOGIT_LIMIT, -12, -6, -3, -1, 1, 3, 6, 12]))
 
 SCORE_CELLS: dict[str, Cells] = {
     "rows": Sizes(),
     "outcomes": Blurred("groups outcomes"),
-    "products": Measured("groups products"),
+    "products": Measured("groups terms"),
     "above": Blurred("groups curves edges"),
     "further_rows": Blurred("groups curves edges"),
 }
@@ -59,8 +59,17 @@ class ScoredRows:
         return cls("products", csr_array(value_terms(predicted, y)), bins, [np.ones(bins.shape, bool)])
 
 
-def score_cells(scored: ScoredRows, persons: Array, edges: Array | None, subgroups: Sequence[Array] = ()) -> Sum:
-    """The first group is everyone. `edges` is `(groups, curves, edges)`, or None in the call for the totals."""
+def score_cells(
+    scored: ScoredRows,
+    persons: Array,
+    edges: Array | None,
+    subgroups: Sequence[Array] = (),
+    lasting: Array | None = None,
+) -> Sum:
+    """The first group is everyone. `edges` is `(groups, curves, edges)`, or None in the call for the totals.
+
+    Where the same rows of two classes are scored round after round, the `lasting` blur stretches each class's counts.
+    """
     groups = [np.ones(len(persons), bool), *subgroups]
     curves = [(bins, side[:, at]) for at, bins in enumerate(scored.bins.T) for side in scored.sides]
     asked = np.broadcast_to(FIRST_EDGES, (len(groups), len(curves), len(FIRST_EDGES))) if edges is None else edges
@@ -79,15 +88,20 @@ def score_cells(scored: ScoredRows, persons: Array, edges: Array | None, subgrou
         totals, each = zip(*(_summed(scored.terms[group], persons[group]) for group in groups), strict=True)
         values |= {"rows": len(persons), scored.kind: totals}
         one_person[scored.kind] = np.array(each)
+    if lasting is not None:
+        stretch = 1 + lasting / np.maximum([count_people(persons[chosen]) for _, chosen in curves], 1)
+        values["above"] = above * stretch[:, None]
+        if edges is None:
+            values[scored.kind] = values[scored.kind] * np.repeat(stretch, 2)
     return Sum(values, people, one_person, behind={"rows": people[0]})
 
 
 def _summed(terms: Any, persons: Array) -> tuple[Array, Array]:
-    """Return each cell's total, and the typical part in it of a person who has one; 1 where no one has."""
+    """Return each cell's total, and one person's part in it; 1 where no one has any."""
     from scipy.sparse import csr_array
 
     owners = pd.factorize(persons)[0]
     rows_of = csr_array((np.ones(len(owners)), (owners, np.arange(len(owners)))), (len(owners), len(owners)))
-    by_person = rows_of @ terms
-    people, squares = (by_person != 0).sum(axis=0), by_person.power(2).sum(axis=0)
-    return by_person.sum(axis=0), np.sqrt(np.where(people > 0, squares / np.maximum(people, 1), 1))
+    by_person = (rows_of @ terms).tocsc()
+    cells = np.split(by_person.data, by_person.indptr[1:-1])
+    return by_person.sum(axis=0), np.array([one_persons_part(parts) or 1.0 for parts in cells])

@@ -35,9 +35,11 @@ def confusion_from(cells: Array, rows: float | None = None, least: float = -np.i
     return np.asarray(errors + own * hits[..., None])
 
 
-def products_from(cells: Array) -> Array:
-    """Undo `value_terms`: return the symmetric `(5, 5)` sums of products."""
-    products, (first, second) = np.zeros((*cells.shape[:-1], 5, 5)), np.triu_indices(5)
-    products[..., first, second] = products[..., second, first] = cells
-    products[..., 0, 2:] = np.maximum(products[..., 0, 2:], 0)
+def products_from(totals: Array) -> Array:
+    """Return sums of products of which only the first row is known, the `totals` of the `value_terms`.
+
+    Sites keep the others, since one person can make up nearly all of a fourth power.
+    """
+    products = np.zeros((*totals.shape, 5))
+    products[..., 0, :] = np.maximum(totals, [0, -np.inf, 0, 0, 0])
     return products

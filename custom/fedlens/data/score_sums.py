@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from fedlens.arrays import Array, Arrays
-from fedlens.data.score_estimates import products_from
 
 LOGIT_LIMIT = 40.0
 
@@ -78,13 +77,12 @@ def outcome_terms(logits: Array, y: Array, threshold: float = 0.0) -> Any:
 
 
 def value_terms(predicted: Array, y: Array) -> Array:
-    """Return `(rows, 15)`: the products of 1, y, y², the squared and the absolute error, each pair once."""
-    error, (first, second) = y - predicted, np.triu_indices(5)
-    terms = np.stack([np.ones_like(y), y, y**2, error**2, np.abs(error)], axis=1)
-    return np.asarray(terms[:, first] * terms[:, second])
+    """Return `(rows, 5)`: 1, y, y², the squared and the absolute error. Values are standardised."""
+    error = y - predicted
+    return np.stack([np.ones_like(y), y, y**2, error**2, np.abs(error)], axis=1)
 
 
 def value_sums(predicted: Array, y: Array) -> Arrays:
-    """Sum the `value_terms`, and count errors. Values are standardised."""
+    """Sum the products of the `value_terms`, and count errors."""
     residuals = np.histogram(np.clip(y - predicted, RESIDUAL_EDGES[0], RESIDUAL_EDGES[-1]), RESIDUAL_EDGES)[0]
-    return {"products": products_from(value_terms(predicted, y).sum(axis=0)), "residuals": residuals}
+    return {"products": (terms := value_terms(predicted, y)).T @ terms, "residuals": residuals}

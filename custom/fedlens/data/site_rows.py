@@ -85,6 +85,8 @@ def site_parts(site: Site, plan: Plan) -> Array:
 
 @site_cache
 def _assigned_parts(site: Site, source: Source, holdout: Holdout, target: Target) -> Array:
+    if site.mechanism.bounded and (holdout.time or holdout.group != source.group):
+        raise Refusal("no_mechanism", "a hold-out that parts a person's rows")
     table = site_table(site, source)
     return np.where(np.isnan(target.values(table, lenient=site.mechanism.bounded)), -1, holdout.parts(table))
 

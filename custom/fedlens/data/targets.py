@@ -20,7 +20,7 @@ from fedlens.arrays import Array, Arrays
 from fedlens.config import Section
 from fedlens.data.features import Numeric
 from fedlens.data.score_cells import ScoredRows
-from fedlens.data.score_estimates import confusion_from, nearest_counts
+from fedlens.data.score_estimates import confusion_from, nearest_counts, products_from
 from fedlens.data.score_sums import class_sums, logit, outcome_terms, value_sums
 from fedlens.errors import FedlensError
 from fedlens.reading import NO_OUTCOME, Table, label_key, positions
@@ -191,7 +191,7 @@ class Regression(Target):
     headline = ("r2", "rmse")
     explainable = ("probability",)  # the default output, which here is the value
     prior = 0.3
-    loss_scale = 0.5
+    loss_scale = 0.125  # a squared error's curvature is eight times the greatest that a log loss has
 
     @property
     def unit(self) -> float:
@@ -239,12 +239,8 @@ class Regression(Target):
         return np.asarray(np.stack([np.ones_like(y), y, y**2, error**2, error]) @ weights / math.sqrt(5))[None]
 
     def from_coarse(self, table: Array) -> Arrays:
-        products, factors = (
-            np.zeros((*table.shape[:-2], 5, 5)),
-            math.sqrt(5) * _COARSE_LIMIT ** np.array([0, 1, 2, 2, 1]),
-        )
-        products[..., 0, :] = np.maximum(table[..., 0, :] * factors, [0, -np.inf, 0, 0, 0])
-        return {"products": products}
+        factors = math.sqrt(5) * _COARSE_LIMIT ** np.array([0, 1, 2, 2, 1])
+        return {"products": products_from(table[..., 0, :] * factors)}
 
 
 AnyTarget = Annotated[Binary | Multiclass | Regression, Field(discriminator="task")]

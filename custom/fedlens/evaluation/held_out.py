@@ -106,8 +106,10 @@ def _estimate(federation: Federation, totals: Arrays, group: int, curves: list[_
     bins = len(RESIDUAL_EDGES) - 1 if of_values else score_bins(outputs)
     histograms = np.stack([curve.histogram(bins, blur, federation.min_group) for curve in curves])
     if of_values:
-        cells[0], deviation = rows, np.zeros(len(cells))
-        deviation[1:5] = blur * np.sqrt(len(federation.sites) * np.abs(np.diag(products_from(cells))[1:]) / rows)
+        # The sites' blur is their own, so it is judged from the terms' sizes: a square's outliers are several times it.
+        cells[0], (square, error) = rows, np.abs(cells[2:4]) / rows
+        sizes = np.array([0, 1.5 * math.sqrt(square), 5 * square, 5 * error, 1.5 * math.sqrt(error)])
+        deviation = blur * math.sqrt(len(federation.sites)) * sizes
         noisy = Noisy(cells, deviation, lambda noised: {"products": products_from(noised)})
         return Estimate(noisy.estimate(cells) | {"residuals": histograms[0]}, noisy)
     confusion = partial(confusion_from, rows=rows, least=2 * math.sqrt(3) * blur)

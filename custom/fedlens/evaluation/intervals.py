@@ -7,6 +7,7 @@ import numpy as np
 from typing_extensions import TypedDict
 
 from fedlens.arrays import Array, Arrays, Rng, seeded
+from fedlens.data.score_sums import RESIDUAL_EDGES
 from fedlens.evaluation.metrics import (
     Metrics,
     decision_metrics,
@@ -68,10 +69,21 @@ def _resampled_values(sums: Arrays, draws: Arrays, scale: float, rng: Rng) -> Ar
     rows = max(products[0, 0], 1)
     means = products[0] / rows
     covariance = (products / rows - np.outer(means, means)) / rows
-    if not products[1:].any():  # noised sums have no products, so each term is given the variance of a squared normal
-        covariance = np.diag([0, 2, 2, 2, 2]) / rows
+    if not products[1:].any():
+        covariance = _assumed_covariance(means, sums.get("residuals")) / rows
     spread = rng.multivariate_normal(np.zeros(5), covariance, _DRAWS, check_valid="ignore", method="eigh")
     return value_metrics(term_means(draws["products"]) + spread, scale)
+
+
+def _assumed_covariance(means: Array, residuals: Array | None) -> Array:
+    """Return the covariance of the terms where sites keep their products: tails as heavy as the errors', or normal."""
+    kurtosis, middles = 3.0, (RESIDUAL_EDGES[1:] + RESIDUAL_EDGES[:-1]) / 2
+    if residuals is not None and residuals.any():
+        kurtosis = max(residuals.sum() * (residuals @ middles**4) / (residuals @ middles**2) ** 2, kurtosis)
+    variance, error = max(means[2] - means[1] ** 2, 0), means[3]
+    covariance = np.diag([0, variance, (kurtosis - 1) * variance**2, (kurtosis - 1) * error**2, error / 2])
+    covariance[2, 3] = covariance[3, 2] = 2 * min(variance, error) ** 2
+    return covariance
 
 
 def _resampled_classes(draws: Arrays, rng: Rng) -> Arrays:

@@ -43,6 +43,7 @@ from fedlens.learning import (
     train_locally,
 )
 from fedlens.learning.fedavg import VALIDATION_CELLS, fedavg, validation_answer, validation_means
+from fedlens.learning.lone_rows import watching
 from fedlens.results.summary import Scores
 
 _PSEUDO_COUNT = 0.1  # images, so that a class that a site lacks has a finite shift
@@ -80,8 +81,10 @@ def classifier_update(site: Site, *, model: Classifier, local: LocalTraining, sh
     def loss(batch: Tensor) -> Tensor:
         return cross_entropy(network(scaled(images.pixels[batch])) + shift, images.y[batch])
 
-    steps = train_locally(network, loss, len(images), local, site.rng)
-    effort = Effort(len(steps), count_people(images.persons[drawn_rows(steps)]))
+    with watching(network, measure=local.optimiser == "sgd") as watch:
+        steps = train_locally(network, loss, len(images), local, site.rng, watch.stepped)
+    people = count_people(images.persons[drawn_rows(steps)])
+    effort = Effort(len(steps), people, watch.one_person(sum(map(len, steps)) / people))
     return as_update(network, model.weights, effort, images.people, {BY_ROWS: len(images)})
 
 

@@ -20,7 +20,7 @@ _LONGEST = 5.0  # SGD clips its gradient to this norm, so that wide tables of co
 class LocalTraining(Section):
     steps: int = Field(2, ge=1, description="Local steps in each round. Few keep sites that differ from drifting.")
     epochs: int | None = Field(None, ge=1, description="Passes over a site's rows in each round, in place of steps.")
-    batch_size: int = Field(128, ge=2, description="Rows in each local step.")
+    batch_size: int = Field(128, ge=2, description="Rows in each local step; on tables, more if an outcome is rare.")
     optimiser: Literal["sgd", "adam"] = Field("sgd", description="The sites' optimiser.")
     learning_rate: float = Field(0.15, gt=0, description="The sites' learning rate.")
     weight_decay: float | None = Field(None, ge=0, description="The L2 penalty; by default it falls as 1 / all rows.")
@@ -50,9 +50,14 @@ def seeded_torch(rng: Rng) -> Iterator[None]:
 
 
 def train_locally(
-    network: nn.Module, batch_loss: Callable[[Tensor], Tensor], rows: int, settings: LocalTraining, rng: Rng
+    network: nn.Module,
+    batch_loss: Callable[[Tensor], Tensor],
+    rows: int,
+    settings: LocalTraining,
+    rng: Rng,
+    stepped: Callable[[float], None] = lambda _rate: None,
 ) -> list[Tensor]:
-    """Train in place, on the loss of batches of row numbers. Returns those batches."""
+    """Train in place, on the loss of batches of row numbers, and return those. SGD tells `stepped` each step's rate."""
     hardware.reuse_freed_memory()
     flat, gradient = flatten_parameters(network.train())
     start, adam, steps = flat.clone(), Adam(flat), batches(rows, settings, rng)
@@ -67,7 +72,9 @@ def train_locally(
             if settings.optimiser == "adam":
                 adam.step(gradient, settings.learning_rate)
             else:
-                flat.addcmul_(gradient, _LONGEST / gradient.norm().clamp_min(_LONGEST), value=-settings.learning_rate)
+                rate = settings.learning_rate * _LONGEST / gradient.norm().clamp_min(_LONGEST)
+                flat.addcmul_(gradient, rate, value=-1)
+                stepped(rate.item())
     network.eval()
     return steps
 

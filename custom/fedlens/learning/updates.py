@@ -22,7 +22,7 @@ class Effort:
 
     steps: int
     people: int  # in its batches
-    one_person: Mapping[str, float] = field(default_factory=dict)
+    one_person: Mapping[str, Any] = field(default_factory=dict)
     behind: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -36,5 +36,5 @@ def as_update(network: nn.Module, start: Arrays, effort: Effort, people: int, we
             one_person[name] = np.abs(start[name] + value) / max(effort.people, 10)
         else:
             typical = math.sqrt(np.square(value, dtype=np.float64).mean() / effort.people) if value.size else 0.0
-            one_person[name] = max(_PEOPLE_OF_BLUR * typical, effort.one_person.get(name, 0.0))
+            one_person[name] = np.maximum(_PEOPLE_OF_BLUR * typical, effort.one_person.get(name, 0.0))
     return Update(change, people, weightings, effort.steps, one_person, effort.behind)

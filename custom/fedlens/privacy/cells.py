@@ -6,7 +6,11 @@ total nor a difference of totals gives a few people's exact contribution.
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from fedlens.arrays import Array
+
+FEW = 5  # people: a sum that so many make up in equal parts counts as dominated
 
 
 @dataclass(frozen=True)
@@ -49,3 +53,19 @@ class Exposure:
     cells: Cells
     people: Array
     one_person: Array
+
+
+def one_persons_part(parts: Array) -> Array:
+    """Return the blur for a sum of `parts`, which are `(people, cells)`; 0 for a cell to which no one adds.
+
+    It is the typical part of those who have one. Where a few dominate the sum, it rises to the largest part.
+    """
+    squares = np.square(parts, dtype=np.float64)
+    total, largest = squares.sum(axis=0), squares.max(axis=0, initial=0)
+    typical = np.sqrt(total / np.maximum(np.count_nonzero(squares, axis=0), 1))
+    return np.asarray(np.maximum(typical, np.sqrt(largest) * dominance(largest, total)))
+
+
+def dominance(largest: Array | float, total: Array | float) -> Array:
+    """From the largest squared part and the sum of all: 1 if a few people make up a sum, and near 0 if many do."""
+    return np.asarray(np.minimum(FEW * largest / np.maximum(total, 1e-30), 1))

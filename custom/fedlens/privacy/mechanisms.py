@@ -68,6 +68,13 @@ class Mechanism(ABC):
     def withholds(self, people: int | Array) -> Array:
         return np.asarray(people) < self._policy.min_group
 
+    def lasting_blur(self, name: str, count: int) -> Array:
+        """Return one person's blur for so many counts, alike in every call.
+
+        A step adds it to a count that comes in many cells or rounds, over which the gate's own blur would average out.
+        """
+        return np.zeros(count)
+
     def close(self, *, finished: bool) -> None:  # noqa: B027
         """Let go of what the job held. If it has `finished`, also delete what was kept for resuming it."""
 
@@ -85,6 +92,9 @@ class Blur(Mechanism):
     def admit(self) -> None:
         if self._policy.require_dp or self._policy.budget:
             raise Refusal("policy", "require_dp" if self._policy.require_dp else "budget")
+
+    def lasting_blur(self, name: str, count: int) -> Array:
+        return self._strength * seeded(self.secret, "lasting", name).standard_normal(count)
 
     def generator(self, request: Request, purpose: str = "step") -> Rng:
         """A question that is asked again, in any job, gets the same answer, so the blur cannot be averaged away.

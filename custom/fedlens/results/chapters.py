@@ -157,7 +157,7 @@ def privacy_chapter(summary: Summary) -> Chapter:
     if not privacy["epsilon"]:
         blocks.append(
             "Only the sizes of the hold-out's parts and the sites' votes of yes or no were exact. Every other sum "
-            "carries noise of about one person's contribution, so metrics on the sites' rows are off by a row or two. "
+            "carries noise of about one person's contribution, so the metrics' counts are off by a row or two. "
             "The model and the totals carry no formal guarantee for a person."
         )
     if privacy.get("blur") == "seeded":

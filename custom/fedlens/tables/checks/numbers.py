@@ -12,6 +12,7 @@ from fedlens.arrays import Array, Arrays
 from fedlens.data import TRAIN, Plan, Target, count_people, site_part, site_parts, site_persons, site_table
 from fedlens.data.features import Categorical, Numeric
 from fedlens.data.holdout import rows_per_person
+from fedlens.data.score_estimates import nearest_counts
 from fedlens.data.targets import Regression
 from fedlens.federation import COUNTS, Blurred, Federation, Site, Sum, Votes, stage, step
 from fedlens.tables.columns.profile import FEW_VALUES
@@ -60,7 +61,8 @@ def giveaway_votes(site: Site, *, plan: Plan) -> Sum:
         verdicts.append(_gives_away(bins, terms) if varies else None)
         classes.append([[np.sum(some & term) for term in terms[: len(target.classes)]] for some in (missing, ~missing)])
     votes = {"judged": [one is not None for one in verdicts], "gives_away": list(map(bool, verdicts))}
-    return Sum(votes | {"classes": classes}, rows.people, {"classes": rows_per_person(rows.persons)})
+    lasting = np.outer([0, 1], site.mechanism.lasting_blur("classes", len(target.classes)))  # most columns miss none
+    return Sum(votes | {"classes": classes + lasting}, rows.people, {"classes": rows_per_person(rows.persons)})
 
 
 def _bin_of(standard: Array) -> Array:
@@ -140,9 +142,8 @@ def examine(federation: Federation, *, plan: Plan, rows_each: float) -> list[str
             advice = "If it is not known before the outcome, leave it out with data.drop."
             found.append(f"'{name}' alone nearly gives away '{target.name}'. {advice}")
         elif target.classes:
-            # Counts that the blur alone could give are none.
-            classes = votes["classes"][index] * (votes["classes"][index] > 3 * federation.blur * rows_each)
-            found.append(_telling_gaps(target, name, classes, max(_FEWEST, federation.min_group)))
+            people = nearest_counts(votes["classes"][index], votes["classes"][index].sum(axis=1)) / rows_each
+            found.append(_telling_gaps(target, name, people, max(_FEWEST, federation.min_group)))
     if names := list(_numeric_columns(plan)):
         sums = federation.sum(code_votes(plan=plan))
         found += _missing_codes([name for name in names if name != target.name], sums)

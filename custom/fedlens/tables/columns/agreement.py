@@ -106,6 +106,11 @@ def adopt_columns(federation: Federation, *, plan: Plan, data: DataSettings) -> 
     """Keep an earlier result's columns, and its hold-out, so that no row that trained it comes to score it."""
     if data.target and not data.target.isdecimal() and find(data.target, [plan.source.target]) is None:
         raise FedlensError(f"The earlier result predicts '{plan.source.target}', not '{data.target}'.")
+    if plan.holdout.time and federation.accountant:
+        raise FedlensError(
+            "The earlier result was split by data.time, which has no privacy mechanism. Start from its "
+            "weights.safetensors alone, or leave out privacy.epsilon."
+        )
     reading = data.reading if data.reading != Reading() else plan.source.reading
     source = Source(reading=reading, target=plan.source.target, group=data.group or plan.source.group)
     changes = {"group": source.group, "validation": data.validation, "test": min(data.test, plan.holdout.test)}

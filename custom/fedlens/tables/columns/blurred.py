@@ -30,6 +30,7 @@ def column_profiles(site: Site, *, source: Source, columns: list[str]) -> Sum:
         profiles.append(astuple(facts))
         people.append(count_people(persons[present]))
     counts, votes = np.hsplit(np.array(profiles), [2])
+    counts = counts + np.array([site.mechanism.lasting_blur("rows", 1)[0], 0])  # most columns count the same rows
     return Sum({"counts": counts, "votes": votes}, np.array(people), {"counts": [rows_per_person(persons), 1]})
 
 

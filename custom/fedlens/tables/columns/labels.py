@@ -51,7 +51,8 @@ def class_target(name: str, labels: Sequence[str], positive: Sequence[str], task
     if len(labels) < 2:
         raise FedlensError(
             f"The target '{name}' has {len(labels)} class that enough rows of one site share, and two are needed. "
-            "Name a rare positive class with data.positive, or set task=regression."
+            "Name a rare positive class with data.positive, or set task=regression. Under differential privacy a class "
+            "needs dozens of rows at one site, or rows in --public."
         )
     if len(labels) > MAX_CLASSES:
         raise FedlensError(f"The target '{name}' has {len(labels)} classes, and the limit is {MAX_CLASSES}.")

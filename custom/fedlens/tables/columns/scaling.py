@@ -26,6 +26,7 @@ from fedlens.federation import (
     stage_cache,
     step,
 )
+from fedlens.privacy.cells import one_persons_part
 
 _PRECISION = 1 / 64  # of the column's spread
 _LEAST_SPREAD = 1e-12  # of the mean; less is the rounding of a constant
@@ -75,7 +76,7 @@ def rough_moments(site: Site, *, plan: Plan, names: list[str], centres: Array | 
             terms = np.clip(column.values, column.lowest[rank - 1], column.highest[-rank])
             if centres is not None:
                 terms = np.square(terms - centres[index])
-            means[index], one_person[index] = terms.mean(), terms.std() / people
+            means[index], one_person[index] = terms.mean(), one_persons_part(terms - terms.mean()) / people
     sums = {"weight": np.full(len(columns), rows), "total": rows * means}
     return Sum(sums, _people(columns), {"total": rows * one_person})
 
@@ -99,8 +100,9 @@ def bounded_moments(site: Site, *, plan: Plan, names: list[str], ranges: Array, 
     columns, moments, one_person = _sorted_columns(site, plan, names), [], []
     for column, (low, high), (centre, spread) in zip(columns, ranges, units, strict=True):
         standard, people = (np.clip(column.values, low, high) - centre) / spread, max(len(column.highest), 1)
-        moments.append([np.sum(standard**power) for power in range(3)])
-        one_person.append([math.sqrt(np.sum(standard ** (2 * power)) * len(standard)) / people for power in range(3)])
+        terms = np.stack([np.ones_like(standard), standard, np.square(standard)], axis=1)
+        moments.append(terms.sum(axis=0))
+        one_person.append(one_persons_part(terms) * len(standard) / people)
     sums = {
         "moments": moments,
         "people": [[len(column.highest), column.gaps] for column in columns],
@@ -117,6 +119,9 @@ def scale_columns(federation: Federation, plan: Plan, names: list[str]) -> dict[
     varies = spread > _LEAST_SPREAD * np.abs(centre)
     spread = np.where(varies, np.maximum(spread, 1e-7 * np.abs(centre)), np.maximum(np.abs(centre), 1))
     ranges = _find_ranges(federation, plan, names, centre, spread)
+    for index in np.flatnonzero(~varies):  # an end that no one lies beyond is the one value of all
+        at_centre = np.abs(ranges[index] - centre[index]) <= _PRECISION * spread[index] * (1 + 1e-6)
+        ranges[index, at_centre] = float(f"{centre[index]:.12g}")
     widths = ranges[:, 1] - ranges[:, 0]
     spread = np.where(varies | (widths == 0), spread, widths)
     units = np.stack([centre, spread], axis=1)

@@ -6,6 +6,7 @@ from fedlens.data import TRAIN, Output, Plan, site_part
 from fedlens.explain.game import Background
 from fedlens.explain.shapley import ShapleySettings
 from fedlens.federation import Federation, Measured, Site, Sizes, Sum, stage, step
+from fedlens.privacy.cells import one_persons_part
 from fedlens.results.summary import by_size
 from fedlens.tables.models.model import Study, TableModel
 
@@ -28,7 +29,7 @@ def importance_sums(
     sample = rows[rows.sample(round(fraction * len(rows)), site.policy.min_group, site.rng)]
     values = predictor.shapley(sample.x, background, output, ROUGH, int(site.rng.integers(2**32))).values
     sizes = np.abs(values).mean(axis=2) * len(rows) / plan.columns.target.unit
-    one_person = np.sqrt(np.square(sizes).mean(axis=0)) / sample.people
+    one_person = one_persons_part(sizes) / sample.people
     return Sum({"total": sizes.mean(axis=0), "rows": len(rows)}, sample.people, {"total": one_person})
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from fedlens.arrays import Array, Arrays
 from fedlens.config import Section
-from fedlens.data import TEST, Encoded, Plan, Schema, person_shares, site_part, site_parts, site_table
+from fedlens.data import TEST, VALIDATION, Encoded, Plan, Schema, person_shares, site_part, site_parts, site_table
 from fedlens.data.features import Categorical, Numeric
 from fedlens.data.labels import united
 from fedlens.data.score_cells import SCORE_CELLS, ScoredRows, score_cells
@@ -73,7 +73,9 @@ def held_out_scores(
 ) -> Sum:
     members = groups.members(site_table(site, plan.source)) if groups else []
     subgroups = [member[site_parts(site, plan) == part] for member in members]
-    return score_cells(_scored_rows(site, plan, model, part), site_part(site, plan, part).persons, edges, subgroups)
+    scored, persons = _scored_rows(site, plan, model, part), site_part(site, plan, part).persons
+    lasting = site.mechanism.lasting_blur("validation", 2) if part == VALIDATION else None
+    return score_cells(scored, persons, edges, subgroups, lasting)
 
 
 @step(

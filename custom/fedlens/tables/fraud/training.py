@@ -16,9 +16,10 @@ from fedlens.config import Section, Several
 from fedlens.data import TEST, TRAIN, Categorical, Plan, Schema, site_part, site_parts, site_table
 from fedlens.federation import WEIGHTS, Site, Update, site_cache, step
 from fedlens.learning import BY_ROWS, LocalTraining, as_update, drawn_rows, train_locally
+from fedlens.learning.lone_rows import watching
 from fedlens.tables.models.layers import Autoencoder, Stacked
 from fedlens.tables.models.network import Architecture, Network
-from fedlens.tables.models.rare_inputs import effort_on_rows, people_by_input, watching_inputs
+from fedlens.tables.models.rare_rows import effort_on_rows, people_by_input
 
 _MOST_COPIES = 1000  # new rows for each real fraud, so that a site with two does not fill half of its batches
 _META_SHARE = 0.2
@@ -89,7 +90,7 @@ def _resampled_rows(site: Site, plan: Plan, recipe: Recipe, stacked: bool) -> _R
     tensors = [hardware.tensor(part).float() for part in (x, y, real.x[apart], real.y[apart])]
     offset, by_input = (
         offset if recipe.resampling.correct else 0.0,
-        people_by_input(plan.columns, base.x.__getitem__, base.persons),
+        people_by_input(base.x.__getitem__, base.persons),
     )
     return _Resampled(tensors[0], tensors[1], offset, (tensors[2], tensors[3]), by_input)
 
@@ -133,16 +134,16 @@ def resampled_update(site: Site, *, plan: Plan, model: Network, local: LocalTrai
     def loss(batch: Tensor) -> Tensor:
         return (_losses(network, rows.x[used[batch]], rows.y[used[batch]], rows.offset) * shares[batch]).mean()
 
-    with watching_inputs(network, plan.columns.inputs) as slopes:
-        steps = train_locally(trained, loss, len(used), local, site.rng)
+    with watching(network, measure=local.optimiser == "sgd") as watch:
+        steps = train_locally(trained, loss, len(used), local, site.rng, watch.stepped)
     drawn = used[drawn_rows(steps)].unique()
 
     def by_input() -> Array:
         """Resampling makes many rows of one person's, so no input counts more people than it has at the site."""
-        in_batches = people_by_input(plan.columns, lambda at: rows.x[drawn[at]].cpu().numpy(), np.arange(len(drawn)))
+        in_batches = people_by_input(lambda at: rows.x[drawn[at]].cpu().numpy(), np.arange(len(drawn)))
         return np.asarray(np.minimum(in_batches, rows.people_by_input))
 
-    effort = effort_on_rows(slopes, steps, min(len(drawn), real.people), local, by_input)
+    effort = effort_on_rows(watch, steps, min(len(drawn), real.people), local, by_input)
     if isinstance(network, Stacked) and len(rows.meta[1]):
         with torch.no_grad():
             votes, truth = network.votes(rows.meta[0]), rows.meta[1]

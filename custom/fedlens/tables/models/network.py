@@ -1,5 +1,6 @@
 """The network family: a torch module that maps encoded rows to logits."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Annotated, Literal, cast
@@ -54,7 +55,9 @@ class NetworkPredictor(Predictor):
         x = torch.tensor(rows, device=hardware.device(), requires_grad=True)
         return torch.autograd.grad(self.network(x)[np.arange(len(x)), outputs].sum(), x)[0].cpu().numpy()
 
-    def fit(self, rows: Part, local: LocalTraining, rng: Rng) -> list[Tensor]:
+    def fit(
+        self, rows: Part, local: LocalTraining, rng: Rng, stepped: Callable[[float], None] = lambda _rate: None
+    ) -> list[Tensor]:
         """Train the network in place, and return the batches."""
         target = self.schema.target
 
@@ -63,7 +66,7 @@ class NetworkPredictor(Predictor):
             losses = target.losses(self.network(hardware.tensor(rows.x[at])), target.tensor(rows.y[at]))
             return target.loss_scale * losses.mean()
 
-        return train_locally(self.network, batch_loss, len(rows), local, rng)
+        return train_locally(self.network, batch_loss, len(rows), local, rng, stepped)
 
 
 class Network(TableModel, NetworkModel):

@@ -8,10 +8,11 @@ from fedlens.data import TRAIN, VALIDATION, Plan, site_part
 from fedlens.federation import WEIGHTS, Call, Federation, Site, Sum, Update, stage, step
 from fedlens.learning import BY_ROWS, Components, LocalTraining, Trained, TrainingSettings, as_update, drawn_rows
 from fedlens.learning.fedavg import VALIDATION_CELLS, fedavg, validation_answer, validation_means
+from fedlens.learning.lone_rows import watching
 from fedlens.tables.columns.agreement import Agreement
 from fedlens.tables.models.model import TableModel
 from fedlens.tables.models.network import Network
-from fedlens.tables.models.rare_inputs import effort_on_rows, people_by_input, watching_inputs
+from fedlens.tables.models.rare_rows import effort_on_rows, least_batch, people_by_input
 from fedlens.tables.models.shap_weighting import BY_IMPORTANCE, EXPLAINED_ROWS, importance_factors
 
 
@@ -19,11 +20,13 @@ from fedlens.tables.models.shap_weighting import BY_IMPORTANCE, EXPLAINED_ROWS, 
 def weight_update(site: Site, *, plan: Plan, model: Network, local: LocalTraining, reference: Array | None) -> Update:
     """With `reference` rows, the change is also sent weighted by this site's importances against them."""
     predictor, rows = model.predictor_at(site, plan.columns), site_part(site, plan, TRAIN)
-    with watching_inputs(predictor.network, plan.columns.inputs) as slopes:
-        steps = predictor.fit(rows, local, site.rng)
+    if not local.epochs:
+        local = local.model_copy(update={"batch_size": max(local.batch_size, least_batch(site, plan))})
+    with watching(predictor.network, measure=local.optimiser == "sgd") as watch:
+        steps = predictor.fit(rows, local, site.rng, watch.stepped)
     drawn = rows[drawn_rows(steps)]
-    by_input = partial(people_by_input, plan.columns, drawn.x.__getitem__, drawn.persons)
-    effort = effort_on_rows(slopes, steps, drawn.people, local, by_input)
+    by_input = partial(people_by_input, drawn.x.__getitem__, drawn.persons)
+    effort = effort_on_rows(watch, steps, drawn.people, local, by_input)
     weightings: dict[str, float | Arrays] = {BY_ROWS: len(rows)}
     if reference is not None:
         explained = rows.x[site.rng.permutation(len(rows))[:EXPLAINED_ROWS]]
@@ -64,4 +67,8 @@ def train_network(federation: Federation, components: Components, *, task: Train
             return {}
         return validation_means(federation.sum(validation_sums(plan=plan, model=model), training=True))
 
-    return fedavg(federation, start, task.settings, components.aggregator, update=update, validate=validate)
+    settings = task.settings
+    if plan.holdout.validation and not task.agreement.counts.rows["validation"]:
+        federation.progress.note("No site has enough validation rows, so the rate falls and the last round is kept.")
+        settings = settings.model_copy(update={"anneal": True})
+    return fedavg(federation, start, settings, components.aggregator, update=update, validate=validate)

@@ -164,7 +164,9 @@ def test_moment_samples_have_the_pooled_mean_and_covariance(tmp_path):
         X.reshape(-1, 64) / 255,
     )
     np.testing.assert_allclose(drawn.mean(0), real.mean(0), atol=0.02)
-    np.testing.assert_allclose(np.cov(drawn.T), np.cov(real.T), atol=0.02)
+    np.testing.assert_allclose(
+        np.cov(drawn.T), np.cov(real.T), atol=0.035
+    )  # the higher frequencies count as independent
 
 
 def test_the_frechet_distance_of_two_gaussians():

@@ -177,7 +177,13 @@ def test_a_regression_on_ten_sites_too_small_to_validate_is_stable(tmp_path):
         table = helpers.patients(count, seed)
         return table.assign(outcome=2 * table["age"] + np.random.default_rng(seed).normal(0, 8, count))
 
-    settings = ["data.target=outcome", "training.rounds=60", "background.audit=false", "background.size=2"]
+    settings = [
+        "data.target=outcome",
+        "data.validation=0.02",
+        *helpers.NO_AUDIT,
+        "training.rounds=60",
+        "network.hidden=128,128",
+    ]
     result = helpers.run(tmp_path, [rows(20, 10 + site) for site in range(10)], *settings, "seed=1")
     assert any("enough validation rows" in note for note in result.summary["notes"])
     assert result.evaluate(rows(1000, 99)).metrics["r2"] > 0.92

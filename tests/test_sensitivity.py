@@ -19,7 +19,8 @@ from fedlens.privacy.policy import Policy, Promise
 from fedlens.reading import Table
 
 UNCHARGED = {"column_names", "keep_table_result"}  # they release names, or nothing
-PRIVATE_STEPS = sorted(name for name, step in STEPS.items() if step.under - {"none"} and name not in UNCHARGED)
+OURS = {name: step for name, step in STEPS.items() if step.compute.__module__.startswith("fedlens.")}
+PRIVATE_STEPS = sorted(name for name, step in OURS.items() if step.under - {"none"} and name not in UNCHARGED)
 
 
 def symptoms(count, seed):

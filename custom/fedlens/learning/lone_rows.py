@@ -35,8 +35,8 @@ class _Layer:
         kept = longest / parts.clamp_min(longest)
         typical = 1.0 if self.takes_rows else (sizes.square().sum() / sizes.count_nonzero().clamp_min(1)).sqrt().item()
         by_input = (kept * lengths)[:, None] * (sizes / _USUAL_INPUT).clamp_min(typical)
-        self.by_input.append(by_input.amax(dim=0).cpu().numpy())
-        self.squares.append((kept * parts).square().cpu().numpy())
+        self.by_input.append(by_input.amax(dim=0).double().cpu().numpy())
+        self.squares.append((kept * parts).double().square().cpu().numpy())
         return slopes.mul(kept[:, None])
 
     def largest_parts(self) -> Array:

@@ -219,6 +219,13 @@ def test_shap_weighting_follows_its_formula(tmp_path, monkeypatch):
     np.testing.assert_allclose(ShapWeighted(0).change(means, 1)["layers.0.weight"], 4)
 
 
+def test_importances_of_a_sites_own_rows_are_blurred_by_one_rows_part(patients):
+    predictor, rng = patients[0].predictor, np.random.default_rng(0)
+    row, reference = (predictor.schema.random_rows(1, rng) for _ in range(2))
+    drawn = np.array([site_importance(predictor, row.repeat(10, axis=0), reference, rng).max() for _ in range(100)])
+    assert drawn.std() / drawn.mean() == pytest.approx(1 / 10, rel=0.3)
+
+
 def test_a_model_that_ignores_its_inputs_gives_uniform_importances(patients):
     silent = replace(patients[0].predictor, network=lambda x: torch.zeros(len(x), 1))
     rows = np.random.default_rng(0).normal(size=(5, silent.schema.inputs)).astype(np.float32)

@@ -14,6 +14,7 @@ from fedlens.explain.game import Background
 from fedlens.explain.shapley import ShapleySettings
 from fedlens.federation.summing import Means
 from fedlens.learning import BY_ROWS
+from fedlens.privacy.cells import one_persons_part
 from fedlens.tables.models.model import Predictor
 
 BY_IMPORTANCE = "importance"
@@ -23,11 +24,17 @@ _POINTS = 6
 
 
 def site_importance(predictor: Predictor, rows: Array, reference: Array, rng: Rng) -> Array:
-    """Return mean absolute Shapley values of `rows` against some of the `reference` rows; uniform where that fails."""
+    """Return mean absolute Shapley values of `rows` against some of the `reference` rows; uniform where that fails.
+
+    They leave as the weights of a mean, which the gate cannot blur, so those of a site's own rows are blurred here.
+    """
     points = rng.permutation(reference)[:_POINTS]
     background, seed = Background.evenly(points), int(rng.integers(2**32))
     values = predictor.shapley(rows, background, "probability", _ROUGH, seed).values
-    importance: Array = np.abs(values).mean(axis=(0, 2)) / predictor.schema.target.unit
+    sizes = np.abs(values).mean(axis=2) / predictor.schema.target.unit
+    importance: Array = sizes.mean(axis=0)
+    if rows is not reference:
+        importance = importance + one_persons_part(sizes) / len(sizes) * rng.standard_normal(len(importance))
     if not np.isfinite(importance).all() or importance.sum() < 1e-6:
         return np.full(len(importance), 1 / len(importance))
     return np.clip(importance, 1e-3 * importance.mean(), 10)

@@ -46,7 +46,8 @@ def test_nvflare_agrees_with_the_run_in_process_and_keeps_no_secret(prepared, jo
         folder / "failed",
     ]
     with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as failing:
-        done = helpers.command("run", job, *case.flags, *case.site_flags(), "--out", folder / "out")
+        outputs = ["--out", folder / "out", "--transcript", folder / "seen"]
+        done = helpers.command("run", job, *case.flags, *case.site_flags(), *outputs)
         message = failing.communicate(timeout=300)[1]
     assert done.returncode == 0, done.stderr
     if case.repeatable:
@@ -57,7 +58,8 @@ def test_nvflare_agrees_with_the_run_in_process_and_keeps_no_secret(prepared, jo
     assert (failing.returncode, message.startswith("Error: Site 'site-1'"), "Traceback" in message) == (1, True, False)
     assert not (folder / "failed").exists()
     at_server = [path for path in folder.glob("*.run/*") if path.name != "sites"]
-    assert cases.secrets_under(folder / "out", *at_server) == {}
+    assert cases.secrets_under(folder / "out", folder / "seen", *at_server) == {}
+    assert list(folder.glob("seen/*-training-*-round-2.npz"))
 
 
 def test_the_bare_command_runs_the_demo_and_says_so(tmp_path):

@@ -187,3 +187,13 @@ def test_a_regression_on_ten_sites_too_small_to_validate_is_stable(tmp_path):
     result = helpers.run(tmp_path, [rows(20, 10 + site) for site in range(10)], *settings, "seed=1")
     assert any("enough validation rows" in note for note in result.summary["notes"])
     assert result.evaluate(rows(1000, 99)).metrics["r2"] > 0.92
+
+
+def test_test_rows_less_their_subgroups_are_not_a_few_people(tmp_path, tables):
+    rows = helpers.patients(90, 9)
+    rows.loc[:1, "ward"] = "west"
+    rows.to_csv(path := tmp_path / "test.csv", index=False)
+    groups = helpers.run(tmp_path, tables, *QUICK, "report.subgroup=ward", test=path).summary["subgroups"]
+    sizes = [group["rows"] for group in groups.values() if group["rows"]]
+    assert len(sizes) == 2
+    assert not 0 < len(rows) - sum(sizes) < 5, "the rest must not be a few people either"

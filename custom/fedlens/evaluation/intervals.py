@@ -43,7 +43,9 @@ def intervals(sums: Arrays, scale: float = 1.0, noisy: Noisy | None = None) -> I
     if noisy:
         draws |= noisy.estimate(noisy.cells + noisy.deviation * rng.normal(size=(_DRAWS, *noisy.cells.shape)))
     samples = _resampled_values(sums, draws, scale, rng) if "products" in sums else _resampled_classes(draws, rng)
+    gains = {}
     if noisy and "scores" in sums:  # about one row of each class may lie anywhere
+        gains = _gain_from_order(sums["scores"])
         rows = np.maximum(sums["scores"].sum(axis=-1).min(axis=-1), 1)
         doubt = np.linalg.norm(1 / rows[rows > 1]) / len(rows)
         samples |= {name: samples[name] + rng.normal(0, doubt, _DRAWS) for name in ("auroc", "auprc")}
@@ -55,8 +57,7 @@ def intervals(sums: Arrays, scale: float = 1.0, noisy: Noisy | None = None) -> I
             # The noise moves the redrawn metrics as it has moved the estimate, so the truth may lie the other way.
             bias = np.nan_to_num(redrawn[name] - estimates[name]).mean()
             low, high = low - 2 * max(bias, 0), high - 2 * min(bias, 0)
-            if name in ("auroc", "auprc") and noisy:
-                high += _gain_from_order(sums["scores"])[name] / 2
+            high += gains.get(name, 0) / 2
             found[name] = (
                 float(low if name == "r2" else max(low, 0)),
                 float(high if name in _UNBOUNDED else min(high, 1)),

@@ -252,7 +252,7 @@ class Federation:
 
     def _answers(self, call: Call, message: Message, sites: list[str]) -> dict[str, Any]:
         answers = {site: reply["answer"] for site, reply in ask(self._transport, sites, message).items()}
-        self._count_release(call.step, message, {}, answers)
+        self._record_release(call.step, message, {}, answers)
         return answers
 
     def _total(self, call: Call, message: Message, training: bool) -> Arrays:
@@ -268,10 +268,10 @@ class Federation:
                 self.record.tally.lost |= dict.fromkeys(loss.sites, where)
                 self.progress.say(f"Lost site {quoted(loss.sites)}: training goes on with {remaining} sites.")
             else:
-                self._count_release(call.step, message, total, by_site)
+                self._record_release(call.step, message, total, by_site)
                 return total
 
-    def _count_release(self, step: Step[...], message: Message, total: Arrays, by_site: dict[str, Any]) -> None:
+    def _record_release(self, step: Step[...], message: Message, total: Arrays, by_site: dict[str, Any]) -> None:
         if self._transcript:
             self._transcript.record(step, message, total, by_site)
         released, masked = self.record.tally.released, self.masked and step.summed

@@ -34,7 +34,6 @@ from fedlens.images.site_images import ImagePlan, image_part, scaled
 from fedlens.learning import (
     BY_ROWS,
     Components,
-    Effort,
     LocalTraining,
     Trained,
     TrainingSettings,
@@ -83,8 +82,7 @@ def classifier_update(site: Site, *, model: Classifier, local: LocalTraining, sh
 
     with watching(network, measure=local.optimiser == "sgd") as watch:
         steps = train_locally(network, loss, len(images), local, site.rng, watch.stepped)
-    people = count_people(images.persons[drawn_rows(steps)])
-    effort = Effort(len(steps), people, watch.one_person(sum(map(len, steps)) / people))
+    effort = watch.effort(steps, count_people(images.persons[drawn_rows(steps)]))
     return as_update(network, model.weights, effort, images.people, {BY_ROWS: len(images)})
 
 

@@ -8,6 +8,4 @@ from fedlens.learning.updates import Effort, as_update
 
 __all__ = ["BY_ROWS", "Components", "Criterion", "LocalTraining", "RowMean", "Trained", "TrainingSettings"]
 __all__ += ["MLP", "Model", "NetworkModel", "OwnNetwork", "change_since", "load_weights", "train_locally", "weights_of"]
-
-
 __all__ += ["Effort", "as_update", "drawn_rows"]

@@ -13,7 +13,8 @@ from functools import partial
 import numpy as np
 from torch import Tensor, nn
 
-from fedlens.arrays import Array, Arrays
+from fedlens.arrays import Array
+from fedlens.learning.updates import Effort
 from fedlens.privacy.cells import FEW, dominance
 
 _USUAL_INPUT = 2.5  # times the typical one; beyond that, a row's input raises the blur of its column
@@ -58,9 +59,11 @@ class Watch:
             if layer.squares:
                 layer.by_input[-1], layer.squares[-1] = rate * layer.by_input[-1], rate**2 * layer.squares[-1]
 
-    def one_person(self, draws: float) -> Arrays:
-        """A person came in the round's batches about `draws` times."""
-        return {name: draws * layer.largest_parts() for name, layer in self.layers.items() if layer.squares}
+    def effort(self, steps: list[Tensor], people: int) -> Effort:
+        """Describe a round of these batches, which held so many `people`. One may have come in several."""
+        draws = sum(map(len, steps)) / people
+        parts = {name: draws * layer.largest_parts() for name, layer in self.layers.items() if layer.squares}
+        return Effort(len(steps), people, parts)
 
 
 @contextmanager

@@ -88,10 +88,8 @@ def _resampled_rows(site: Site, plan: Plan, recipe: Recipe, stacked: bool) -> _R
     x, y = resample(plan.columns, base.x[:], base.y, recipe, seed)
     offset = math.log((y.sum() + 1) / (len(y) - y.sum() + 1) * (len(base) - base.y.sum() + 1) / (base.y.sum() + 1))
     tensors = [hardware.tensor(part).float() for part in (x, y, real.x[apart], real.y[apart])]
-    offset, by_input = (
-        offset if recipe.resampling.correct else 0.0,
-        people_by_input(base.x.__getitem__, base.persons),
-    )
+    offset = offset if recipe.resampling.correct else 0.0
+    by_input = people_by_input(base.x.__getitem__, base.persons)
     return _Resampled(tensors[0], tensors[1], offset, (tensors[2], tensors[3]), by_input)
 
 

@@ -30,7 +30,7 @@ def effort_on_rows(
     if local.optimiser == "adam":
         by_input = people_by_input()
         return Effort(len(steps), people, behind=dict.fromkeys(watch.input_layers(len(by_input)), by_input))
-    return Effort(len(steps), people, watch.one_person(sum(map(len, steps)) / people))
+    return watch.effort(steps, people)
 
 
 def people_by_input(rows: Callable[[slice], Array], persons: Array) -> Array:

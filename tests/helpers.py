@@ -23,6 +23,8 @@ from fedlens.methods.running import run_method
 from fedlens.privacy.policy import Policy
 from fedlens.progress import Progress
 from fedlens.results.folder import write_result
+from fedlens.tables.checks.giveaways import find_giveaways
+from fedlens.tables.checks.units import compare_units
 from fedlens.tables.columns.agreement import agree_on_columns
 from fedlens.tables.columns.header import DataSettings
 from fedlens.tables.models.network import Architecture, Network
@@ -132,6 +134,18 @@ def federation_of(folder, tables, promise=None, secure=True, noise=None, blur=1.
 def agreed(folder, tables, blur=1.0, **data):
     federation = federation_of(folder, tables, blur=blur)
     return federation, agree_on_columns(federation, data=DataSettings(**{"target": "outcome"} | data))
+
+
+def parts(plan, tables):
+    """Each row's part of the hold-out, with one of `tables` at each site."""
+    by_site = enumerate(map(plan.columns.table, tables), 1)
+    return np.concatenate([plan.holdout.parts(table, f"site-{number}") for number, table in by_site])
+
+
+def examine(federation, agreement):
+    """The warnings that a job gives between the agreement on columns and training."""
+    plan, rows_each = agreement.plan, agreement.counts.rows_each
+    return find_giveaways(federation, plan=plan, rows_each=rows_each) + compare_units(federation, plan=plan)
 
 
 def network(inputs, seed=0, **shape):

@@ -59,7 +59,7 @@ def privately(folder, tables, promise=PROMISE, public=None, **data):
 @pytest.mark.parametrize("target", ["outcome", "ward", "pulse", "flag"])
 def test_a_table_gets_the_same_columns_and_types_with_and_without_privacy(tmp_path, target, with_public_rows):
     tables = [admissions(4000, seed) for seed in range(2)]
-    public = Table(pd.concat(tables).sample(50, random_state=0), {}) if with_public_rows else None
+    public = Table(pd.concat(tables).sample(50, random_state=0)) if with_public_rows else None
     exact, private = (
         helpers.agreed(tmp_path, tables, target=target)[1],
         privately(tmp_path, tables, public=public, target=target),
@@ -91,7 +91,7 @@ def test_a_baseline_visit_does_not_stand_for_a_persons_later_ones(tmp_path):
 
 def test_a_simulations_public_rows_are_of_different_people_and_of_every_visit():
     rows = pd.DataFrame({"patient_id": np.arange(900) // 3, "visit": ["baseline", "early", "late"] * 300})
-    shard, remaining = carve_shard(Table(rows, {}), "patient_id", 5, 0)
+    shard, remaining = carve_shard(Table(rows), "patient_id", 5, 0)
     assert (shard["patient_id"].nunique(), set(shard["visit"])) == (50, {"baseline", "early", "late"})
     assert remaining.tolist() == (~rows["patient_id"].isin(shard["patient_id"])).tolist()
 
@@ -110,7 +110,7 @@ def test_a_repeated_identifier_stops_a_private_job_too(tmp_path):
 
 def test_public_rows_that_describe_every_column_cost_only_the_counts(tmp_path):
     rows, public = (helpers.patients(count, count).drop(columns="patient_id") for count in (500, 200))
-    privately(tmp_path, [rows], public=Table(public, {}))
+    privately(tmp_path, [rows], public=Table(public))
     assert [charge.step for charge in Ledger(tmp_path / "state/site-1/ledger.jsonl").charges("default")] == [
         "noisy_counts"
     ]
@@ -119,7 +119,7 @@ def test_public_rows_that_describe_every_column_cost_only_the_counts(tmp_path):
 def test_where_whole_sites_are_protected_public_rows_must_describe_every_column(tmp_path):
     rows, promise = helpers.patients(100), Promise(epsilon=8, unit="site")
     with pytest.raises(FedlensError, match="described by public rows"):
-        privately(tmp_path, [rows], promise, Table(rows.drop(columns="age"), {}))
+        privately(tmp_path, [rows], promise, Table(rows.drop(columns="age")))
 
 
 @pytest.mark.parametrize("group", [None, "patient_id"])

@@ -8,6 +8,7 @@ import io
 import numpy as np
 import pandas as pd
 import pyarrow.parquet
+import pyreadstat
 import pytest
 
 import helpers
@@ -69,7 +70,7 @@ def test_a_table_reads_back_the_same_in_any_form(tmp_path, seed):
         ("a,b,outcome\np,2,x\nq,4,y\nTotal,6,\n", "last row is marked 'Total'"),
         ('outcome\ta\tb\nx\t1\tp\ny\t2\tp\nx\t2\t"see chart\nx\t3\tp\ny\t4\tp\n', "lone quotation mark in row 3"),
         ("a,outcome\n" + "1.250,x\n" * 30 + '"1,5",y\n', "reads two ways"),
-        ("a,A,outcome\n1,2,x\n3,4,y\n", "Two columns"),
+        ("a,A,outcome\n1,2,x\n3,4,y\n", "'a' and 'A' differ only in letter case"),
         ("a,b,outcom\nx,u,p\ny,v,q\n", "Did you mean 'outcom'"),
         ("\0\1\2" * 50, "not text"),
         (
@@ -198,3 +199,134 @@ def test_a_missing_cell_does_not_merge_parquets_long_identifiers(tmp_path):
     pyarrow.parquet.write_table(pyarrow.table({"id": [*identifiers, None], "y": [1] * 4}), tmp_path / "rows.parquet")
     labels = read_table(tmp_path / "rows.parquet", Reading()).labels("id")
     assert (labels.names, labels.codes.tolist()) == (list(map(str, identifiers)), [0, 1, 2, -1])
+
+
+def written(path, text, **reading):
+    path.write_text(text)
+    return read_table(path, Reading(**reading), ["outcome"])
+
+
+@pytest.mark.parametrize("late", ["0117", "038.9", "10000000000000001"])
+def test_a_code_that_comes_late_in_a_long_file_keeps_its_spelling(tmp_path, late):
+    early = "1.5" if "." in late else "7"
+    table = written(tmp_path / "rows.csv", "a,outcome\n" + f"{early},x\n" * 200 + f",x\n{late},y\n")
+    assert table.column("a").iloc[-1] == late
+
+
+@pytest.mark.parametrize("separator", [",", ";", "\t", "|"])
+def test_thousands_points_and_multiple_choices_are_no_decimals_whatever_the_separator(tmp_path, separator):
+    rows = pd.DataFrame({"income": ["987", "12.500", "1.234", "45", "310"] * 8, "outcome": "x"})
+    table = written(tmp_path / "a.csv", rows.to_csv(index=False, sep=separator))
+    assert table.numbers("income")[:5].tolist() == [987, 12500, 1234, 45, 310]
+    text = rows.assign(bmi="25.4").to_csv(index=False, sep=separator)
+    with pytest.raises(FedlensError, match=r"'income' has 12\.500, which reads two ways"):
+        written(tmp_path / "b.csv", text)
+    for decimal, expected in (("comma", 12500), ("point", 12.5)):
+        table = written(tmp_path / "b.csv", text, decimal=decimal)
+        assert (table.numbers("income")[1], table.numbers("bmi")[0]) == (expected, 25.4)
+    rows = pd.DataFrame({"ticks": ["1", "2", "1,2", "2,3", "3"] * 8, "stars": ["1", "1,5", "4,5", "5", "2"] * 8})
+    table = written(tmp_path / "c.csv", rows.assign(outcome="x").to_csv(index=False, sep=separator))
+    assert (table.labels("ticks").names[2], table.numbers("stars")[1]) == ("1,2", 1.5)
+
+
+@pytest.mark.parametrize(
+    ("second", "is_data"),
+    [
+        ("Patient,Age in years,Pulse at rest,State", False),
+        (",years,1/min,", False),
+        (",-,-,", False),
+        ('Q1,Your age?,Your pulse?,State\n{"Id":1},{"Id":2},{"Id":3},{"Id":4}', False),
+        ("P0,-,-,ill", True),
+        ("P0,-,-,", True),
+        ("P0,unknown,NA,", True),
+        ("P0,old,fast,ill", True),
+        ("P0,>89,,", True),
+    ],
+)
+def test_a_second_header_is_skipped_and_a_first_row_with_gaps_is_not(tmp_path, second, is_data):
+    body = "".join(f"P{row},{40 + row},{60 + row},{['ill', 'well'][row % 2]}\n" for row in range(1, 11))
+    table = written(tmp_path / "rows.csv", f"id,age,pulse,outcome\n{second}\n{body}")
+    pd.read_csv(tmp_path / "rows.csv", keep_default_na=False).to_excel(tmp_path / "rows.xlsx", index=False)
+    sheet = read_table(tmp_path / "rows.xlsx", Reading(), ["outcome"])
+    assert (len(table), len(sheet), not table.facts.notes) == (10 + is_data, 10 + is_data, is_data)
+
+
+def test_the_marks_of_statistics_packages_are_missing_and_declared_ones_come_before_numbers(tmp_path):
+    table = written(
+        tmp_path / "rows.csv", 'a,outcome\n1.5,x\n#NULL!,x\n.a,x\n.Z,x\n"9,999",x\n', missing={"a": ["9,999"]}
+    )
+    np.testing.assert_array_equal(table.numbers("a"), [1.5, *[np.nan] * 4])
+
+
+def test_redcaps_names_differ_and_a_repeated_name_can_be_dropped_or_passed_on(tmp_path):
+    text = "race___1,race____1,Complete?,Complete?,outcome\n1,0,a,b,x\n0,1,c,d,y\n"
+    with pytest.raises(FedlensError, match=r"Two columns are called 'Complete\?'.*data\.drop"):
+        written(path := tmp_path / "rows.csv", text)
+    assert written(path, text, drop="Complete?").numbers("race____1").tolist() == [0, 1]
+    assert read_table(path, Reading(), ["outcome"], verbatim=True).column("Complete? (2)").tolist() == ["b", "d"]
+
+
+def test_a_hidden_sheet_yields_to_one_that_shows(tmp_path):
+    with pd.ExcelWriter(tmp_path / "rows.xlsx") as book:
+        for name, count in (("new", 30), ("old", 20)):
+            helpers.patients(count).to_excel(book, sheet_name=name, index=False)
+        book.sheets["old"].sheet_state = "hidden"
+    assert len(read_table(tmp_path / "rows.xlsx", Reading(), ["outcome"])) == 30
+
+
+def test_a_folder_of_parquet_is_one_table(tmp_path):
+    rows = helpers.patients(90).assign(zip=["02139", "10115", "2139"] * 30)
+    rows.to_parquet(tmp_path / "rows", partition_cols=["zip", "ward"])
+    (tmp_path / "rows/_SUCCESS").touch()
+    frame = read_table(tmp_path / "rows", Reading()).frame.sort_values("patient_id")
+    assert frame[["age", "zip", "ward"]].to_numpy().tolist() == rows[["age", "zip", "ward"]].to_numpy().tolist()
+
+
+def test_parquets_structs_durations_lists_and_index_are_read_or_named_truly(tmp_path):
+    rows = helpers.patients(200)
+    rows["vitals"] = [
+        {"pulse": pulse, "cuff": {"high": 100 + age}} for pulse, age in zip(rows["pulse"], rows["age"], strict=True)
+    ]
+    rows = rows.assign(
+        stay=pd.to_timedelta(rows["age"] * 12, "h"), vector=[[dose, 1.0] for dose in rows["pulse"] + rows.index]
+    )
+    rows.set_index("patient_id", drop=False).to_parquet(path := tmp_path / "rows.parquet")
+    table, agreement = read_table(path, Reading()), helpers.agreed(tmp_path, [path])[1]
+    np.testing.assert_array_equal(
+        [table.numbers("vitals.cuff.high") - 100, table.numbers("stay") * 2], [rows["age"]] * 2
+    )
+    assert agreement.set_aside["vector"].startswith("holds lists")
+    assert [(entry.name, entry.unit) for entry in agreement.plan.source.reading.dictionary] == [("stay", "days")]
+
+
+def test_text_in_parquet_is_a_code_unless_the_file_has_nothing_but_text(tmp_path):
+    rows = helpers.patients(300).assign(grade=lambda rows: (rows["age"] % 4).astype(str))
+    for table, kind in ((rows, "categorical"), (rows.astype(str), "numeric")):
+        table.to_parquet(path := tmp_path / "rows.parquet")
+        assert helpers.agreed(tmp_path, [path])[1].plan.columns.features[-1].kind == kind
+
+
+@pytest.mark.parametrize("form", ["sav", "dta", "xpt"])
+def test_a_statistics_packages_file_is_read_with_its_labels(tmp_path, form):
+    rows = helpers.patients(300).drop(columns="patient_id")
+    coded = rows.assign(
+        ward=rows["ward"].map({"north": 1, "south": 2, "east": 3}), outcome=rows["outcome"].eq("ill") * 1
+    )
+    labels = {"ward": {1: "north", 2: "south", 3: "east", 4: "Xylotomy"}, "outcome": {0: "well", 1: "ill"}}
+    options = {"variable_value_labels": labels | {"age": {98: "not known", 99: "refused"}}}
+    path, write = tmp_path / f"rows.{form}", getattr(pyreadstat, f"write_{form.replace('xpt', 'xport')}")
+    write(
+        rows if form == "xpt" else coded,
+        path,
+        column_labels={"age": "Age in years"},
+        **{} if form == "xpt" else options,
+    )
+    federation, agreement = helpers.agreed(tmp_path, [path, rows], positive="ill")
+    schema, table = agreement.plan.columns, read_table(path, agreement.plan.source.reading)
+    np.testing.assert_allclose(schema.encode(table), schema.encode(schema.table(rows)), atol=1e-6)
+    np.testing.assert_array_equal(schema.target.values(table), rows["outcome"] == "ill")
+    assert [(entry.name, entry.label) for entry in schema.reading.dictionary] == [("age", "Age in years")]
+    assert b"Xylotomy" not in federation.transport.raw
+    path.write_bytes(b"not such a file")
+    with pytest.raises(FedlensError, match="Cannot read"):
+        read_table(path, Reading())

@@ -238,7 +238,7 @@ def test_omdb_is_cached_resumable_and_copes_with_its_replies(omdb, tmp_path):
     scripted.append((503, b"<html>busy</html>"))
     table, absent = client().catalogue(wanted)
     assert (asked, absent) == ([*wanted, "tt2"], ["No Such Film"])
-    assert as_catalogue(Table(table, {})).loc[1, ["year", "genres", "directors"]].tolist() == [
+    assert as_catalogue(Table(table)).loc[1, ["year", "genres", "directors"]].tolist() == [
         2011,
         ["Crime", "Drama"],
         [],

@@ -44,7 +44,7 @@ def test_on_a_large_test_set_the_metrics_are_within_0_002_of_the_pooled_ones(tmp
     if "data.group=family" in settings:
         tables = [table.assign(family=table.index // 2 * 3 + number) for number, table in enumerate(tables)]
     result = helpers.run(tmp_path, tables, *helpers.NO_AUDIT, "training.rounds=15", "data.test=0.6", *settings)
-    tested = pd.concat([table[result.card.plan.holdout.parts(result.schema.table(table)) == TEST] for table in tables])
+    tested = pd.concat(tables)[helpers.parts(result.card.plan, tables) == TEST]
     expected = pooled_metrics(result, tested)
     assert result.summary["rows"]["scored"] == len(tested)
     assert {name: result.summary["metrics"][name] for name in expected} == pytest.approx(expected, abs=0.002)

@@ -145,11 +145,11 @@ def test_one_unit_moves_a_step_by_no_more_than_its_sensitivity_and_only_from_the
 def test_in_a_coarse_table_one_unit_less_leaves_every_other_row_in_its_part(jobs, name):
     _, messages, rows, neighbours = jobs[name]
     plan = Plan(**messages["sketch_sums"]["arguments"]["plan"])
-    assert plan.holdout.coarse
+    assert plan.holdout.stable
 
     def by_part(frame):
-        table = Table(frame[~frame.get("person", pd.Series("", frame.index)).str.startswith("new")], {})
-        kept = plan.holdout.parts(Table(frame, {}))[-len(table) :]
+        table = Table(frame[~frame.get("person", pd.Series("", frame.index)).str.startswith("new")])
+        kept = plan.holdout.parts(Table(frame))[-len(table) :]
         return pd.DataFrame(np.column_stack([plan.columns.encode(table), plan.columns.target.values(table), kept]))
 
     for table in neighbours:

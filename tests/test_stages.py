@@ -119,7 +119,7 @@ def test_a_resumed_job_sends_what_it_sent_though_this_machine_computes_other_las
 def test_every_check_comes_before_training(prepared, tmp_path):
     case = prepared("fedshap_fcm")
     steps = [message["step"] for message in attempt(case, tmp_path, "report.subgroup=ward", before=die_at("weight_"))]
-    assert {"giveaway_votes", "code_votes", "unit_votes"} <= set(steps)
+    assert {"giveaway_votes", "common_piles", "unit_verdicts"} <= set(steps)
     assert steps.count("common_labels") == 2
 
 

@@ -13,7 +13,6 @@ from fedlens.reading.settings import Reading
 from fedlens.reading.table import Table
 from fedlens.simulation.splitting import Cut
 from fedlens.simulation.tables import split_table
-from fedlens.tables.checks.numbers import examine
 from fedlens.tables.columns.agreement import agree_on_columns
 from fedlens.tables.columns.header import DataSettings
 
@@ -30,7 +29,7 @@ def test_sites_that_spell_differently_agree_as_if_they_did_not(tmp_path):
         for name, table in (("a", second), ("b", tmp_path / "other.parquet"))
     )
     assert mixed.counts.rows == clean.counts.rows
-    table = Table(second, {})
+    table = Table(second)
     np.testing.assert_array_equal(mixed.plan.columns.encode(table), clean.plan.columns.encode(table))
 
 
@@ -71,12 +70,12 @@ def test_one_persons_rows_stay_together_and_an_added_row_moves_none(tmp_path):
     with pytest.raises(FedlensError, match=r"data\.group=patient_id"):
         helpers.agreed(tmp_path, [rows])
     holdout = helpers.agreed(tmp_path, [rows], group="patient_id")[1].plan.holdout
-    parts = holdout.parts(Table(rows, {}))
+    parts = holdout.parts(Table(rows))
     assert (rows.assign(part=parts).groupby("patient_id")["part"].nunique() == 1).all()
     assert set(parts) == {0, 1, 2}
     by_content = holdout.model_copy(update={"group": None})
     np.testing.assert_array_equal(
-        by_content.parts(Table(pd.concat([rows[5:], rows]), {}))[:595], by_content.parts(Table(rows, {}))[5:]
+        by_content.parts(Table(pd.concat([rows[5:], rows])))[:595], by_content.parts(Table(rows))[5:]
     )
 
 
@@ -85,7 +84,7 @@ def test_a_split_in_time_holds_out_the_latest_rows(tmp_path, dates):
     rows = helpers.patients(1000)
     rows["when"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(rows.index, "h") if dates else rows.index * 7 - 300
     agreement = helpers.agreed(tmp_path, [rows[::2], rows[1::2]], time="when")[1]
-    parts = agreement.plan.holdout.parts(Table(rows, {}))
+    parts = agreement.plan.holdout.parts(Table(rows))
     assert (np.diff(parts) >= 0).all()
     np.testing.assert_allclose(np.bincount(parts), [800, 100, 100], atol=6)
     assert "when" not in agreement.plan.columns.names
@@ -97,7 +96,7 @@ def test_splits_are_as_uneven_as_they_say(split, skewed):
     rates = (
         rows["outcome"]
         .eq("ill")
-        .groupby(split_table(Table(rows, {}), "outcome", None, Cut(None, "abcde", split, None, 0)))
+        .groupby(split_table(Table(rows), "outcome", None, Cut(None, "abcde", split, None, 0)))
         .mean()
     )
     assert len(rates) == 5
@@ -107,7 +106,7 @@ def test_splits_are_as_uneven_as_they_say(split, skewed):
 def test_a_giveaway_and_a_code_for_missing_are_named(tmp_path):
     rows = helpers.patients(600)
     federation, agreement = helpers.agreed(tmp_path / "clean", [rows])
-    assert examine(federation, plan=agreement.plan, rows_each=1) == []
+    assert helpers.examine(federation, agreement) == []
     ill = rows["outcome"] == "ill"
     rows = rows.assign(
         billed=ill * 40 + rows["pulse"] / 10,
@@ -124,17 +123,15 @@ def test_a_giveaway_and_a_code_for_missing_are_named(tmp_path):
         assert words.replace("'", "&#39;") in report
 
 
-def test_the_heart_datas_cholesterol_is_named(real_data, tmp_path):
+def test_the_heart_datas_cholesterol_is_named_and_its_hospitals_have_one_unit(real_data, tmp_path):
     from heart import NAMES, hospitals
 
-    for missing, words in (
-        ({}, "'chol' is exactly 0"),
-        ({"chol": "0"}, "'chol' nearly gives away 'num' by being missing"),
-    ):
+    for missing, words in (({}, "'chol' is exactly 0"), ({"chol": "0"}, "'chol' says something of 'num' by being")):
         federation, agreement = helpers.agreed(
             tmp_path, list(hospitals().values()), target="num", positive=">0", names=NAMES, missing=missing
         )
-        assert any(words in warning for warning in examine(federation, plan=agreement.plan, rows_each=1))
+        warnings = "\n".join(agreement.warnings + helpers.examine(federation, agreement))
+        assert (words in warnings, "gives away" in warnings, "unit" in warnings) == (True, False, False)
 
 
 @pytest.mark.parametrize(("column", "form"), [("contact", "p{}@example.org"), ("Last Name", "N{}"), ("who", "W{}")])
@@ -172,7 +169,7 @@ def test_any_way_to_say_yes_and_no_is_the_same_at_every_site(tmp_path, words, po
     schema = helpers.agreed(tmp_path, [first, path], positive=positive)[1].plan.columns
     table = read_table(path, Reading())
     np.testing.assert_array_equal(schema.target.values(table), second["outcome"] == "yes")
-    np.testing.assert_array_equal(schema.encode(table), schema.encode(Table(second, {})))
+    np.testing.assert_array_equal(schema.encode(table), schema.encode(Table(second)))
     assert (schema.features[-1].name, schema.features[-1].width) == ("smoker", 2)
 
 
@@ -196,7 +193,7 @@ def test_a_site_with_another_unit_is_a_warning(tmp_path, factor, ranges):
     tables = [helpers.patients(300, seed) for seed in range(3)]
     tables[2]["pulse"] *= factor
     federation, agreement = helpers.agreed(tmp_path, tables, ranges=ranges)
-    found = examine(federation, plan=agreement.plan, rows_each=1)
+    found = helpers.examine(federation, agreement)
     assert ["'pulse'" in warning for warning in found] == [True] * (factor in (0.01, 18))
 
 
@@ -210,7 +207,7 @@ def test_the_result_warns_of_a_target_in_another_unit_and_of_other_words(tmp_pat
 
 
 def test_yes_and_no_are_numbers_in_a_flag_and_nowhere_else():
-    table = Table(pd.DataFrame({"a": ["1", "No", "TRUE", ""]}), {})
+    table = Table(pd.DataFrame({"a": ["1", "No", "TRUE", ""]}))
     np.testing.assert_array_equal(Numeric(name="a", high=1, whole=True).values(table), [1, 0, 1, np.nan])
     with pytest.raises(FedlensError, match="has 'No' in row 2"):
         Numeric(name="a", high=9, whole=True).values(table)
@@ -242,7 +239,7 @@ def test_compact_rows_are_one_hot_rows_in_the_room_of_their_columns(tmp_path):
     rows = helpers.patients(3000).assign(code=lambda rows: "c" + (rows.index % 40).astype(str))
     schema = helpers.agreed(tmp_path, [rows])[1].plan.columns
     rows.loc[5, "code"] = "unseen"
-    x, (code, block) = schema.encode_compactly(Table(rows, {})), schema.blocks[-1]
+    x, (code, block) = schema.encode_compactly(Table(rows)), schema.blocks[-1]
     expected = OneHotEncoder(categories=[list(code.categories)], handle_unknown="ignore").fit_transform(rows[["code"]])
     chosen = np.array([2999, 5, 0, 5])
     np.testing.assert_array_equal(x[:][:, block], expected.toarray())
@@ -267,4 +264,4 @@ def test_a_constant_fraction_is_set_aside_and_gaps_at_random_in_grouped_rows_are
         tables = [rows.assign(patient_id=rows["patient_id"][::20].repeat(20).to_numpy()) for rows in tables]
         federation, agreement = helpers.agreed(tmp_path / str(seed), tables, group="patient_id")
         assert agreement.set_aside["unit"] == "is the same for all but a few"
-        assert examine(federation, plan=agreement.plan, rows_each=agreement.counts.rows_each) == []
+        assert helpers.examine(federation, agreement) == []

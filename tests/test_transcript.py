@@ -71,7 +71,7 @@ def numbers(exchanges, *, but=()):
 
 def encoded(plan, tables, part):
     table = plan.columns.table(pd.concat(tables, ignore_index=True))
-    chosen = plan.holdout.parts(table) == part
+    chosen = helpers.parts(plan, tables) == part
     return plan.columns.encode(table)[chosen], plan.columns.target.values(table)[chosen], np.flatnonzero(chosen)
 
 
@@ -136,7 +136,7 @@ def test_everyone_less_the_subgroups_gives_no_salary(tmp_path):
                 holdout = last_plan(
                     transcript_of(tmp_path / f"{seed}-plan", tables, *settings, until="training")
                 ).holdout
-            if holdout.parts(fedlens.reading.Table(tables[0], {}))[row] == TEST:
+            if holdout.parts(fedlens.reading.Table(tables[0]), "site-1")[row] == TEST:
                 break
         exchanges = transcript_of(tmp_path / str(seed), tables, *settings, until="sketch")
         sums = next(one for one in exchanges if one.stage == "scores").seen["products"].reshape(4, -1)

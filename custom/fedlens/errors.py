@@ -23,7 +23,9 @@ REASONS = {
     "wrong_names": "has a file whose number of columns differs from data.names",
     "not_numeric": "has text in the numeric column '{0}'. Correct it, declare it missing with data.missing.{0}=TEXT, "
     "or set data.types.{0}=categorical",
+    "repeated_column": "has two columns of one name. `fedlens check` at that site names them, for data.drop",
     "not_time": "has something other than numbers, or dates such as 2024-12-31, in the time column '{}'",
+    "ambiguous_dates": "has dates that read two ways in '{}', like 01/02/2024. Set data.date_order to dmy or mdy",
     "too_few_rows": "has too few usable rows to hide them in a statistic. Leave this site out or give it more rows",
     "no_interactions": "has too few users with a positive interaction on an item of the catalogue. Check that its "
     "item_id values are the catalogue's, and data.threshold",

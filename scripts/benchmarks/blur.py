@@ -5,10 +5,11 @@ from unittest.mock import patch
 
 import pandas as pd
 
-from common import TARGETS, publish, run_job, scratch, table_path
+from common import TARGETS, publish, reopened, run_job, scratch, table_path
 from fedlens.cli.sites import SiteOptions
 from fedlens.data import TEST
 from fedlens.federation.in_process import InProcess
+from fedlens.reading import read_table
 
 TABLES, SEEDS, SITES = ("wdbc", "concrete", "rice", "phoneme", "magic"), range(3), 4
 
@@ -21,8 +22,10 @@ def measure(name: str, seed: int, blur: float) -> dict[str, float]:
         rows.to_csv(folder / "rows.csv", index=False)
         settings = [f"seed={seed}", f"data.target={TARGETS[name]}", "explain.importance_rows=1"]
         result = run_job("fedshap_fcm", folder / "out", SiteOptions(folder / "rows.csv", SITES, "dirichlet"), *settings)
-    metric, summary = "auroc" if result.classes else "r2", result.summary
-    tested = rows[result.card.plan.holdout.parts(result.schema.table(rows)) == TEST]
+        _, files = reopened("fedshap_fcm", folder / "rows.csv", SITES, "dirichlet", settings, folder)
+        tables = {file.stem: read_table(file, result.schema.reading) for file in files}
+    metric, summary, holdout = "auroc" if result.classes else "r2", result.summary, result.card.plan.holdout
+    tested = pd.concat(table.frame[holdout.parts(table, site) == TEST] for site, table in tables.items())
     return {
         "score": result.evaluate(outside).metrics[metric],
         "audit": summary["fidelity"]["relative_error"],

@@ -129,7 +129,9 @@ def experiment(name: str, seed: int, sites: int = 10, settings: Sequence[str] = 
         plan = result.card.plan
         tables = [read_table(file, plan.source.reading) for file in files]
         x = np.concatenate([plan.columns.encode(table) for table in tables])
-        parts = np.concatenate([plan.holdout.parts(table) for table in tables])
+        parts = np.concatenate(
+            [plan.holdout.parts(table, file.stem) for table, file in zip(tables, files, strict=True)]
+        )
         site_of = np.repeat(np.arange(sites), [len(table) for table in tables])
         y = np.concatenate([plan.columns.target.values(table) for table in tables])
         train, test = parts == TRAIN, np.random.default_rng(seed).permutation(np.flatnonzero(parts == TEST))

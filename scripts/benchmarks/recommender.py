@@ -23,7 +23,7 @@ def recovered(model: Recommender, inputs, classes: list[dict], top: int = 100) -
     """For how many classes the two genres that contribute most to a persona's top items are the planted two."""
     people = pd.DataFrame([kind | {"age": (kind["youngest"] + kind["oldest"]) / 2} for kind in classes])
     nothing = histories_of([np.zeros(0)] * len(people), len(model.items))
-    pairs = best_pairs(model, inputs.encode(Table(people, {})), nothing, top)
+    pairs = best_pairs(model, inputs.encode(Table(people)), nothing, top)
     tops = (np.argsort(-pairs.by_genre[pairs.users == user].sum(axis=0))[:2] for user in range(len(people)))
     return sum(
         {model.items.about.genres[genre] for genre in two} == set(kind["genres"])

@@ -25,7 +25,7 @@ def fetch_catalogue(wanted: Path, out: Path, limit: int) -> None:
     _check_new(out)
     names = list(dict.fromkeys(filter(None, map(str.strip, wanted.read_text("utf-8-sig", "replace").splitlines()))))
     table, absent = Omdb(_key, cache_folder() / "omdb", limit).catalogue(names)
-    as_catalogue(Table(table, {}))
+    as_catalogue(Table(table))
     write_table(table, out)
     print(f"Wrote {len(table):,} items to {out}.")
     if absent:

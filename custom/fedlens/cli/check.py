@@ -20,16 +20,21 @@ from fedlens.federation.site_config import CONFIG_FILE, Dataset, SiteConfig, ali
 from fedlens.files import digest
 from fedlens.learning import Components, RowMean
 from fedlens.methods.base import Inputs, Job, Method
+from fedlens.methods.table_settings import TableSettings
 from fedlens.privacy.ledger import Ledger
 from fedlens.privacy.policy import Policy, Promise
 from fedlens.progress import Progress
+from fedlens.reading import read_table
+from fedlens.reading.dictionary_file import dictionary_table
+from fedlens.results.table_files import check_suffix, write_table
+from fedlens.tables.columns.draft import draft_dictionary
 
 
 def check_file(method: Method[Any], chosen: Mapping[str, Any], path: Path, kit: Path | None, inputs: Inputs) -> None:
     """The job's own first stages run on this one file, in this process and under the site's smallest group."""
     settings = method.configured(chosen)
     console = Console(markup=False, highlight=False, emoji=False)
-    own = read_site_config(kit / "local" / CONFIG_FILE) if kit else SiteConfig()
+    own = _own_config(kit)
 
     def first_stages(promise: Promise | None, shown: Collection[str]) -> list[dict[str, str]]:
         progress = Progress(lambda event: print(event["text"]) if event["kind"] in shown else None)
@@ -66,6 +71,28 @@ def check_file(method: Method[Any], chosen: Mapping[str, Any], path: Path, kit: 
         known_as = aliases(own, settings.dataset, digest(path)) if settings.dataset in own.datasets else []
         spent = Ledger(own.state / "ledger.jsonl").spent(settings.dataset, own.policy.budget.delta, known_as)
         console.print(f"Data set '{settings.dataset}' has spent ε = {spent:.3g} of {own.policy.budget.epsilon:g}.")
+
+
+def write_draft(
+    method: Method[Any], chosen: Mapping[str, Any], path: Path, out: Path, kit: Path | None, *, overwrite: bool
+) -> bool:
+    """Draft a data dictionary, and tell whether the settings name a target, so that the check can follow."""
+    if not isinstance(settings := method.configured(chosen), TableSettings):
+        raise FedlensError(f"A data dictionary describes a table, and {method.name} reads none.")
+    check_suffix(out)
+    if out.resolve() == path.resolve():
+        raise FedlensError(f"That would overwrite {path}, which is the data. Choose another --write-dictionary.")
+    if out.exists() and not overwrite:
+        raise FedlensError(f"{out} exists already. Choose another --write-dictionary, or pass --overwrite.")
+    data, least = settings.data, _own_config(kit).policy.min_group
+    table = read_table(path, data.reading, [data.target] if data.target else [])
+    write_table(dictionary_table(draft_dictionary(table, data, least)), out)
+    print(f"Wrote {out}. Add labels, units and other sites' values. Read it before you share it, since it is public.")
+    return data.target is not None
+
+
+def _own_config(kit: Path | None) -> SiteConfig:
+    return read_site_config(kit / "local" / CONFIG_FILE) if kit else SiteConfig()
 
 
 def _grid(title: str, rows: list[dict[str, str]]) -> Table:

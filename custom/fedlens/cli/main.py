@@ -27,6 +27,7 @@ JobName = Annotated[str, Argument(help="The job, such as fedshap_fcm.")]
 ResultFolder = Annotated[Path, Argument(help="A result folder.")]
 Target = Annotated[str | None, Option(help="The column to predict: its name or, without a header, its number.")]
 Positive = Annotated[str | None, Option(help="The positive class: labels, or a rule such as '>0'.")]
+Dictionary = Annotated[Path | None, Option(help="The study's data dictionary: labels, units, types, codes and roles.")]
 Settings = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting; may be repeated.")]
 Reading = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="How the file is read: data.decimal…")]
 Preset = Annotated[str | None, Option(help="'paper': the paper's method and hyper-parameters.")]
@@ -50,11 +51,16 @@ def fedlens(_version: Annotated[bool, Option("--version", callback=_show_version
     """Train one model across sites without pooling their data, and explain it the same way everywhere."""
 
 
-def _chosen(target: str | None, positive: str | None, preset: str | None, seed: int | None) -> dict[str, Any]:
+def _chosen(
+    target: str | None, positive: str | None, dictionary: Path | None, preset: str | None, seed: int | None
+) -> dict[str, Any]:
+    from fedlens.reading.dictionary_file import read_dictionary
+
     def given(**options: object) -> dict[str, Any]:
         return {name: value for name, value in options.items() if value is not None}
 
-    return given(preset=preset, seed=seed, data=given(target=target, positive=positive) or None)
+    entries = dictionary and [entry.model_dump(mode="json") for entry in read_dictionary(dictionary)]
+    return given(preset=preset, seed=seed, data=given(target=target, positive=positive, dictionary=entries) or None)
 
 
 @app.command()
@@ -67,6 +73,7 @@ def run(
     site: Annotated[list[str] | None, Option(metavar="NAME=PATH", help="A site and its own file; repeat it.")] = None,
     target: Target = None,
     positive: Positive = None,
+    dictionary: Dictionary = None,
     settings: Settings = None,
     preset: Preset = None,
     seed: Seed = None,
@@ -91,7 +98,7 @@ def run(
     from fedlens.methods.running import closing_words
 
     method = method_named(job)
-    chosen = method.chosen(_chosen(target, positive, preset, seed), settings or ())
+    chosen = method.chosen(_chosen(target, positive, dictionary, preset, seed), settings or ())
     if data:
         sites, split = sites or method.simulation[0], split or Split(method.simulation[1])
     elif not site:
@@ -148,20 +155,23 @@ def check(
     path: Annotated[Path, Argument(help="A site's file.")],
     target: Target = None,
     positive: Positive = None,
+    dictionary: Dictionary = None,
     settings: Settings = None,
     job: Annotated[str, Option(help="The job that will read it.")] = "fedshap_fcm",
     public: Public = None,
     kit: Annotated[Path | None, Option(help="The site's startup kit, for its policy and spent budget.")] = None,
+    write_dictionary: Annotated[Path | None, Option(help="Draft a data dictionary from the file.")] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the file at --write-dictionary.")] = False,
 ) -> None:
     """How a site's file is read, and what would leave the site."""
-    from fedlens.cli.check import check_file
+    from fedlens.cli.check import check_file, write_draft
     from fedlens.methods import method_named
     from fedlens.methods.base import Inputs
 
     method = method_named(job)
-    check_file(
-        method, method.chosen(_chosen(target, positive, None, None), settings or ()), path, kit, Inputs(public=public)
-    )
+    chosen = method.chosen(_chosen(target, positive, dictionary, None, None), settings or ())
+    if not write_dictionary or write_draft(method, chosen, path, write_dictionary, kit, overwrite=overwrite):
+        check_file(method, chosen, path, kit, Inputs(public=public))
 
 
 @app.command()
@@ -170,6 +180,7 @@ def export(
     out: Annotated[Path, Option(help="The job folder to write.")],
     target: Target = None,
     positive: Positive = None,
+    dictionary: Dictionary = None,
     settings: Settings = None,
     preset: Preset = None,
     seed: Seed = None,
@@ -190,7 +201,7 @@ def export(
     from fedlens.methods.base import Inputs
 
     method = method_named(job)
-    values = full_settings(method, method.chosen(_chosen(target, positive, preset, seed), settings or ()))
+    values = full_settings(method, method.chosen(_chosen(target, positive, dictionary, preset, seed), settings or ()))
     names = [check_site_name(name.strip()) for name in sites.split(",") if name.strip()]
     inputs = Inputs(start=start, public=public)
     folder = JobFolder(job, values, names, gpus, custom=not no_custom, network=network, code=code or (), inputs=inputs)

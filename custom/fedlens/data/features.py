@@ -13,7 +13,9 @@ OTHER = "(other)"
 
 
 class Numeric(Section):
-    """One standardised input, and a second that flags a missing cell if enough cells are `missing`.
+    """One standardised input, and one flag for a missing cell if enough are `missing`, and for each of the `piles`.
+
+    A pile is a value far from the others that many rows have, such as 999. Its size means nothing.
 
     At least the smallest group of people lies at or beyond each of `low` and `high`, so neither is anyone's extreme.
     """
@@ -26,10 +28,12 @@ class Numeric(Section):
     scale: float = 1.0
     whole: bool = False
     missing: bool = False
+    piles: tuple[float, ...] = ()
+    pile_width: float = 1e-7  # relative: the single precision that any format keeps, or a noised histogram's bin
 
     @property
     def width(self) -> int:
-        return 1 + self.missing
+        return 1 + self.missing + len(self.piles)
 
     @property
     def limits(self) -> tuple[float, float]:
@@ -49,15 +53,26 @@ class Numeric(Section):
     def values(self, table: Table, lenient: bool = False) -> Array:
         return table.numbers(self.name, lenient=lenient, flag=self.whole and (self.low, self.high) == (0, 1))
 
+    def measured(self, values: Array) -> Array:
+        """Return `values` with NaN in place of the piles."""
+        return np.where(self._in_piles(values).any(axis=1), np.nan, values) if self.piles else values
+
+    def _in_piles(self, values: Array) -> Array:
+        return np.asarray(np.isclose(values[:, None], np.array(self.piles), rtol=self.pile_width, atol=0))
+
     def encode(self, table: Table, lenient: bool) -> Array:
-        values = self.standardise(self.values(table, lenient))
-        return np.stack([np.nan_to_num(values), np.isnan(values)][: self.width], axis=1)
+        values = self.values(table, lenient)
+        gaps = [np.isnan(values)] if self.missing else []
+        return np.column_stack([np.nan_to_num(self.standardise(self.measured(values))), *gaps, self._in_piles(values)])
 
     def decode(self, block: Array) -> Array:
         values = np.clip(block[:, 0].astype(np.float64) * self.scale + self.centre, self.low, self.high)
         decimals = 0 if self.whole else 4 - int(np.floor(np.log10(self.scale)))
         values = np.round(values, decimals) + 0.0
-        return np.where(block[:, 1] > 0.5, np.nan, values) if self.missing else values
+        if self.width == 1:
+            return values
+        flagged = np.array([np.nan, *self.piles] if self.missing else self.piles)[block[:, 1:].argmax(axis=1)]
+        return np.where(block[:, 1:].max(axis=1) > 0.5, flagged, values)
 
 
 class Categorical(Section):

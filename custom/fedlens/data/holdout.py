@@ -1,22 +1,27 @@
 """Which rows train, which choose the best round, and which score it: decided by a hash, row by row."""
 
+from collections.abc import Callable, Iterator
+from functools import partial, reduce
+from typing import Literal
+
 import numpy as np
 import pandas as pd
 
 from fedlens.arrays import Array, Rng, seeded
 from fedlens.config import Section
-from fedlens.reading import Table, label_key, name_key
+from fedlens.data.copies import bits_of, look_alike, look_alike_by_detail, mixed
+from fedlens.reading import Table, label_key, truth
+from fedlens.reading.cells import key
+from fedlens.reading.dates import times
 
 TRAIN, VALIDATION, TEST = 0, 1, 2
 _PARTS = ("train", "validation", "test", "without_target")
 
 
 class Holdout(Section):
-    """Duplicates and one person's rows stay together, and an added row moves no other.
+    """One person's rows stay together, and so do the copies of a row that is too detailed to be two people's.
 
-    In a `coarse` table, whose columns allow fewer combinations than it has rows, equal rows are different people.
-    There each further copy of a row is hashed anew. Rows count as copies only if no step can tell them apart, so
-    taking any one away is the same as taking away the last.
+    Other equal rows are each hashed anew, by their site and by which copy they are there.
     """
 
     seed: int
@@ -25,35 +30,65 @@ class Holdout(Section):
     numeric: tuple[str, ...]
     categorical: tuple[str, ...]
     group: str | None = None
-    coarse: bool = False
+    stable: bool = False  # an added row moves no other, as differential privacy needs
     time: str | None = None  # with a time column, rows are held out from the two `cuts` on, and not by hash
     cuts: tuple[float, float] = (0, 0)
+    # A result of format 1 keeps the rows that trained it out of its scores. There a row's first copy is not hashed
+    # anew unless the table is `coarse`, when all are, and numbers in the time column are never dates.
+    format: Literal[1, 2] = 1
+    coarse: bool = False
 
-    def parts(self, table: Table) -> Array:
+    def parts(self, table: Table, site: str = "") -> Array:
         """Return TRAIN, VALIDATION or TEST for each row."""
         if self.time:
-            moments = table.times(self.time)  # a row without one trains
+            moments, _ = times(table, self.time, numbers_as_dates=self.format > 1)  # a row without one trains
             return np.where(moments >= self.cuts[1], TEST, np.where(moments >= self.cuts[0], VALIDATION, TRAIN))
-        # Single precision, so that the digits lost by saving a file in another format move no row.
-        hashes = self._content(table, np.float32)
-        person = _label_hashes(table, self.group) if self.group else np.zeros(len(table), np.uint64)
-        if self.coarse:
-            copies = pd.Series(hashes).groupby([self._content(table, np.float64), person])
-            hashes = _mixed(hashes, copies.cumcount().to_numpy(np.uint64))
-        return parts_by(uniform_draws(np.where(person == 0, hashes, person), self.seed), self.validation, self.test)
+        hashes = _label_hashes(table, self.group) if self.group else np.zeros(len(table), np.uint64)
+        if (unknown := hashes == 0).any():
+            hashes[unknown] = self._by_content(table if unknown.all() else table.with_rows(table.frame[unknown]), site)
+        return parts_by(uniform_draws(hashes, self.seed), self.validation, self.test)
 
-    def _content(self, table: Table, precision: type[np.float32 | np.float64]) -> Array:
-        hashes = np.zeros(len(table), np.uint64)
-        for name in sorted([*self.numeric, *self.categorical], key=name_key):
-            cells = _number_hashes(table, name, precision) if name in self.numeric else _label_hashes(table, name)
-            hashes = _mixed(hashes, cells)
-        return hashes
+    def _by_content(self, table: Table, site: str) -> Array:
+        """Where the hold-out is stable, rows are copies only if no step can tell them apart.
+
+        Taking any one away is then the same as taking away the last.
+        """
+        hashes = reduce(mixed, self._cells(table), np.zeros(len(table), np.uint64))
+        equal = reduce(mixed, self._cells(table, exact=True), hashes) if self.stable or self.coarse else hashes
+        copy = pd.Series(equal).groupby(equal).cumcount().to_numpy(np.uint64)
+        if self.coarse:
+            return mixed(hashes, copy)
+        if self.stable:
+            alike = look_alike_by_detail(self._bits(table), copy)
+        else:
+            alike = look_alike(partial(self._cells, table), len(table))
+        if self.format == 1:
+            alike &= copy > 0
+        return np.where(alike, mixed(hashes, copy + seeded("site", site).integers(2**63, dtype=np.uint64)), hashes)
+
+    def _cells(self, table: Table, *, exact: bool = False) -> Iterator[Array]:
+        """Unless `exact`, the digits and spellings that are lost by saving a file in another format do not count."""
+        for name in sorted([*self.numeric, *self.categorical], key=lambda name: key(name.replace("_", " "))):
+            if name in self.numeric:
+                yield _number_hashes(table, name, np.float64 if exact else np.float32)
+            else:
+                yield _label_hashes(table, name, key if exact else label_key)
+
+    def _bits(self, table: Table) -> Array:
+        """A label counts for one bit, unless it says no, since most rows may have it."""
+        bits = np.zeros(len(table))
+        for name in self.numeric:
+            bits += bits_of(table.parse(name).values)
+        for name in self.categorical:
+            labels = table.labels(name)
+            bits += labels.mapped(np.array([truth(label) is not False for label in labels.names], int), 0)
+        return bits
 
 
 def uniform_draws(hashes: Array, seed: int) -> Array:
     """Return a number in [0, 1) for each hash."""
     salt = seeded("holdout", seed).integers(2**64, dtype=np.uint64)
-    return np.asarray(_mixed(hashes, np.full(len(hashes), salt)) / 2.0**64)
+    return np.asarray(mixed(hashes, np.full(len(hashes), salt)) / 2.0**64)
 
 
 def parts_by(draw: Array, validation: float, test: float) -> Array:
@@ -87,13 +122,9 @@ def _number_hashes(table: Table, name: str, precision: type[np.float32 | np.floa
     return np.where(parsed.text, _label_hashes(table, name), hashes) if parsed.text.any() else hashes
 
 
-def _label_hashes(table: Table, name: str) -> Array:
+def _label_hashes(table: Table, name: str, form: Callable[[str], str] = label_key) -> Array:
     labels = table.labels(name)
-    return labels.mapped(pd.util.hash_array(np.array([label_key(label) for label in labels.names], object)), 0)
-
-
-def _mixed(hashes: Array, values: Array) -> Array:
-    return pd.util.hash_array(hashes + pd.util.hash_array(values.astype(np.uint64) + np.uint64(1)))
+    return labels.mapped(pd.util.hash_array(np.array([form(label) for label in labels.names], object)), 0)
 
 
 def part_counts(parts: Array, weights: Array | None = None) -> Array:

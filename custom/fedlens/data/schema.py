@@ -62,7 +62,7 @@ class Schema(Section):
         return Schema(features=features, target=self.target, reading=self.reading)
 
     def table(self, rows: pd.DataFrame) -> Table:
-        return Table(rows, self.reading.missing)
+        return Table(rows, self.reading)
 
     def valid(self, encoded: Array) -> Array:
         """`encoded` as it will be once it has been stored in the user's units and read again."""

@@ -1,5 +1,6 @@
 """A site's rows as steps use them: read, held out and encoded once, then cached."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -23,6 +24,11 @@ class Source(Section):
     reading: Reading
     target: str
     group: str | None = None
+
+    def with_codes(self, names: Collection[str]) -> "Source":
+        """Return the source that reads these columns as categories, and so keeps their spelling."""
+        types = self.reading.types | dict.fromkeys(names, "categorical")
+        return self.model_copy(update={"reading": self.reading.model_copy(update={"types": types})})
 
 
 class Plan(Section):
@@ -85,10 +91,13 @@ def site_parts(site: Site, plan: Plan) -> Array:
 
 @site_cache
 def _assigned_parts(site: Site, source: Source, holdout: Holdout, target: Target) -> Array:
-    if site.mechanism.bounded and (holdout.time or holdout.group != source.group):
-        raise Refusal("no_mechanism", "a hold-out that parts a person's rows")
+    if site.mechanism.bounded:
+        if holdout.time or holdout.group != source.group:
+            raise Refusal("no_mechanism", "a hold-out that parts a person's rows")
+        holdout = holdout.model_copy(update={"stable": True})  # whatever the server asks
     table = site_table(site, source)
-    return np.where(np.isnan(target.values(table, lenient=site.mechanism.bounded)), -1, holdout.parts(table))
+    y = target.values(table, lenient=site.mechanism.bounded)
+    return np.where(np.isnan(y), -1, holdout.parts(table, site.name))
 
 
 def site_part(site: Site, plan: Plan, part: int) -> Part:

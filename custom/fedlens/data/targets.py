@@ -7,6 +7,7 @@ import math
 import operator
 import re
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Annotated, ClassVar, Literal
 
 import numpy as np
@@ -19,11 +20,13 @@ from fedlens import hardware
 from fedlens.arrays import Array, Arrays
 from fedlens.config import Section
 from fedlens.data.features import Numeric
+from fedlens.data.labels import nearly_equal
 from fedlens.data.score_cells import ScoredRows
 from fedlens.data.score_estimates import confusion_from, nearest_counts, products_from
 from fedlens.data.score_sums import class_sums, logit, outcome_terms, value_sums
 from fedlens.errors import FedlensError
 from fedlens.reading import NO_OUTCOME, Table, label_key, positions
+from fedlens.reading.cells import key
 
 Task = Literal["binary", "multiclass", "regression"]
 Output = Literal["probability", "log_odds"]
@@ -55,13 +58,12 @@ class Target(Section):
         """What divides an explained output to bring it near 1 in size."""
         return 1.0
 
-    @property
     @abstractmethod
-    def in_words(self) -> str:
-        """What is predicted, to follow "It predicts"."""
+    def in_words(self, name: str, classes: Sequence[str]) -> str:
+        """Return what is predicted, to follow "It predicts", from the words for the target and for its classes."""
 
-    def output_name(self, output: Output, index: int) -> str:
-        return f"{output.replace('_', '-')} of {self.classes[index - self.outputs]}"
+    def output_name(self, output: Output, index: int, name: str, classes: Sequence[str]) -> str:
+        return f"{output.replace('_', '-')} of {classes[index - self.outputs]}"
 
     def check_output(self, output: str) -> None:
         if output not in self.explainable:
@@ -116,24 +118,40 @@ class Target(Section):
 
 
 class Binary(Target):
-    """The positive class comes last. With `positive` set, other labels are negative, but for such as "unknown"."""
+    """The positive class comes last. With `positive` set, other labels are negative.
+
+    Those such as "unknown" are neither, nor are those that nearly equal a positive one, unless they are `negative`.
+    """
 
     task: Literal["binary"] = "binary"
     positive: tuple[str, ...] = ()
+    negative: tuple[str, ...] = ()
+    literal: bool = False  # `positive` is labels, even if it reads as a rule
 
     @property
-    def in_words(self) -> str:
-        return f"whether “{self.name}” is “{self.classes[1]}”"
+    def is_rule(self) -> bool:
+        return not self.literal and any(map(RULE.fullmatch, self.positive))
+
+    def in_words(self, name: str, classes: Sequence[str]) -> str:
+        return f"whether “{name}” is “{classes[1]}”"
 
     def values(self, table: Table, lenient: bool = False) -> Array:
         if not self.positive:
             return super().values(table)
-        if rule := RULE.fullmatch(self.positive[0]):
+        if not self.literal and (rule := RULE.fullmatch(self.positive[0])):
             numbers = table.numbers(self.name, lenient=lenient)
             return np.where(np.isnan(numbers), np.nan, _COMPARISONS[rule[1]](numbers, float(rule[2])))
         labels = table.labels(self.name)
-        otherwise = [np.nan if label_key(name) in NO_OUTCOME else 0.0 for name in labels.names]
-        return labels.mapped(np.where(positions(self.positive, labels.names) < 0, otherwise, 1.0), np.nan)
+        own_words = table.described(self.name).values  # a labelled file's, for a positive class given by its code
+        positive = [*self.positive, *(own_words[code] for code in self.positive if code in own_words)]
+        negative = [label for label in self.negative if label not in positive]
+        y = np.array([np.nan if self._is_unclear(name) else 0.0 for name in labels.names])
+        y[positions(positive, labels.names) >= 0] = 1
+        y[np.isin(list(map(key, labels.names)), list(map(key, negative)))] = 0
+        return labels.mapped(y, np.nan)
+
+    def _is_unclear(self, label: str) -> bool:
+        return label_key(label) in NO_OUTCOME or any(nearly_equal(label, positive) for positive in self.positive)
 
     def link(self, margins: Tensor, output: Output) -> Tensor:
         return margins if output == "log_odds" else margins.sigmoid()
@@ -163,9 +181,8 @@ class Multiclass(Target):
     def outputs(self) -> int:
         return len(self.classes)
 
-    @property
-    def in_words(self) -> str:
-        return f"which of {len(self.classes)} classes “{self.name}” is"
+    def in_words(self, name: str, classes: Sequence[str]) -> str:
+        return f"which of {len(classes)} classes “{name}” is"
 
     def link(self, margins: Tensor, output: Output) -> Tensor:
         if output == "probability":
@@ -197,12 +214,11 @@ class Regression(Target):
     def unit(self) -> float:
         return self.numeric.scale
 
-    @property
-    def in_words(self) -> str:
-        return f"“{self.name}”"
+    def in_words(self, name: str, classes: Sequence[str]) -> str:
+        return f"“{name}”"
 
-    def output_name(self, output: Output, index: int) -> str:
-        return self.name
+    def output_name(self, output: Output, index: int, name: str, classes: Sequence[str]) -> str:
+        return name
 
     def values(self, table: Table, lenient: bool = False) -> Array:
         return table.numbers(self.name, lenient=lenient)

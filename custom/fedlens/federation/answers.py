@@ -46,9 +46,10 @@ class Update:
 
 @dataclass(frozen=True)
 class Header:
-    """The names of a file's columns."""
+    """The names of a file's columns. `described` has what else the file stores of them, such as a label for each."""
 
     names: list[str]
+    described: Mapping[str, list[str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

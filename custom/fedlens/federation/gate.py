@@ -78,8 +78,8 @@ class Gate:
             case Sum() | Update():
                 return self._release_sum(draft, answer)
             case Header():
-                reply = {"names": answer.names}
-                shape, people = {"names": [len(answer.names)]}, 0
+                reply = {"names": answer.names, **answer.described}
+                shape, people = {name: [len(words)] for name, words in reply.items()}, 0
             case Labels():
                 reply = {
                     column: sorted(label for label, count in counts.items() if count >= policy.min_group)

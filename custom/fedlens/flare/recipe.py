@@ -17,6 +17,7 @@ from fedlens.files import write_file, write_folder
 from fedlens.flare.job import JobFolder, full_settings
 from fedlens.methods import method_named
 from fedlens.methods.base import Inputs
+from fedlens.reading.dictionary_file import read_dictionary
 
 
 class _FolderJob(FedJob):
@@ -40,8 +41,12 @@ class FedlensRecipe(Recipe):
         settings: Mapping[str, Any] | None = None,
         data: Mapping[str, str | PathLike[str]] | None = None,
         inputs: Inputs | None = None,
+        dictionary: str | PathLike[str] | None = None,
     ) -> None:
         method = method_named(job)
+        if dictionary:
+            entries = [entry.model_dump(mode="json") for entry in read_dictionary(Path(dictionary))]
+            settings = merged(settings or {}, {"data": {"dictionary": entries}})
         values = full_settings(method, merged({} if data else method.demo.settings, settings or {}))
         self._dataset = values["data"]["dataset"]
         self._data = {site: Path(path).resolve() for site, path in (data or {}).items()}

@@ -112,7 +112,7 @@ def run(job: Job[Settings]) -> Outcome:
     def chapters(summary: Summary, predictor: Predictor, background: Background) -> list[Chapter]:
         x = suspicious_rows(predictor, background)
         found = lime_by_feature(predictor, x, lime, settings.seed, "log_odds", job.components.explainer.lime)
-        return [choice_chapter(summary), lime_chapter(predictor.schema.decode(x), predictor.predict(x)[:, 1], found)]
+        return [choice_chapter(summary), lime_chapter(predictor, x, found)]
 
     presentation = table_jobs.Presentation("log_odds", ("auprc", "precision", "recall"), chapters)
     outcome = table_jobs.conclude(job, start, replace(best.trained, model=model), presentation)

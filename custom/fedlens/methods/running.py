@@ -89,7 +89,8 @@ def closing_words(folder: Path) -> list[str]:
         figures = ", ".join(f"{name} {value:.4g}" for name, value in shown.items())
         lines = [f"Metrics on {summary['rows']['scored']:,} test {summary['scored_unit']}s{noised}: {figures}"]
     if top := list(summary["importance"].items())[:5]:
-        lines.append(f"Top features: {', '.join(f'{name} ({value:.3g})' for name, value in top)}")
+        labels = summary.get("labels", {})
+        lines.append(f"Top features: {', '.join(f'{labels.get(name, name)} ({value:.3g})' for name, value in top)}")
     if (error := summary["fidelity"]["relative_error"]) is not None:
         lines.append(f"Explanations are {error:.1%} from those of pooled data.")
     if (privacy := summary["privacy"])["epsilon"]:

@@ -16,7 +16,7 @@ from fedlens.learning import Trained
 from fedlens.methods.base import Demo, Inputs, Job, Method, Outcome
 from fedlens.methods.table_settings import TableSettings
 from fedlens.privacy.budget import published_noise
-from fedlens.reading import Table, read_table
+from fedlens.reading import Reading, Table, read_table
 from fedlens.report.page import Chapter, Page
 from fedlens.results.result import starting_point
 from fedlens.results.summary import Summary, data_summary
@@ -24,18 +24,21 @@ from fedlens.simulation.demo import CANCER, CANCER_TARGET, outside_rows, write_c
 from fedlens.simulation.splitting import Cut
 from fedlens.simulation.tables import SHARD, split_into_sites
 from fedlens.tables.background.sketch import measure_sketch
-from fedlens.tables.checks.numbers import examine
+from fedlens.tables.checks.giveaways import find_giveaways
 from fedlens.tables.checks.preview import announce, column_readings
+from fedlens.tables.checks.scoring import doubt_scores
+from fedlens.tables.checks.units import compare_units
 from fedlens.tables.columns.agreement import Agreement, adopt_columns, agree_on_columns
 from fedlens.tables.evidence.audit import choose_background, run_audit
 from fedlens.tables.evidence.importance import ROUGH, measure_importance
-from fedlens.tables.evidence.scores import Subgroups, agree_on_subgroups, labelled_rows, noise_warnings, score_model
+from fedlens.tables.evidence.scores import Subgroups, agree_on_subgroups, labelled_rows, score_model
 from fedlens.tables.evidence.site_metrics import keep_table_result
 from fedlens.tables.models.model import Predictor, Study, TableModel
 from fedlens.tables.models.network import Architecture, Network
 from fedlens.tables.models.private_training import train_privately
 from fedlens.tables.models.training import TrainingTask, train_network, validation_sums
 from fedlens.tables.result import TableCard, TableResult, table_files
+from fedlens.tables.wording import Wording
 
 _PAPER_ROUNDS = {"binary": 20, "multiclass": 20, "regression": 60}
 
@@ -67,15 +70,16 @@ def table_stages(
     settings: TableSettings, training: Sequence[Stage[..., Any]] = (train_network, train_privately)
 ) -> list[Stage[..., Any]]:
     wanted = {"subgroups": settings.report.subgroup, "sketch": settings.sketched, "audit": settings.audited}
-    stages: list[Stage[..., Any]] = [agree_on_columns, examine, agree_on_subgroups, *training, score_model]
-    stages += [measure_sketch, run_audit, choose_background, measure_importance]
+    stages: list[Stage[..., Any]] = [agree_on_columns, find_giveaways, compare_units, agree_on_subgroups, *training]
+    stages += [score_model, doubt_scores, measure_sketch, run_audit, choose_background, measure_importance]
     return [one for one in stages if wanted.get(one.name, True)]
 
 
 def prepare(job: Job[T]) -> Start:
     federation, settings, own = job.federation, job.settings, job.components.network
     earlier, weights = starting_point(job.inputs.start, TableCard, settings.training.rounds)
-    public, test = _outside_rows(job)
+    public, test = _outside_rows(job, settings.data.reading)
+    _note_exceptions(job, public, test)
     # No rows are held out for a step that the sites will not run.
     scored = not test and score_model.steps(federation.protection)
     validation = settings.data.validation if federation.allows(validation_sums) else 0.0
@@ -88,9 +92,10 @@ def prepare(job: Job[T]) -> Start:
         agreement = agree_on_columns(federation, data=data, task=settings.task, public=public)
     announce(federation.progress, agreement)
     plan, schema, column = agreement.plan, agreement.plan.columns, settings.report.subgroup
-    federation.progress.warn(
-        warnings := [*agreement.warnings, *examine(federation, plan=plan, rows_each=agreement.counts.rows_each)]
-    )
+    giveaways = find_giveaways(federation, plan=plan, rows_each=agreement.counts.rows_each)
+    warnings = [*agreement.warnings, *giveaways, *compare_units(federation, plan=plan)]
+    federation.progress.warn(warnings := list(map(Wording(schema).glossed, warnings)))
+    public, test = _outside_rows(job, schema.reading)  # now with the codes that were agreed
     subgroups = agree_on_subgroups(federation, plan=plan, column=column) if column else None
     if test:  # so that a fault in the test rows shows now
         labelled_rows(schema, test, subgroups)
@@ -100,24 +105,30 @@ def prepare(job: Job[T]) -> Start:
     return Start(agreement, warnings, subgroups, earlier.model if earlier else network, encoded, test)
 
 
-def _outside_rows(job: Job[T]) -> tuple[Table | None, Table | None]:
-    """Read the public rows and the test rows, and note what a privacy guarantee does not cover."""
-    data, inputs, note = job.settings.data, job.inputs, job.federation.progress.note
-    read = partial(read_table, reading=data.reading, expected=[data.target or ""])
-    public, test = (read(path) if path else None for path in (inputs.public, inputs.test))
-    if job.federation.protection == "none":
+def _outside_rows(job: Job[T], reading: Reading) -> tuple[Table | None, Table | None]:
+    """Read the public rows and the test rows. A private demo has its own."""
+    read = partial(read_table, reading=reading, expected=[job.settings.data.target or ""])
+    public, test = (read(path) if path else None for path in (job.inputs.public, job.inputs.test))
+    if job.federation.protection == "none" or not job.federation.demo:
         return public, test
+    shard, held_back, _ = (Table(rows, reading) for rows in outside_rows())
+    return public or shard, test or held_back
+
+
+def _note_exceptions(job: Job[T], public: Table | None, test: Table | None) -> None:
+    """Note what a privacy guarantee does not cover."""
+    inputs, note = job.inputs, job.federation.progress.note
+    if job.federation.protection == "none":
+        return
     if inputs.start:
         note("The model that this job started from is outside its privacy guarantee.")
     if job.federation.demo:
         note("Of the demo table, 50 rows serve as public rows and a fifth as test rows outside the run.")
-        shard, held_back, _ = (Table(rows, data.missing) for rows in outside_rows())
-        return public or shard, test or held_back
+        return
     if public and inputs.public and inputs.public.name.endswith(SHARD):
         note(f"{len(public)} rows were set aside as public, outside the guarantee. They are not stored or plotted.")
     if test:
         note("The test rows were scored outside the run, without noise and outside its guarantee.")
-    return public, test
 
 
 def training_task(job: Job[T], start: Start, reference: Array | None = None) -> TrainingTask:
@@ -152,7 +163,9 @@ def conclude(job: Job[T], start: Start, trained: Trained[Any], presentation: Pre
     people = counts.people or (0 if start.public is None else len(start.public))
     study = Study(plan, predictor, output, rows=counts.rows.get("train", 0), people=people, public=start.public)
     scores = score_model(federation, study=study, groups=start.subgroups, test=start.test)
-    federation.progress.warn(warnings := noise_warnings(scores))
+    wording = Wording(schema)
+    doubts = list(map(wording.glossed, doubt_scores(federation, plan=plan, scores=scores, counts=counts)))
+    federation.progress.warn(doubts)
     wanted, rows = settings.background, settings.explain.importance_rows
     sketch = measure_sketch(federation, study=study, count=wanted.frequencies) if settings.sketched else None
     audit = run_audit(federation, study=study, sketch=sketch) if settings.audited else None
@@ -164,7 +177,7 @@ def conclude(job: Job[T], start: Start, trained: Trained[Any], presentation: Pre
 
         function, points = predictor.function(output), background.points
         values = job.components.explainer.shapley(function, points, background, schema.owners, ROUGH, settings.seed)
-        examples = plotted_output(target, output, schema.decode(points), values, "synthetic rows")
+        examples = plotted_output(schema, output, schema.decode(points), values, "synthetic rows")
         headline = presentation.headline or target.headline
         extra = presentation.chapters(summary, predictor, background)
         return TableReport(schema, scores.sums, examples, headline, predictor.model.in_words, extra).page(summary)
@@ -172,9 +185,12 @@ def conclude(job: Job[T], start: Start, trained: Trained[Any], presentation: Pre
     shapley = ShapleySettings(**settings.explain.model_dump(include=set(ShapleySettings.model_fields)))
     card = TableCard(plan=plan, model=trained.model, shapley=shapley, output=output, seed=settings.seed)
     data = data_summary(target.task, counts.rows, "row", target.classes)
-    data.update({"target": target.name, "set_aside": agreement.set_aside, "warnings": start.warnings + warnings})
+    data.update({"target": target.name, "set_aside": agreement.set_aside, "warnings": doubts + start.warnings})
     delivery = partial(keep_table_result, plan=plan, model=trained.model, audit=audit)
-    return Outcome(data, scores, trained, importance, fidelity, table_files(card, background), page, delivery)
+    outcome = Outcome(data, scores, trained, importance, fidelity, table_files(card, background), page, delivery)
+    if labels := {name: wording.heading(name) for name, entry in wording.entries.items() if entry.label or entry.unit}:
+        outcome.details["labels"] = labels
+    return outcome
 
 
 def split(settings: TableSettings, cut: Cut, inputs: Inputs) -> tuple[dict[str, Path], Inputs]:
@@ -188,6 +204,7 @@ def check(job: Job[T], path: Path, first_stages: Callable[[Job[T]], Start] = pre
     if job.settings.data.target is None:
         raise FedlensError("Name the column to predict with --target.")
     table = read_table(path, job.settings.data.reading, [job.settings.data.target])
+    job.federation.progress.warn(table.facts.notes)
     agreement = first_stages(job).agreement
     if rows := agreement.counts.rows:
         parts = f"{rows['train']:,} to train, {rows['validation']:,} to validate, {rows['test']:,} to test"

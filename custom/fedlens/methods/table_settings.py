@@ -1,16 +1,17 @@
 """The settings that all jobs on tables have."""
 
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from fedlens.config import Section
+from fedlens.config import Section, merged
 from fedlens.data.targets import Task
 from fedlens.explain.shapley import ShapleySettings
 from fedlens.learning import TrainingSettings
 from fedlens.methods.base import JobSettings
 from fedlens.privacy.budget import PrivacySettings
 from fedlens.privacy.policy import Promise
+from fedlens.reading import Reading
 from fedlens.tables.background.building import BackgroundSettings
 from fedlens.tables.columns.header import DataSettings
 from fedlens.tables.models.network import NetworkSettings
@@ -37,6 +38,21 @@ class TableSettings(JobSettings):
     report: ReportSettings = ReportSettings()
 
     after_training: ClassVar[tuple[str, ...]] = ("background", "explain", "report")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_roles(cls, values: Any) -> Any:
+        """The dictionary's roles fill the settings that are not given. A private job has no subgroups."""
+        try:
+            dictionary = Reading(dictionary=values["data"]["dictionary"]).dictionary
+        except (KeyError, TypeError, ValueError):  # there is none, or the field's own validation will name the fault
+            return values
+        for role, section in {"target": "data", "group": "data", "time": "data", "subgroup": "report"}.items():
+            name = next((entry.name for entry in dictionary if role in entry.roles), None)
+            unscored = role == "subgroup" and values.get("privacy", {}).get("epsilon")
+            if name and not unscored and values.get(section, {}).get(role) is None:
+                values = merged(values, {section: {role: name}})
+        return values
 
     @model_validator(mode="after")
     def _has_mechanisms(self) -> Self:

@@ -2,20 +2,24 @@
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import pandas as pd
 
 from fedlens.arrays import Array
-from fedlens.reading.words import MISSING, NO, NO_NUMBER, YES
+from fedlens.reading.dictionary import Entry
+from fedlens.reading.words import MISSING, NO, NO_NUMBER, SPSS_MISSING, YES
 
 _TRUTH = dict.fromkeys(YES, True) | dict.fromkeys(NO, False)
 _NUMBER = r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?"
-_EXACT_NUMBER = r"-?[0-9]{1,15}(\.[0-9]+)?"  # a longer one may be an identifier, which a float would round
+CODE = r"-?0[0-9]+(\.[0-9]+)?|-?[0-9]{16,}"
+"""A numeral that a number cannot stand for: it has a leading zero, or more digits than a float holds."""
+_EXACT_NUMBER = r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?"
 _WHOLE = re.compile(r"[-+]?[0-9]+")
-DATE = r"(\d{4}[-/.]\d{1,2}[-/.]\d{1,2}|\d{1,2}[-/. ](\d{1,2}|[A-Za-z]{3,9})[-/. ]\d{2,4}|[A-Za-z]{3,9} \d+, \d{4}).*"
 
 
 def key(text: object) -> str:
@@ -24,15 +28,35 @@ def key(text: object) -> str:
 
 
 def name_key(name: object) -> str:
-    return key(str(name).replace("_", " "))
+    """An underscore is a space, but the fourth in a row is a minus sign, as in REDCap's race____1."""
+    return key(str(name).replace("____", " -").replace("_", " "))
 
 
-def spelling(cell: object) -> str:
-    """Return a label as it is shown. Numbers have one spelling, so that 1, 1.0 and 01 are one label."""
+def find(name: str, names: Sequence[str]) -> str | None:
+    """Return the one of `names` that `name` means: the same but for case and spacing, or a position from 1."""
+    match = _by_key(tuple(names)).get(name_key(name))
+    if match is None and name.isdecimal() and 1 <= int(name) <= len(names):
+        return names[int(name) - 1]
+    return match
+
+
+@lru_cache(maxsize=8)
+def _by_key(names: tuple[str, ...]) -> dict[str, str]:
+    return {name_key(name): name for name in reversed(names)}
+
+
+def spelling(cell: object, *, as_code: bool = False) -> str:
+    """Return a label as it is shown. Numbers have one spelling, so that 1, 1.0 and 01 are one, unless `as_code`."""
     text = " ".join(unicodedata.normalize("NFC", str(cell)).split())
+    if as_code and isinstance(cell, str):
+        return text
     if _WHOLE.fullmatch(text) and len(text) < 100:
         return str(int(text))
     return f"{float(text) + 0.0:.15g}" if re.fullmatch(_NUMBER, text) else text
+
+
+def is_number(label: str) -> bool:
+    return bool(re.fullmatch(_NUMBER, label))
 
 
 def label_key(cell: object) -> str:
@@ -51,11 +75,25 @@ def meaning_keys(among: Collection[str], labels: Sequence[str]) -> list[str]:
 
 
 def positions(known: Sequence[str], labels: Sequence[str]) -> Array:
-    """Return each label's position among the `known` ones, by its spelling or else its meaning; -1 if it has none."""
-    by_spelling = {label_key(label): index for index, label in enumerate(known)}
+    """Return each label's position among the `known` ones, or -1.
+
+    It is found by its spelling, or else by its meaning: 2139 is 02139, unless another known label is that number too.
+    """
+    by_spelling = {key(label): index for index, label in enumerate(known)}
+    by_number = {label_key(label): index for index, label in enumerate(known)}
+    by_number |= dict.fromkeys(map(label_key, twins(known)), -1)
     by_meaning = {meaning: index for index, meaning in enumerate(meaning_keys(known, known))}
-    pairs = zip(map(label_key, labels), meaning_keys(known, labels), strict=True)
-    return np.array([by_spelling.get(key, by_meaning.get(meaning, -1)) for key, meaning in pairs], int)
+    found = [
+        by_spelling.get(key(label), by_number.get(label_key(label), by_meaning.get(meaning, -1)))
+        for label, meaning in zip(labels, meaning_keys(known, labels), strict=True)
+    ]
+    return np.array(found, int)
+
+
+def twins(labels: Collection[str]) -> list[str]:
+    """Return the labels that differ from another only as codes, like 250.0 and 250.00."""
+    spellings = Counter(map(label_key, set(map(key, labels))))
+    return [label for label in labels if spellings[label_key(label)] > 1]
 
 
 def flattened(cell: object) -> object:
@@ -80,6 +118,8 @@ class NumberColumn:
 def numbers(column: pd.Series, missing: Collection[str] = ()) -> NumberColumn:
     codes = [label_key(code) for code in missing]
     text = np.zeros(len(column), bool)
+    if pd.api.types.is_timedelta64_dtype(column):
+        column = days(column)
     if pd.api.types.is_numeric_dtype(column):
         values = column.to_numpy(np.float64, na_value=np.nan, copy=True)
     else:
@@ -93,6 +133,10 @@ def numbers(column: pd.Series, missing: Collection[str] = ()) -> NumberColumn:
     numeric_codes = [float(code) for code in codes if re.fullmatch(_NUMBER, code)]
     values[np.isinf(values) | np.isin(values, numeric_codes)] = np.nan
     return NumberColumn(values, text)
+
+
+def days(durations: pd.Series) -> pd.Series:
+    return pd.to_timedelta(durations) / pd.Timedelta(days=1)
 
 
 def compacted(column: pd.Series) -> pd.Series:
@@ -127,9 +171,20 @@ class LabelColumn:
         return spread
 
 
-def labels(column: pd.Series, missing: Collection[str] = ()) -> LabelColumn:
-    absent = {*MISSING, *map(label_key, missing)}
+def labels(column: pd.Series, declared: Entry | None = None) -> LabelColumn:
+    """A declared code is never missing by its spelling alone, and its label in a cell stands for it."""
+    declared = declared or Entry(name="")
     codes, cells = pd.factorize(column)
-    spelled = pd.Series([None if label_key(cell) in absent else spelling(cell) for cell in cells], dtype=object)
-    merged, names = pd.factorize(spelled)
+    texts = [spelling(cell, as_code=declared.keeps_spelling) for cell in cells]
+    absent = {*MISSING, SPSS_MISSING} if declared.keeps_spelling else set(MISSING)
+    if declared.kind == "categorical" and (listed := list(declared.values)):
+        by_label = {key(label): code for code, label in declared.values.items() if label}
+        exact = {key(code): code for code in listed}
+        texts = [exact.get(key(text)) or by_label.get(key(text), text) for text in texts]
+        texts = [text if at < 0 else listed[at] for text, at in zip(texts, positions(listed, texts), strict=True)]
+        absent -= exact.keys()
+    absent |= set(map(label_key, declared.missing))
+    merged, names = pd.factorize(
+        pd.Series([None if label_key(text) in absent else text for text in texts], dtype=object)
+    )
     return LabelColumn(np.append(merged, -1)[codes], list(names))

@@ -12,6 +12,9 @@ _UNITS = r"([eE][-+]?\d+)?[ %€£)]*"
 _GROUPING = "[ '’\u00a0\u202f]"
 _SIGN = {"point": ".", "comma": ","}
 _CLEARLY = 5  # times as many cells must show one mark as show the other
+_THOUSANDS = rf"{_SIGNS}[1-9]\d{{0,2}}(\.\d{{3}})+[ €£)]*"
+_FEWEST_CELLS = 30  # in which a pattern is unlikely to be chance
+_FEWEST_BARE = 3  # different numbers without a point; one or two may be codes for missing
 _OTHER = {"point": "comma", "comma": "point"}
 
 _Readable = Mapping[str, pd.Series]
@@ -27,6 +30,8 @@ def rewrite_marks(
     Without a `separator` the file had real numbers, written with a point here, so only text with a comma is read.
     """
     fits = {name: found for name in names if (found := _readable_cells(frame[name], separator))}
+    grouped = [] if binding and decimal else [name for name in names if _has_thousands_points(frame[name])]
+    fits = {name: fit for name, fit in fits.items() if name not in grouped}
     evidence = _evidence(frame, fits, names if separator else ())
     if decimal and binding:
         mark, doubted = decimal, ""
@@ -38,6 +43,47 @@ def rewrite_marks(
     for name, fit in fits.items():
         _refuse_ambiguity(frame[name], fit, mark, doubted, decimal)
         frame[name] = _rewritten(frame[name], fit[mark], mark)
+    for name in grouped:
+        if not decimal and evidence["point"] > evidence["comma"]:
+            example = frame[name][frame[name].str.contains(".", regex=False, na=False)].iloc[0]
+            detail = f"Column '{name}' has {example}, which reads two ways. Set data.decimal to comma if its points "
+            raise Refusal("ambiguous_numbers", detail=detail + "mark thousands, or else to point.")
+        if decimal != "point" or evidence["comma"] > evidence["point"]:
+            frame[name] = _rewritten(frame[name], frame[name].str.fullmatch(_THOUSANDS, na=False), "comma")
+
+
+def lists_choices(cells: pd.Series) -> bool:
+    """Tell whether a column's 1,3 is two answers to one question and no decimal.
+
+    The answers after a comma are then those that also come first, and no cell has an answer twice.
+    """
+    if not pd.api.types.is_string_dtype(cells) or not cells.str.contains(",", regex=False, na=False).any():
+        return False
+    distinct = pd.Series(cells.dropna().unique(), dtype="str")
+    distinct = distinct[distinct.str.fullmatch(r"[0-9, ]+")]
+    if distinct.empty or not distinct.str.fullmatch(r"[1-9]?[0-9](, ?[1-9][0-9]?)*").all():
+        return False
+    answers = [[int(answer) for answer in cell.split(",")] for cell in distinct]
+    first, later = {cell[0] for cell in answers}, {answer for cell in answers for answer in cell[1:]}
+    if any(len(set(cell)) < len(cell) for cell in answers) or later <= {5, 25, 75}:  # halves and quarters
+        return False
+    return max(map(len, answers)) > 2 or (len(later & first) > len(later) / 2 and len(cells) >= _FEWEST_CELLS)
+
+
+def _has_thousands_points(cells: pd.Series) -> bool:
+    """Tell whether a column shows it by itself: it has 1.234.567, or only the numbers from 1.000 on have a point.
+
+    Decimals are either all written to three places, and then 12 is 12.000, or else some have fewer.
+    """
+    if not pd.api.types.is_string_dtype(cells):
+        return False
+    pointed = cells[cells.str.contains(".", regex=False, na=False)]
+    pointed = pointed[pointed.str.contains(r"\d")]
+    if pointed.empty or not pointed.str.fullmatch(_THOUSANDS).all():
+        return False
+    padded = len(pointed) >= _FEWEST_CELLS or pointed.str.contains(r"\.\d\d0").any()
+    bare = cells[cells.str.fullmatch(r"-?[1-9]\d{0,2}", na=False)]
+    return bool((pointed.str.count(r"\.") > 1).any() or (padded and bare.nunique() >= _FEWEST_BARE))
 
 
 def _choose_mark(

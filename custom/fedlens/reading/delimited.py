@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 
 import pandas as pd
 import pyarrow
+import pyarrow.compute
 import pyarrow.csv
 
 from fedlens.errors import FedlensError
@@ -21,7 +22,8 @@ from fedlens.reading.words import MISSING
 
 _SEPARATORS = "\t;|, "
 _NULLS = [spelling for word in MISSING for spelling in (word, word.upper())] + ["NaN"]  # pyarrow minds the case
-_DECIMAL = re.compile(r"-?[0-9]{1,15}(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_CODE_START = r"^-?(0[0-9]|[0-9]{16})"
 _POINT_ONLY = re.compile(r"\.([0-9]{1,2}|[0-9]{4,})($|[eE])|^-?0\.")
 _LINE = re.compile(r"[^\r\n]*(\r\n|[\r\n])|[^\r\n]+")
 
@@ -105,6 +107,24 @@ class Body:
         )
 
     def _read(self, types: Mapping[int, Any]) -> pd.DataFrame:
+        """Convert block by block. Where a column starts with plain numbers and does not go on so, read again."""
+        blocks, not_plain = [], set[int]()
+        for block in self._blocks():
+            columns = block.columns
+            for position in types.keys() - not_plain:
+                columns[position] = _as_numbers(columns[position], types[position])
+                if columns[position] is None:
+                    not_plain.add(position)
+            if not not_plain:
+                blocks.append(pyarrow.record_batch(columns, names=block.schema.names))
+        if not_plain:
+            blocks.clear()
+            return self._read({position: kind for position, kind in types.items() if position not in not_plain})
+        table, blocks = pyarrow.Table.from_batches(blocks), []
+        frame: pd.DataFrame = table.to_pandas(split_blocks=True, self_destruct=True)
+        return frame
+
+    def _blocks(self) -> Iterator[pyarrow.RecordBatch]:
         ragged = []
 
         def skip(row: pyarrow.csv.InvalidRow) -> str:
@@ -114,24 +134,30 @@ class Body:
             return "error"
 
         names = [str(position) for position in range(self.width)]
-        kinds = {name: types.get(position, pyarrow.large_string()) for position, name in enumerate(names)}
         reading = pyarrow.csv.ReadOptions(use_threads=False, block_size=1 << 21, encoding=self.encoding)
         reading.column_names, reading.skip_rows = names, self.skipped
         parsing = pyarrow.csv.ParseOptions(delimiter=self.separator, newlines_in_values=True, invalid_row_handler=skip)
-        converting = pyarrow.csv.ConvertOptions(column_types=kinds, null_values=_NULLS)
+        converting = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pyarrow.large_string()))
         try:
             with self.open() as file:
-                table = pyarrow.csv.read_csv(file, reading, parsing, converting)
+                yield from pyarrow.csv.open_csv(file, reading, parsing, converting)
         except pyarrow.ArrowInvalid as error:
             if ragged:
                 raise self._ragged(ragged[0].number, ragged[0].actual_columns) from None
             if "UTF8" in str(error):
-                raise FedlensError("it starts as UTF-8 and goes on in another encoding. Set data.encoding") from None
-            if not types:
-                raise
-            return self._read({})  # a column that starts with plain numbers does not go on so
-        frame: pd.DataFrame = table.to_pandas(split_blocks=True, self_destruct=True)
-        return frame
+                raise FedlensError("it starts as UTF-8 and goes on in another encoding. Save it as UTF-8") from None
+            raise
+
+
+def _as_numbers(cells: pyarrow.Array, kind: pyarrow.DataType) -> pyarrow.Array | None:
+    """Return None if a cell is no plain number, or is a code."""
+    if pyarrow.compute.any(pyarrow.compute.match_substring_regex(cells, _CODE_START)).as_py():
+        return None
+    missing = pyarrow.compute.is_in(cells, pyarrow.array(_NULLS, cells.type))
+    try:
+        return (pyarrow.compute.if_else(missing, None, cells) if missing.true_count else cells).cast(kind)
+    except pyarrow.ArrowInvalid:
+        return None
 
 
 def plain_columns(rows: Sequence[Sequence[str]], decimal: str | None) -> dict[int, Any]:

@@ -1,5 +1,6 @@
 """Which row of a file is its header. Column names leave the site, so a row of data must never pass for it."""
 
+import re
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -9,9 +10,11 @@ from fedlens.errors import Refusal, suggestion
 from fedlens.reading import cells
 from fedlens.reading.settings import Reading
 from fedlens.reading.table import is_unnamed
-from fedlens.reading.words import NO_OUTCOME
+from fedlens.reading.words import DASHES, NO_OUTCOME
 
 _NO_NAMES = (*NO_OUTCOME, "refused")  # above a column of numbers, these are someone's answer
+_MEASUREMENT = re.compile(r"[<>≤≥~]=? ?\d|\d+(\.\d+)? ?[a-z]+$")  # as are <5 and 70 kg
+_MOST_LABEL_ROWS = 2
 
 
 def header_row(rows: Sequence[Sequence[str]], reading: Reading, expected: Collection[str]) -> int | None:
@@ -34,6 +37,39 @@ def header_row(rows: Sequence[Sequence[str]], reading: Reading, expected: Collec
         detail = f"There is no header with '{name}'.{hint} For a file without a header, list its columns in data.names"
         raise Refusal("no_target", name, f"{detail}, or train with the target's position.")
     return None
+
+
+def label_rows(body: Sequence[Sequence[str]], reading: Reading) -> int:
+    """Count the rows of labels or units that come between a header and its data. Surveys' exports have two."""
+    count = 0
+    while count < _MOST_LABEL_ROWS and len(body) > count + 2 and _labels_the_rest(body[count:], reading):
+        count += 1
+    return count
+
+
+def _labels_the_rest(rows: Sequence[Sequence[str]], reading: Reading) -> bool:
+    """Such a row has words above the numbers, and none of the categories below it.
+
+    One word alone may be someone's stray answer, so then the row must show a second sign.
+    """
+    missing = [*_NO_NAMES, *(code for codes in reading.missing.values() for code in codes)]
+    missing += [code for entry in reading.dictionary for code in entry.missing]
+    numeric, worded, dashed, strange, own = 0, 0, 0, 0, 0
+    for _, column in pd.DataFrame(rows).fillna("").items():
+        parsed, keys = cells.numbers(column.str.replace(",", ""), missing), column.map(cells.key)
+        first, rest = keys.iloc[0], keys.iloc[1:]
+        if np.isfinite(parsed.values[1:]).sum() > parsed.text[1:].sum():
+            if np.isfinite(parsed.values[0]) or _MEASUREMENT.match(first):
+                return False
+            numeric, worded, dashed = numeric + 1, worded + parsed.text[0], dashed + (first in DASHES)
+        elif parsed.text[0] and rest.eq(first).any():
+            return False
+        elif parsed.text[0]:
+            own += 1
+            strange += 2 * rest.nunique() <= len(rest)
+    if dashed and not worded:
+        return dashed == numeric and not own
+    return 2 * (worded + dashed) >= numeric > 0 and (worded + strange > 1 or not own)
 
 
 def _recurs(keys: Sequence[Sequence[str]], number: int) -> bool:

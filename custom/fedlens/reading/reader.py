@@ -1,31 +1,24 @@
-"""The one reader of tables: CSV and other delimited text, gzip, workbooks and Parquet."""
+"""The one reader of tables, whatever their format."""
 
-import codecs
-import gzip
 import re
 import zlib
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
 
-import charset_normalizer
 import numpy as np
 import pandas as pd
-import pyarrow.parquet
+import pyarrow
 
 from fedlens.errors import FedlensError, Refusal
-from fedlens.reading import cells, delimited, workbooks
-from fedlens.reading.decimal_marks import rewrite_marks
-from fedlens.reading.header_row import header_row
+from fedlens.reading import cells, typed_files
+from fedlens.reading.decimal_marks import lists_choices, rewrite_marks
+from fedlens.reading.dictionary import Entry, FileFacts
+from fedlens.reading.grids import Grid, Wanted, named, read_grid
 from fedlens.reading.settings import Reading
-from fedlens.reading.table import SAMPLE_ROWS, Table, check_width, unnamed
+from fedlens.reading.table import Table
 
-_FIRST_BYTES = 1 << 23
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
-# One missing cell would otherwise turn them into floats, which merges long identifiers.
-_LONG_INTEGERS = {pyarrow.int64(): pd.Int64Dtype(), pyarrow.uint64(): pd.UInt64Dtype()}
-_TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt):?", re.IGNORECASE)
+_TOTAL = r"(grand )?(totals?|sum|summe|gesamt):?"
 
 
 def read_table(
@@ -42,21 +35,70 @@ def read_table(
     `verbatim` keeps all but the `expected` columns as they were, for a file whose identifiers are passed on. If
     `private`, data.decimal binds, so that no row decides how the others read.
     """
+    with _named_errors(path):
+        wanted = Wanted(reading, expected, optional, as_text=verbatim)
+        grid = _read(path, wanted)
+        if grid.finished:
+            return Table(grid.frame, reading, grid.facts)
+        frame = _without_repeats(_data_rows(grid.frame), wanted)
+        _refuse_total(frame)
+        table = Table(frame, reading, grid.facts)
+        keys = set(map(cells.name_key, expected))
+        names = [name for name in table.names if not verbatim or cells.name_key(name) in keys]
+        return _converted(table, names, grid.separator, verbatim=verbatim, private=private)
+
+
+def read_text(path: Path, expected: Collection[str]) -> Table:
+    """Read a table of words, such as a data dictionary, in which no cell is converted and every row counts."""
+    with _named_errors(path):
+        grid = _read(path, Wanted(Reading(), expected, as_text=True, every_row=True))
+        return Table(_data_rows(grid.frame))
+
+
+@contextmanager
+def _named_errors(path: Path) -> Iterator[None]:
     try:
-        frame, separator = _read(path, reading, expected, optional, verbatim)
-        frame, wanted = Table(_data_rows(frame), {}).frame, set(map(cells.name_key, expected))
-        names = [name for name in frame.columns if not verbatim or cells.name_key(name) in wanted]
-        rewrite_marks(frame, names, reading.decimal, separator, binding=private)
-        for name in () if verbatim else names:
-            frame[name] = cells.compacted(frame[name])
-            pyarrow.default_memory_pool().release_unused()
-        return Table(frame, reading.missing)
+        yield
     except Refusal as refusal:
         raise Refusal(refusal.code, refusal.subject, f"{path}: {refusal}") from None
-    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
+    except (FileNotFoundError, PermissionError) as error:
         raise Refusal("no_file", detail=f"Cannot open {path}: {error.strerror}.") from None
-    except (FedlensError, ValueError, OSError, EOFError, zlib.error) as error:
+    except (FedlensError, ValueError, OSError, EOFError, zlib.error, pyarrow.ArrowException) as error:
         raise Refusal("unreadable", detail=f"Cannot read {path} as a table: {str(error).rstrip('.')}.") from None
+
+
+def _read(path: Path, wanted: Wanted) -> Grid:
+    if path.is_dir() or path.suffix.lower() in typed_files.PARQUET:
+        frame, facts, finished = typed_files.read_parquet(path)
+    elif path.suffix.lower() in typed_files.PACKAGES:
+        (frame, facts), finished = typed_files.read_package_file(path, wanted.reading), False
+    else:
+        return read_grid(path, wanted)
+    columns = {" ".join(name.split()): entry for name, entry in facts.columns.items()}
+    facts = facts.model_copy(update={"columns": columns})
+    return Grid(named(frame, [str(name) for name in frame.columns]), facts, finished=finished)
+
+
+def _converted(table: Table, names: list[str], separator: str, *, verbatim: bool, private: bool) -> Table:
+    """Read the numbers in the columns `names`. What is declared, or marked as text by the file, comes first."""
+    frame, reading, described, numeric = table.frame, table.reading, dict(table.facts.columns), []
+    may_guess = not verbatim and not (private and reading.decimal)
+    for name in names:
+        declared = table.declared(name)
+        if declared.keeps_spelling:
+            continue
+        if declared.missing and pd.api.types.is_string_dtype(frame[name]):
+            frame[name] = frame[name].mask(frame[name].isin(declared.missing), "")
+        if may_guess and not declared.kind and lists_choices(frame[name]):
+            described[name] = Entry(name=name, type="text")
+        elif declared.kind or table.described(name).type != "text":
+            numeric.append(name)
+    rewrite_marks(frame, numeric, reading.decimal, separator, binding=private)
+    for name in () if verbatim else numeric:
+        frame[name] = cells.compacted(frame[name])
+        pyarrow.default_memory_pool().release_unused()
+    facts: FileFacts = table.facts.model_copy(update={"columns": described})
+    return Table(frame, reading, facts)
 
 
 def _data_rows(frame: pd.DataFrame) -> pd.DataFrame:
@@ -72,89 +114,26 @@ def _data_rows(frame: pd.DataFrame) -> pd.DataFrame:
     frame = (frame[~blank] if blank.any() else frame).reset_index(drop=True)
     if frame.empty:
         raise FedlensError("it has no rows")
+    return frame
+
+
+def _refuse_total(frame: pd.DataFrame) -> None:
     for _, column in frame.items():
-        if _TOTAL.fullmatch(last := str(column.iloc[-1])) and len(frame) > 1 and column.eq(last).sum() == 1:
+        last = str(column.iloc[-1])
+        if re.fullmatch(_TOTAL, last, re.IGNORECASE) and len(frame) > 1 and column.eq(last).sum() == 1:
             raise FedlensError(f"its last row is marked '{last}', and would count as data. Remove it")
-    return frame
 
 
-def _read(
-    path: Path, reading: Reading, expected: Collection[str], optional: str | None, verbatim: bool
-) -> tuple[pd.DataFrame, str]:
-    suffix = path.suffix.lower()
-    if suffix in (".parquet", ".pq"):
-        frame = _parquet(path)
-        frame = frame.reset_index() if any(frame.index.names) else frame
-        return _named(frame, [str(name) for name in frame.columns]), ""
-    if suffix in workbooks.SUFFIXES:
-        frame, separator = workbooks.read_sheet(path, expected), ""
-        rows = frame.head(SAMPLE_ROWS).to_numpy().tolist()
-        header = header_row(rows, reading, expected)
-        frame = frame.iloc[0 if header is None else header + 1 :]
-    else:
-
-        def opened() -> BinaryIO | gzip.GzipFile:
-            return gzip.open(path) if suffix == ".gz" else path.open("rb")
-
-        with opened() as file:
-            text, encoding = _first_text(file.read(_FIRST_BYTES), reading)
-        separator, sampled = delimited.sample(text, expected)
-        if not (rows := [row for row, _ in sampled]):
-            raise FedlensError("it has no rows")
-        check_width(max(map(len, rows)))
-        header = header_row(rows, reading, expected)
-        skipped, body = (0, rows) if header is None else (sampled[header][1], rows[header + 1 :])
-        if not body:
-            raise FedlensError("it has no rows")
-        width = Counter(map(len, body)).most_common(1)[0][0]
-        one_short = header is not None and width == len(rows[header]) + 1
-        if header is not None and one_short and delimited.has_row_names(text, rows[header], skipped, body):
-            rows[header].insert(0, "")
-        types = {} if verbatim else delimited.plain_columns([row for row in body if len(row) == width], reading.decimal)
-        padded = delimited.is_padded(text, sampled[-1][1], separator)
-        frame = delimited.Body(opened, encoding, separator, width, skipped, padded).read(types)
-    names = _given_names(frame, reading, optional) if header is None else rows[header]
-    return _named(frame, names), separator
-
-
-def _first_text(content: bytes, reading: Reading) -> tuple[str, str]:
-    """Return the start of a file as text, and its encoding."""
-    if len(content) == _FIRST_BYTES:  # end at a line's end, and so not inside a character
-        content = content[: content.rfind(b"\n") - content.startswith(codecs.BOM_UTF16_BE)]
-    encodings = [reading.encoding] if reading.encoding else _ENCODINGS
-    decoded = charset_normalizer.from_bytes(content, cp_isolation=encodings, threshold=1.0).best()
-    if decoded is None or "\0" in (text := str(decoded)):
-        raise FedlensError("it is not text in a known encoding. Save it as CSV in UTF-8, or set data.encoding")
-    return text, decoded.encoding
-
-
-def _parquet(path: Path) -> pd.DataFrame:
-    with path.open("rb") as content:
-        file = pyarrow.parquet.ParquetFile(content)
-        check_width(len(file.schema_arrow))
-        options = {"split_blocks": True, "self_destruct": True, "types_mapper": _LONG_INTEGERS.get}
-        frame: pd.DataFrame = file.read(use_threads=False).to_pandas(**options)
-    for name in [name for name, kind in frame.dtypes.items() if pd.api.types.is_object_dtype(kind)]:
-        frame[name] = frame[name].map(cells.flattened)
-    return frame
-
-
-def _given_names(frame: pd.DataFrame, reading: Reading, optional: str | None) -> Sequence[str]:
-    names = list(reading.names)
-    used = max((index + 1 for index, (_, column) in enumerate(frame.items()) if column.ne("").any()), default=0)
-    if optional in names and frame.shape[1] == len(names) - 1:
-        return [name for name in names if name != optional]
-    if names and not used <= len(names) <= frame.shape[1]:
-        raise Refusal("wrong_names", detail=f"The file has {used} columns and data.names has {len(names)}.")
-    return names or [""] * frame.shape[1]
-
-
-def _named(frame: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
-    check_width(len(names))
-    width = frame.shape[1]
-    surplus_cells = frame.iloc[:, len(names) :].ne("").any(axis=None)
-    if surplus_cells or any(name.strip() for name in names[width:]):
-        raise FedlensError(f"its header has {len(names)} cells and its rows have {width}")
-    if width != len(names):
-        frame = frame.set_axis(range(width), axis=1).reindex(columns=range(len(names)), fill_value="")
-    return frame.set_axis([" ".join(name.split()) or unnamed(index) for index, name in enumerate(names)], axis=1)
+def _without_repeats(frame: pd.DataFrame, wanted: Wanted) -> pd.DataFrame:
+    """A name may come twice if nothing reads it. A column that is passed on gets a number, and a dropped one goes."""
+    keys = pd.Series([cells.name_key(name) for name in frame.columns])
+    repeats = keys.groupby(keys).cumcount()
+    if not repeats.any():
+        return frame
+    if wanted.as_text:
+        renamed = (repeats > 0) & ~keys.isin(list(map(cells.name_key, wanted.expected)))
+        names = pd.Series(frame.columns)
+        return frame.set_axis(list(names.mask(renamed, names + " (" + (repeats + 1).astype("str") + ")")), axis=1)
+    entries = wanted.reading.entries(list(frame.columns))
+    dropped = [cells.name_key(name) for name, entry in entries.items() if "drop" in entry.roles]
+    return frame.loc[:, ~((repeats > 0) & keys.isin(dropped)).to_numpy()]

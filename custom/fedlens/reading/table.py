@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 
 import numpy as np
@@ -11,6 +11,8 @@ import pandas as pd
 from fedlens.arrays import Array, fingerprint
 from fedlens.errors import FedlensError, Refusal, suggestion
 from fedlens.reading import cells
+from fedlens.reading.dictionary import Entry, FileFacts
+from fedlens.reading.settings import Reading
 
 
 def unnamed(position: int) -> str:
@@ -21,26 +23,19 @@ def is_unnamed(name: str) -> bool:
     return bool(re.fullmatch(r"column \d+", name))
 
 
-def find(name: str, names: Sequence[str]) -> str | None:
-    """Return the one of `names` that `name` means: the same but for case and spacing, or a position from 1."""
-    wanted = cells.name_key(name)
-    match = next((candidate for candidate in names if cells.name_key(candidate) == wanted), None)
-    if match is None and name.isdecimal() and 1 <= int(name) <= len(names):
-        return names[int(name) - 1]
-    return match
-
-
 class Table:
-    def __init__(self, frame: pd.DataFrame, missing: Mapping[str, Sequence[str]]) -> None:
+    """`reading` says what is declared of the columns, and `facts` what their file says of itself."""
+
+    def __init__(self, frame: pd.DataFrame, reading: Reading | None = None, facts: FileFacts | None = None) -> None:
         self.frame = frame.set_axis([str(name) for name in frame.columns], axis=1)
         self.names: list[str] = list(self.frame.columns)
+        self.reading, self.facts = reading or Reading(), facts or FileFacts()
         self._by_key: dict[str, str] = {}
         for name in self.names:
-            if cells.name_key(name) in self._by_key:
-                raise FedlensError(f"Two columns are called '{name}'. Rename one of them.")
+            if earlier := self._by_key.get(cells.name_key(name)):
+                raise Refusal("repeated_column", detail=_repeated_name(earlier, name))
             self._by_key[cells.name_key(name)] = name
-        self._missing = {find(name, self.names): [*missing.get("*", ()), *codes] for name, codes in missing.items()}
-        self._missing_anywhere = missing.get("*", ())
+        self._declared = self.reading.entries(self.names)
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -48,14 +43,24 @@ class Table:
     def __contains__(self, name: str) -> bool:
         return cells.name_key(name) in self._by_key
 
+    def with_rows(self, frame: pd.DataFrame) -> "Table":
+        return Table(frame.reset_index(drop=True), self.reading, self.facts)
+
     def resolve(self, name: str) -> str:
         """Return the table's own name for a column given by name or position."""
-        return find(name, self.names) or str(self.column(name).name)
+        return cells.find(name, self.names) or str(self.column(name).name)
 
     def column(self, name: str) -> pd.Series:
         if name not in self:
             raise Refusal("no_column", name, f"There is no column '{name}'.{suggestion(name, self.names)}")
         return self.frame[self._by_key[cells.name_key(name)]]
+
+    def declared(self, name: str) -> Entry:
+        return self._declared[str(self.column(name).name)]
+
+    def described(self, name: str) -> Entry:
+        """Return what the file itself says of a column."""
+        return self.facts.columns.get(str(self.column(name).name)) or Entry(name=name)
 
     @property
     def digest(self) -> str:
@@ -66,12 +71,23 @@ class Table:
         return np.asarray(pd.util.hash_pandas_object(self.frame, index=False))
 
     def labels(self, name: str) -> cells.LabelColumn:
-        column = self.column(name)
-        return cells.labels(column, self._missing.get(str(column.name), self._missing_anywhere))
+        return cells.labels(self.column(name), self.declared(name))
 
     def parse(self, name: str) -> cells.NumberColumn:
+        return cells.numbers(self.column(name), self.declared(name).missing)
+
+    def code_cells(self, name: str) -> Array:
+        """Tell which cells are numerals that stand for no quantity, by their spelling or by their type in the file."""
         column = self.column(name)
-        return cells.numbers(column, self._missing.get(str(column.name), self._missing_anywhere))
+        if self.described(name).type == "text":
+            marked = np.ones(len(column), bool)
+        elif pd.api.types.is_integer_dtype(column):
+            marked = np.abs(column.to_numpy(np.float64, na_value=0)) >= 1e15
+        elif pd.api.types.is_string_dtype(column):
+            marked = column.str.fullmatch(cells.CODE, na=False).to_numpy(bool)
+        else:
+            return np.zeros(len(column), bool)
+        return np.asarray(marked & (self.labels(name).codes >= 0)) if marked.any() else marked
 
     def numbers(self, name: str, *, lenient: bool = False, flag: bool = False) -> Array:
         """Return a numeric column, NaN where missing. Text in it is an error, or if `lenient` counts as missing.
@@ -89,16 +105,12 @@ class Table:
             raise Refusal("not_numeric", name, _stray_text(name, str(self.column(name).iloc[row]), row))
         return values
 
-    def times(self, name: str) -> Array:
-        """Return a column of numbers as it is, or one of ISO 8601 dates as seconds since 1970. NaN where missing."""
-        parsed = self.parse(name)
-        if not parsed.text.any():
-            return parsed.values
-        moments = pd.to_datetime(self.column(name).astype("str"), format="ISO8601", utc=True, errors="coerce")
-        if (unread := moments.isna().to_numpy() & (parsed.text | np.isfinite(parsed.values))).any():
-            cell = self.column(name).iloc[int(unread.argmax())]
-            raise Refusal("not_time", name, f"The time column '{name}' has '{cell}'. Write dates as 2024-12-31.")
-        return (moments - pd.Timestamp(0, tz="UTC")).dt.total_seconds().to_numpy()
+
+def _repeated_name(earlier: str, name: str) -> str:
+    problem = f"Two columns are called '{name}'"
+    if earlier != name:
+        problem = f"The columns '{earlier}' and '{name}' differ only in letter case, spaces or underscores"
+    return f"{problem}. Rename one of them, or leave both out with {shlex.quote(f'data.drop={name}')}."
 
 
 def _stray_text(name: str, cell: str, row: int) -> str:

@@ -5,7 +5,7 @@ from itertools import islice
 from pathlib import Path
 
 import pandas as pd
-from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum
+from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from fedlens.errors import FedlensError, quoted
 from fedlens.reading.cells import name_key
@@ -15,17 +15,21 @@ SUFFIXES = {".xlsx", ".xlsm", ".xls", ".ods"}
 
 
 def read_sheet(path: Path, expected: Collection[str]) -> pd.DataFrame:
-    """Return the one sheet with an `expected` name among its first rows, or else the only one that is not empty."""
+    """Return the one sheet with an `expected` name among its first rows, or else the only one that is not empty.
+
+    A hidden sheet yields to one that shows.
+    """
     try:
         with path.open("rb") as file, CalamineWorkbook.from_filelike(file) as book:
             names = [sheet.name for sheet in book.sheets_metadata if sheet.typ == SheetTypeEnum.WorkSheet]
+            visible = {sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible}
             sheets = [book.get_sheet_by_name(name, load_merged_cells=False) for name in names]
     except CalamineError as error:
         raise FedlensError(f"it is no workbook, or has cells too far apart ({error})") from None
     wanted, sheets = set(map(name_key, expected)), [sheet for sheet in sheets if any(_rows(sheet))]
     if not sheets:
         raise FedlensError("it has no rows")
-    best = max(ranks := [_rank(sheet, wanted) for sheet in sheets])
+    best = max(ranks := [(_rank(sheet, wanted), sheet.name in visible) for sheet in sheets])
     sheet, *others = (sheet for sheet, rank in zip(sheets, ranks, strict=True) if rank == best)
     if others:
         listed = quoted(one.name for one in (sheet, *others))

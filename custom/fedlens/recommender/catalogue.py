@@ -88,4 +88,4 @@ def generated_catalogue(count: int = 400) -> pd.DataFrame:
                 "summary": f"A story of {words[0]} and {words[1]}.",
             }
         )
-    return as_catalogue(Table(pd.DataFrame(rows), {}))
+    return as_catalogue(Table(pd.DataFrame(rows)))

@@ -45,7 +45,7 @@ def persona_pairs(recommender: Recommender, inputs: UserInputs, explainers: Expl
     """Return each persona's two top items, and for each pair the persona in words."""
     people = personas(inputs)
     nothing = histories_of([np.zeros(0)] * len(people), len(recommender.items))
-    pairs = best_pairs(recommender, inputs.encode(Table(people, {})), nothing, 2)
+    pairs = best_pairs(recommender, inputs.encode(Table(people)), nothing, 2)
     labels = [", ".join(str(cell) for cell in row if pd.notna(cell)) for row in people.to_numpy()[pairs.users]]
     return replace(pairs, explainer=explainers.grad_times_input), labels
 
@@ -54,7 +54,7 @@ def synthetic_pairs(recommender: Recommender, inputs: UserInputs, rng: Rng) -> P
     """Return random personas. Half of them have a history, drawn from the items that the model would offer them."""
     count, places = _FITTED_USERS, inputs.locations or ("",)
     people = pd.DataFrame({"gender": rng.choice(["F", "M"], count), "age": rng.uniform(*inputs.ages, count)})
-    x = inputs.encode(Table(people.assign(location=rng.choice(places, count)), {}))
+    x = inputs.encode(Table(people.assign(location=rng.choice(places, count))))
     seeds = histories_of([rng.integers(len(recommender.items), size=2) for _ in x], len(recommender.items))
     offered = recommender.best(x, seeds, 200).clip(0)
     liked = [rng.choice(row, rng.integers(3, 60) * (user % 2)) for user, row in enumerate(offered)]

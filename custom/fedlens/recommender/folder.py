@@ -36,10 +36,10 @@ def table_file(folder: Path, name: str) -> Path | None:
 def read_named_table(path: Path, needed: str) -> Table:
     """Return one of the tables, with our names for its columns. It must have the column `needed`."""
     if path.name.endswith(tuple(_PUBLISHED.values())):
-        return Table(_movielens(path), {})
+        return Table(_movielens(path))
     table = read_table(path, Reading(), [needed, *_SPELLINGS[needed], "age", "rating", "label"], verbatim=True)
     ours = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings}
-    table = Table(table.frame.rename(columns=lambda name: ours.get(name_key(name), name)), {})
+    table = Table(table.frame.rename(columns=lambda name: ours.get(name_key(name), name)))
     table.column(needed)
     return table
 

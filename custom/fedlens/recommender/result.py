@@ -95,9 +95,9 @@ class RecommenderResult:
                 raise FedlensError(f"A user has gender, age and location, but no '{name}'.{suggestion(name, _FIELDS)}")
         recommender, items = self.recommender, self.recommender.items
         if new_items is not None:
-            items = items.with_new(as_catalogue(Table(new_items, {})))
+            items = items.with_new(as_catalogue(Table(new_items)))
             recommender = Recommender(recommender.towers, items)
-        x = self.plan.inputs.encode(Table(pd.DataFrame([user], index=[0]), {}))
+        x = self.plan.inputs.encode(Table(pd.DataFrame([user], index=[0])))
         return best_pairs(recommender, x, histories_of([_positions(items, history)], len(items)), k)
 
     def explain_file(self, path: Path, options: Options, advance: Advance) -> ExplainedFile:

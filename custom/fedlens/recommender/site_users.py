@@ -79,7 +79,7 @@ def site_records(site: Site) -> Records:
     users, interactions = generate_users(items.about.ids, items.about.genres, items.genre_flags).share(
         share.index, share.sites
     )
-    return Records.joined(Table(users, {}), Table(interactions, {}))
+    return Records.joined(Table(users), Table(interactions))
 
 
 @site_cache

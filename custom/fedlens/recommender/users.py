@@ -75,7 +75,7 @@ class Records:
         if unlisted:
             frame = pd.concat([frame.astype({"user_id": "str"}), pd.DataFrame({"user_id": unlisted})])
         rows = pd.Index(frame["user_id"].map(label_key)).get_indexer(pd.Index(list(map(label_key, active.names))))
-        return cls(Table(frame.reset_index(drop=True), {}), interactions, active.mapped(rows, -1))
+        return cls(Table(frame.reset_index(drop=True)), interactions, active.mapped(rows, -1))
 
     def pairs(self, items: Items, threshold: float | None) -> pd.DataFrame:
         """`user`, `item` and `liked`, once for each pair, and without those whose item or outcome is unknown."""

@@ -1,6 +1,6 @@
 """Plots of Shapley values: importance, beeswarm, decision and waterfall."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,6 @@ from matplotlib.colors import LinearSegmentedColormap
 from fedlens.arrays import Array
 from fedlens.report.drawing import BLUE, GREY, RED, drawing, short
 from fedlens.report.page import Plot
-from fedlens.report.words import shown
 
 _FEATURES, _ROWS = 14, 400
 _SHADES = LinearSegmentedColormap.from_list("low to high", [BLUE, "#8c5aa6", RED]).with_extremes(bad=GREY)
@@ -24,6 +23,7 @@ class Explained:
     base: float
     output: str  # what is explained, in words
     kind: str  # what the rows are, in words
+    fact: Callable[[int, object], str]  # a cell of the feature at some position, in words
 
 
 def importance_plot(importance: Mapping[str, float], measure: str) -> Plot:
@@ -94,7 +94,7 @@ def _decision(explained: Explained, values: Array, order: Array) -> Plot:
 
 def _waterfall(explained: Explained, row: int) -> Plot:
     cells = explained.rows.astype(object).iloc[row]
-    labels = [f"{short(str(name))} = {short(shown(cell))}" for name, cell in cells.items()]
+    labels = [explained.fact(position, cell) for position, cell in enumerate(cells)]
     values, names = _with_rest(explained.values[row], labels, np.argsort(-np.abs(explained.values[row])))
     ends = explained.base + values[::-1].cumsum()[::-1]
     with drawing(8, 0.9 + 0.3 * len(names)) as canvas:

@@ -125,7 +125,8 @@ def whole_page(
     """Return a job's report, around its `opening` sentences and its `own` chapters."""
     notes: list[Block] = [note for note in summary["notes"] if note not in demo_notice(summary)]
     if set_aside := summary["set_aside"]:
-        notes.append(Grid(["Column set aside", "Why"], [[name, f"It {why}."] for name, why in set_aside.items()], None))
+        rows = [[summary.get("labels", {}).get(name, name), f"It {why}."] for name, why in set_aside.items()]
+        notes.append(Grid(["Column set aside", "Why"], rows, None))
     chapters = [*own, Chapter("Notes on the data", *notes), privacy_chapter(summary), repeat_chapter(summary)]
     return Page(
         title,
@@ -201,5 +202,5 @@ def _setting_rows(settings: Mapping[str, Any], prefix: str = "") -> Iterator[lis
     for name, value in settings.items():
         if isinstance(value, dict) and value:
             yield from _setting_rows(value, f"{prefix}{name}.")
-        else:
+        elif name != "dictionary":  # which has a chapter of its own
             yield [prefix + name, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)]

@@ -66,6 +66,7 @@ class FraudSummary(TypedDict):
 
 
 class JobDetails(TypedDict, total=False):
+    labels: dict[str, str]  # the dictionary's label and unit, by column
     fraud: FraudSummary
     network: str
     gan: TrainingSummary

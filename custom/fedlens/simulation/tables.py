@@ -1,15 +1,19 @@
 """Splitting one table among simulated sites."""
 
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
 from fedlens.arrays import Array, seeded
+from fedlens.data.copies import look_alike
 from fedlens.data.holdout import one_row_each, persons
 from fedlens.errors import FedlensError
 from fedlens.privacy.policy import Policy
 from fedlens.reading import Table, read_table
+from fedlens.reading.typed_files import store_rows
 from fedlens.simulation.splitting import Cut, assign
 from fedlens.tables.columns.header import DataSettings
 from fedlens.tables.columns.profile import named_as_identifier
@@ -28,20 +32,26 @@ def split_into_sites(cut: Cut, data: DataSettings, *, with_shard: bool) -> dict[
     target, group = table.resolve(data.target), data.group and table.resolve(data.group)
     if with_shard:
         shard, remaining = carve_shard(table, group, Policy().min_group, cut.seed)
-        shard.to_parquet(cut.folder / SHARD, index=False)
-        table = Table(table.frame[remaining].reset_index(drop=True), data.missing)
+        store_rows(table.with_rows(shard), cut.folder / SHARD)
+        table = table.with_rows(table.frame[remaining])
     assigned = split_table(table, target, group, cut)
     files = {site: cut.folder / f"{site}.parquet" for site in cut.sites}
     for number, path in enumerate(files.values()):
-        table.frame[assigned == number].to_parquet(path, index=False)
+        store_rows(table.with_rows(table.frame[assigned == number]), path)
     return files
 
 
 def split_table(table: Table, target: str, group: str | None, cut: Cut) -> Array:
-    """Return the site of each row. One person's rows go to one site, and so do duplicates in a table with few."""
-    copies = pd.factorize(table.row_hashes())[0]
-    units = copies if group is None and copies.max() >= len(table) / 2 else persons(table, group)
+    """Return the site of each row. One person's rows go to one site, and so do the copies of a row."""
+    units, hashes = persons(table, group), table.row_hashes()
+    if group is None and pd.Series(hashes).duplicated().any():
+        alike = look_alike(partial(_cell_hashes, table), len(table))
+        units = np.where(alike, len(table) + units, pd.factorize(hashes)[0])
     return assign(units, _ordinal(table, target), lambda: _skewing_feature(table, target, group), cut)
+
+
+def _cell_hashes(table: Table) -> Iterator[Array]:
+    return (pd.util.hash_pandas_object(column, index=False).to_numpy() for _, column in table.frame.items())
 
 
 def _ordinal(table: Table, name: str) -> Array:

@@ -7,51 +7,60 @@ import numpy as np
 import pandas as pd
 
 from fedlens.arrays import Array
-from fedlens.data import Output, Target
+from fedlens.data import Output, Schema
 from fedlens.explain.shapley import Attribution
 from fedlens.reading import Table, name_key
 from fedlens.reading.cells import typed_labels
 from fedlens.reading.table import is_unnamed
-from fedlens.report.words import shown
+from fedlens.tables.wording import Wording
 
 TOP_REASONS = 3
 
 
 def reasons_table(
-    target: Target, rows: pd.DataFrame, predicted: Array, attribution: Attribution, output: Output
+    schema: Schema, rows: pd.DataFrame, predicted: Array, attribution: Attribution, output: Output
 ) -> pd.DataFrame:
     """Where a model has several outputs, a row explains its predicted class."""
+    target, wording = schema.target, Wording(schema)
     every, which = np.arange(len(rows)), predicted.argmax(axis=1) if target.outputs > 1 else np.zeros(len(rows), int)
     values, errors = attribution.values[every, :, which], attribution.errors[every, :, which]
     columns: dict[str, Any] = {"prediction": predicted}
-    subjects = [target.name] * len(rows)
+    subjects = [wording.output(output, index) for index in range(target.outputs)]
     if classes := typed_labels(target.classes):
         columns = {"prediction": np.array(classes, object)[predicted.argmax(axis=1)].tolist()}
         columns |= {f"probability:{name}": predicted[:, index] for index, name in enumerate(classes)}
-        subjects = [f"the {target.output_name(output, index)}" for index in which]
-    columns |= top_reasons(rows, values, subjects) | {"base_value": attribution.base[which]}
+        subjects = [f"the {subject}" for subject in subjects]
+    columns |= top_reasons(wording, rows, values, [subjects[index] for index in which])
+    columns |= {"base_value": attribution.base[which]}
     columns |= {f"shap:{name}": values[:, index] for index, name in enumerate(rows.columns)}
     return pd.DataFrame(columns | ({"standard_error": errors.max(axis=1)} if errors.any() else {}))
 
 
 def top_reasons(
-    rows: pd.DataFrame, values: Array, subjects: Sequence[str], by: Array | None = None
+    wording: Wording, rows: pd.DataFrame, values: Array, subjects: Sequence[str], by: Array | None = None
 ) -> dict[str, list[str]]:
-    """Return the columns `reason_1` and on: the features that are greatest `by` some measure, by default their size."""
+    """Return the columns `reason_1` and on: the features that are greatest `by` some measure, by default their size.
+
+    Where the dictionary has reasons for customers, those are in `reason_code_1` and on.
+    """
     cells, order = rows.to_numpy(object), np.argsort(-(np.abs(values) if by is None else by), axis=1, kind="stable")
-    return {
-        f"reason_{rank}": [
-            _reason(rows.columns[at], cells[row, at], values[row, at], subjects[row]) for row, at in enumerate(features)
+    names, sentences, stated = list(rows.columns), {}, {}
+    codes = [wording.entries[name].reason for name in names]
+    for rank, features in enumerate(order.T[:TOP_REASONS], 1):
+        sentences[f"reason_{rank}"] = [
+            _reason(wording, names[at], cells[row, at], values[row, at], subjects[row])
+            for row, at in enumerate(features)
         ]
-        for rank, features in enumerate(order.T[:TOP_REASONS], 1)
-    }
+        stated[f"reason_code_{rank}"] = [codes[at] if values[row, at] else "" for row, at in enumerate(features)]
+    return sentences | stated if any(codes) else sentences
 
 
-def _reason(feature: str, cell: object, value: float, what: str) -> str:
+def _reason(wording: Wording, feature: str, cell: object, value: float, what: str) -> str:
     if not value:
         return ""
     size = np.format_float_positional(abs(value), precision=3, unique=False, fractional=False, trim="-")
-    return f"{feature} is {shown(cell)}, which {'raises' if value > 0 else 'lowers'} {what} by {size}"
+    fact = f"{wording.label(feature)} is {wording.cell(feature, cell)}"
+    return f"{fact}, which {'raises' if value > 0 else 'lowers'} {what} by {size}"
 
 
 def with_other_columns(table: Table, features: Sequence[str], answers: pd.DataFrame) -> pd.DataFrame:

@@ -2,26 +2,36 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import cast
 
 import pandas as pd
 
 from fedlens.arrays import Arrays
-from fedlens.data import Output, Schema, Target
+from fedlens.data import Output, Schema
 from fedlens.explain.shapley import Attribution
+from fedlens.reading import find
+from fedlens.reading.dictionary_file import dictionary_table
 from fedlens.report import performance_plots
+from fedlens.report.drawing import short
 from fedlens.report.explanation_plots import Explained, explanation_plots, importance_plot
 from fedlens.report.page import Block, Chapter, Grid, Page
 from fedlens.report.words import METRICS, counted, listed
 from fedlens.results import chapters
 from fedlens.results.summary import Summary, TriedSize
+from fedlens.tables.wording import Wording
 
 
-def plotted_output(target: Target, output: Output, rows: pd.DataFrame, shapley: Attribution, kind: str) -> Explained:
+def plotted_output(schema: Schema, output: Output, rows: pd.DataFrame, shapley: Attribution, kind: str) -> Explained:
     """Of several classes, the one whose values vary most is drawn."""
-    which = int(abs(shapley.values).mean(axis=(0, 1)).argmax())
-    words = target.output_name(output, which)
-    return Explained(rows, shapley.values[..., which], float(shapley.base[which]), words, kind)
+    which, wording = int(abs(shapley.values).mean(axis=(0, 1)).argmax()), Wording(schema)
+
+    def fact(position: int, cell: object) -> str:
+        name = schema.names[position]
+        return f"{short(wording.label(name))} = {short(wording.cell(name, cell))}"
+
+    labelled, base = rows.set_axis(wording.headings(schema.names), axis=1), float(shapley.base[which])
+    return Explained(labelled, shapley.values[..., which], base, wording.output(output, which), kind, fact)
 
 
 @dataclass(frozen=True)
@@ -34,14 +44,27 @@ class TableReport:
     extra: Sequence[Chapter] = ()
 
     def page(self, summary: Summary) -> Page:
-        target = self.schema.target
+        words = self._wording
+        leading = [f"“{words.label(name)}”" for name in list(summary["importance"])[:3]]
         opening = [
             f"{self._model_sentence(summary)} {chapters.quality_sentence(summary, self.headline)}",
-            f"Its predictions depend most on {listed([f'“{name}”' for name in list(summary['importance'])[:3]])}. "
-            + chapters.fidelity_sentence(summary),
+            f"Its predictions depend most on {listed(leading)}. {chapters.fidelity_sentence(summary)}",
         ]
         own = [self._performance(summary), *self.extra, self._sites(summary), self._drivers(summary), _audit(summary)]
-        return chapters.whole_page(summary, f"A federated model of {target.name}", opening, self.headline, own)
+        title = f"A federated model of {words.label(self.schema.target.name)}"
+        return chapters.whole_page(summary, title, opening, self.headline, [*own, self._dictionary()])
+
+    @cached_property
+    def _wording(self) -> Wording:
+        return Wording(self.schema)
+
+    def _dictionary(self) -> Chapter:
+        if not self.schema.reading.dictionary:
+            return Chapter("The columns")
+        table = dictionary_table(self.schema.reading.dictionary)
+        table = table.loc[:, table.ne("").any()]
+        grid = Grid([name.title() for name in table.columns], table.to_numpy().tolist(), None, folded="Data dictionary")
+        return Chapter("The columns", grid)
 
     @property
     def _order(self) -> list[str]:
@@ -54,15 +77,18 @@ class TableReport:
             data = f"{counted(trained, unit, about=bool(privacy['epsilon']))} at {data}"
         else:
             data = f"the rows of {data}"
-        goal = f"{self.schema.target.in_words} from {counted(len(self.schema.features), 'feature')}"
+        goal = f"{self._wording.goal} from {counted(len(self.schema.features), 'feature')}"
         return f"{self.model} {chapters.trained_on(summary)} {data}. It predicts {goal}."
 
     def _performance(self, summary: Summary) -> Chapter:
         target, least = self.schema.target, summary["privacy"]["min_group"]
+        words, column = self._wording, summary["subgroup"] or ""
+        column = find(column, list(words.entries)) or column
         blocks: list[Block] = []
         if summary["metrics"]:
             groups = {"Everyone": chapters.overall_group(summary)} | {
-                f"{summary['subgroup']}: {name}": group for name, group in summary["subgroups"].items()
+                f"{words.heading(column)}: {words.cell(column, name)}": group
+                for name, group in summary["subgroups"].items()
             }
             blocks = ["Metrics with 95% intervals, on rows that neither trained the model nor chose its round."]
             blocks.append(chapters.metrics_grid("Group", groups, self._order))
@@ -72,10 +98,11 @@ class TableReport:
         if summary["noised_metrics"]:
             blocks.append("These figures carry privacy noise, which the intervals include.")
         elif "residuals" in self.sums:
-            curves = performance_plots.residual_plot(self.sums["residuals"], target.unit, target.name, least) + curves
+            name = words.heading(target.name)
+            curves = performance_plots.residual_plot(self.sums["residuals"], target.unit, name, least) + curves
         elif self.sums:
             blocks.append(
-                performance_plots.ranking_plots(self.sums["scores"], target.classes, least)
+                performance_plots.ranking_plots(self.sums["scores"], words.classes, least)
                 + performance_plots.calibration_plot(self.sums["scores"], least)
             )
         if curves:
@@ -103,11 +130,13 @@ class TableReport:
 
     def _drivers(self, summary: Summary) -> Chapter:
         over = "the synthetic background rows" if summary["privacy"]["epsilon"] else "a sample of every site's rows"
+        sizes = summary["importance"]
+        importance = dict(zip(self._wording.headings(list(sizes)), sizes.values(), strict=True))
         return Chapter(
             "What drives it",
             "A Shapley value is a feature's share of the gap between one prediction and the average one. "
             f"Importance is its mean size over {over}. It describes the model, and shows no cause.",
-            [importance_plot(summary["importance"], "mean absolute Shapley value")],
+            [importance_plot(importance, "mean absolute Shapley value")],
             "The plots below show synthetic rows, which are no one's data. A site draws them for its own rows with "
             "fedlens explain --report.",
             explanation_plots(self.examples),

@@ -22,16 +22,18 @@ from fedlens.explain.shapley import Attribution, ShapleySettings
 from fedlens.files import Files
 from fedlens.learning import OwnNetwork
 from fedlens.progress import Advance, unwatched
-from fedlens.reading import Reading, Table, read_table
+from fedlens.reading import Reading, Table, positions, read_table
 from fedlens.reading.cells import typed_labels
 from fedlens.report.page import Page
 from fedlens.results.folder import to_json
 from fedlens.results.result import Card, EvaluatedFile, ExplainedFile, Options
 from fedlens.results.summary import Summary
-from fedlens.tables.checks.novelty import novelties, unknown_classes
+from fedlens.tables.checks.novelty import novelties, refuse_empty_columns, unknown_classes
 from fedlens.tables.evidence.scores import table_sums
+from fedlens.tables.frames import table_from
 from fedlens.tables.models.model import TableModel
 from fedlens.tables.reasons import reasons_table, with_other_columns
+from fedlens.tables.wording import Wording
 
 if TYPE_CHECKING:
     import shap
@@ -74,7 +76,7 @@ class TableResult:
         self.summary, self.card, stored = summary, TableCard.read(files), json.loads(files[BACKGROUND])
         self.schema: Schema = self.card.plan.columns
         self.predictor = self.card.model.predictor(self.schema, network)
-        self.background = self.readable(pd.DataFrame(stored["rows"]))
+        self.background = self.readable(self.schema.table(pd.DataFrame(stored["rows"])))
         self.background_weights = np.array(stored["weights"])
 
     @property
@@ -95,8 +97,8 @@ class TableResult:
         return Evaluation(metrics_from(sums, self.schema.target.unit), rows_in(sums), len(table) - rows_in(sums))
 
     def warnings(self, rows: Rows) -> list[str]:
-        """Tell where `rows` have categories that the model does not know, or numbers far from those that trained it."""
-        return novelties(self.schema, self._table(rows))
+        """Tell where `rows` have categories, blanks or numbers that are unlike those that trained the model."""
+        return list(map(Wording(self.schema).glossed, novelties(self.schema, self._table(rows))))
 
     def attribute(
         self,
@@ -108,7 +110,8 @@ class TableResult:
     ) -> Attribution:
         """Return Shapley values as plain arrays, which spares importing shap."""
         if background is None or background is self.background:
-            background, weights = self.background, self.background_weights if weights is None else weights
+            background = self.schema.table(self.background)
+            weights = self.background_weights if weights is None else weights
         points = self.schema.encode(self._table(background))
         x = self.schema.encode_compactly(self._table(rows))
         against = Background(points, shares_of(weights, len(points)))
@@ -148,15 +151,17 @@ class TableResult:
             if isinstance(feature, Numeric):
                 columns[feature.name] = feature.values(table)
             else:
-                labels = table.labels(feature.name)
-                columns[feature.name] = labels.mapped(np.array(labels.names, object), np.nan)
+                labels, known = table.labels(feature.name), feature.categories
+                found = zip(labels.names, positions(known, labels.names), strict=True)
+                names = [label if at < 0 else known[at] for label, at in found]
+                columns[feature.name] = labels.mapped(np.array(names, object), np.nan)
         return pd.DataFrame(columns)
 
     def explain_file(self, path: Path, options: Options, advance: Advance) -> ExplainedFile:
         options.allow(self.summary["job"], "output", "set")
         table, output = self._read(path, options), cast(Output, options.output or self.card.output)
         attribution, rows = self.attribute(table, output=output, advance=advance), self.readable(table)
-        reasons = reasons_table(self.schema.target, rows, self.predict(table), attribution, output)
+        reasons = reasons_table(self.schema, rows, self.predict(table), attribution, output)
         page = partial(self._page, rows, attribution, output, f"rows of {path.name}")
         answers, done = with_other_columns(table, self.features, reasons), f"Explained {len(table):,} rows"
         return ExplainedFile(answers, done, page, warnings=self.warnings(table))
@@ -171,17 +176,19 @@ class TableResult:
     def _page(self, rows: pd.DataFrame, attribution: Attribution, output: Output, kind: str) -> Page:
         from fedlens.tables.report import plotted_output, rows_page
 
-        return rows_page(self.summary, plotted_output(self.schema.target, output, rows, attribution, kind))
+        return rows_page(self.summary, plotted_output(self.schema, output, rows, attribution, kind))
 
     def _read(self, path: Path, options: Options) -> Table:
         target, values = self.schema.target.name, {"data": self.schema.reading.model_dump()}
+        values["data"]["types"] |= {one.name: "numeric" for one in self.schema.features if isinstance(one, Numeric)}
         for text in options.set or ():
             values = merged(values, assignment(_FileSettings, text))
-        return read_table(
-            path, validated(_FileSettings, values).data, [*self.features, target], optional=target, verbatim=True
-        )
+        reading = validated(_FileSettings, values).data
+        table = read_table(path, reading, [*self.features, target], optional=target, verbatim=True)
+        refuse_empty_columns(self.schema, table)
+        return table
 
     def _table(self, rows: Rows) -> Table:
         if not isinstance(rows, Rows):
             raise FedlensError(f"Rows must be a DataFrame with the columns {quoted(self.features)}.")
-        return rows if isinstance(rows, Table) else self.schema.table(rows)
+        return rows if isinstance(rows, Table) else table_from(self.schema, rows)

@@ -68,8 +68,8 @@ class Matcher:
         movable = torch.from_numpy(free).repeat(len(points), 1)
         if not free.all():
             for feature, block in self._discrete:
-                if isinstance(feature, Numeric) and feature.missing:
-                    movable[:, block.start] &= points[:, block.start + 1] == 0
+                if isinstance(feature, Numeric) and feature.width > 1:
+                    movable[:, block.start] &= (points[:, block.start + 1 : block.stop] == 0).all(dim=1)
         return movable
 
     def _confine(self, points: Tensor, movable: Tensor, relaxed: bool) -> None:
@@ -109,9 +109,9 @@ def _choices(feature: Numeric | Categorical) -> Array | None:
     """Return the encoded values `(choices, width)` that a discrete feature can take; None for a continuous one."""
     if isinstance(feature, Categorical):
         return np.eye(feature.width)
-    if not _is_stepped(feature) and not feature.missing:
+    if not _is_stepped(feature) and feature.width == 1:
         return None
     low, high = feature.low, feature.high
     values = np.arange(low, high + 1) if _is_stepped(feature) else np.linspace(low, high, 9)
-    present = np.stack([feature.standardise(values), np.zeros(len(values))], axis=1)
-    return np.vstack([present, [0, 1]]) if feature.missing else present[:, :1]
+    value, *flags = np.eye(feature.width)
+    return np.vstack([np.outer(feature.standardise(values), value), *flags])

@@ -5,19 +5,43 @@ import numpy as np
 from fedlens.arrays import Array
 from fedlens.data import Categorical, Numeric, Schema, Target
 from fedlens.data.targets import Binary
-from fedlens.errors import quoted
+from fedlens.errors import FedlensError, quoted
 from fedlens.reading import NO_OUTCOME, Table, label_key
 
 _MOST = 0.8  # of the rows; where fewer lie outside a range, only those far outside are named
 _FEWEST = 10  # rows, of which most may lie outside a range by chance
+_MANY = 20  # rows, which do not all lack a value by chance
 
 
 def novelties(schema: Schema, table: Table) -> list[str]:
-    found = (
-        _range_warning(feature, table) if isinstance(feature, Numeric) else _unseen_warning(feature, table)
-        for feature in schema.features
-    )
+    found = list[str | None](table.facts.notes)
+    for feature in schema.features:
+        unlike = _range_warning(feature, table) if isinstance(feature, Numeric) else _unseen_warning(feature, table)
+        found += [unlike, _blank_warning(feature, table)]
     return [warning for warning in found if warning]
+
+
+def refuse_empty_columns(schema: Schema, table: Table) -> None:
+    """Many rows that all lack what training always had come from a faulty export."""
+    for feature in schema.features if len(table) >= _MANY else ():
+        if not feature.missing and _blanks(feature, table).all():
+            raise FedlensError(
+                f"Column '{feature.name}' is empty in all {len(table):,} rows, and the model was trained on rows that "
+                "have it. Fill it in, or train a model without it, with data.drop."
+            )
+
+
+def _blanks(feature: Numeric | Categorical, table: Table) -> Array:
+    return np.isnan(feature.values(table)) if isinstance(feature, Numeric) else table.labels(feature.name).codes < 0
+
+
+def _blank_warning(feature: Numeric | Categorical, table: Table) -> str | None:
+    if feature.missing or not (rows := _blanks(feature, table).sum()):
+        return None
+    return (
+        f"In {rows:,} of {len(table):,} rows, '{feature.name}' is blank, which it was seldom or never in training. The "
+        f"model takes it for {'an average value' if isinstance(feature, Numeric) else 'none of its categories'}."
+    )
 
 
 def unknown_classes(target: Target, table: Table) -> list[str]:
@@ -40,7 +64,7 @@ def _unseen_warning(feature: Categorical, table: Table) -> str | None:
 
 
 def _range_warning(feature: Numeric, table: Table) -> str | None:
-    values, (least, most) = feature.values(table), feature.limits
+    values, (least, most) = feature.measured(feature.values(table)), feature.limits
     rows = (values < feature.low) | (values > feature.high)
     if rows.sum() < max(np.isfinite(values).sum() * _MOST, _FEWEST):
         rows = (values < least) | (values > most)

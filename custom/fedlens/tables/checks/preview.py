@@ -6,6 +6,7 @@ from fedlens.data import Categorical, Numeric
 from fedlens.errors import quoted
 from fedlens.progress import Progress
 from fedlens.reading import Table
+from fedlens.reading.cells import spelling
 from fedlens.tables.columns.agreement import Agreement
 
 _SHOWN_CATEGORIES = 12
@@ -21,7 +22,10 @@ def announce(progress: Progress, agreement: Agreement) -> None:
     for name, reason in agreement.set_aside.items():
         progress.say(f"Set aside: '{name}' {reason}.")
     if left_out := agreement.counts.rows.get("without_target"):
-        progress.note(f"Left out: {left_out:,} rows whose '{target.name}' is missing, or a class too rare to name.")
+        numerals = target.classes and all(map(str.isdecimal, target.classes))
+        hint = " If it is a count, set task=regression." if numerals else ""
+        why = "missing, unclear or a class too rare to name" if target.classes else "missing"
+        progress.note(f"Left out: {left_out:,} rows whose '{target.name}' is {why}.{hint}")
 
 
 def column_readings(agreement: Agreement, table: Table) -> list[dict[str, str]]:
@@ -38,7 +42,8 @@ def column_readings(agreement: Agreement, table: Table) -> list[dict[str, str]]:
 def _reading(feature: Numeric | Categorical) -> str:
     if isinstance(feature, Numeric):
         low = 0 if abs(feature.low) < 1e-6 * feature.high else feature.low  # a noised range has no edge at 0
-        return f"{'whole numbers' if feature.whole else 'numbers'}, mostly {low:g} to {feature.high:g}"
+        piles = f", and {' and '.join(map(spelling, feature.piles))} apart" if feature.piles else ""
+        return f"{'whole numbers' if feature.whole else 'numbers'}, mostly {low:g} to {feature.high:g}{piles}"
     words = f"categories {quoted(feature.categories[:_SHOWN_CATEGORIES])}"
     more = len(feature.categories) - _SHOWN_CATEGORIES
     return f"{words} and {more} more" if more > 0 else words

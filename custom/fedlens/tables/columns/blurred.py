@@ -1,5 +1,6 @@
 """Evidence about the columns without differential privacy, from the sites' votes and blurred sums."""
 
+from collections.abc import Sequence
 from dataclasses import astuple
 
 import numpy as np
@@ -13,13 +14,14 @@ from fedlens.errors import Refusal
 from fedlens.federation import COUNTS, Blurred, Federation, Site, Sizes, Step, Sum, Votes, step
 from fedlens.tables.columns.evidence import Counts, Facts, Levels
 from fedlens.tables.columns.labels import common_labels
+from fedlens.tables.columns.piles import agree_on_piles, common_piles
 from fedlens.tables.columns.profile import Profile, profile
 from fedlens.tables.columns.scaling import SCALING_STEPS, scale_columns
 
 
 @step(
     "for each column, counts of filled cells and distinct values, and votes on its type",
-    {"counts": Blurred("columns 2"), "votes": Votes("columns 7")},
+    {"counts": Blurred("columns 2"), "votes": Votes("columns questions")},
 )
 def column_profiles(site: Site, *, source: Source, columns: list[str]) -> Sum:
     table, persons = site_table(site, source), site_persons(site, source)
@@ -69,24 +71,43 @@ def row_counts(site: Site, *, plan: Plan) -> Sum:
     )
 
 
-BLURRED_STEPS: list[Step[...]] = [column_profiles, common_labels, row_counts, *SCALING_STEPS]
+@step("a vote on whether the target's numbers go on beyond its highest class", {"higher": Votes()})
+def higher_counts(site: Site, *, source: Source, highest: int) -> Sum:
+    values = site_table(site, source).parse(source.target).values
+    higher = np.any((values > highest) & (values <= 2 * highest))
+    return Sum({"higher": higher}, count_people(site_persons(site, source)))
+
+
+BLURRED_STEPS: list[Step[...]] = [
+    column_profiles,
+    common_labels,
+    higher_counts,
+    common_piles,
+    row_counts,
+    *SCALING_STEPS,
+]
 
 
 class BlurredEvidence:
     too_sparse = "is empty, or nearly so"
 
     def __init__(self, federation: Federation) -> None:
-        self._federation, self.coarse_limit = federation, 0.0
+        self._federation = federation
 
     def facts(self, source: Source, names: list[str]) -> dict[str, Facts]:
         sums = self._federation.sum(column_profiles(source=source, columns=names))
         summed = np.hstack([sums["counts"], sums["votes"]]).tolist()
         profiles = {name: Profile(*cells) for name, cells in zip(names, summed, strict=True)}
-        self.coarse_limit = profiles[source.target].present
         return {name: profiles[name].facts(name) for name in names}
 
     def labels(self, source: Source, names: list[str]) -> Named:
         return self._federation.each(common_labels(source=source, columns=names))
+
+    def is_count(self, source: Source, classes: Sequence[str]) -> bool:
+        return bool(self._federation.sum(higher_counts(source=source, highest=int(classes[-1])))["higher"] > 0)
+
+    def piles(self, plan: Plan, names: list[str]) -> dict[str, tuple[float, ...]]:
+        return agree_on_piles(self._federation, plan, names)
 
     def counts(self, plan: Plan, *, by_class: bool) -> Counts:
         sums, levels, start = self._federation.sum(row_counts(plan=plan)), {}, 0

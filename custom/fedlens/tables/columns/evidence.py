@@ -1,6 +1,6 @@
 """What the agreement on columns asks, whether the answers are blurred, noised or public."""
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -18,10 +18,13 @@ class Facts:
     identifier: bool = False
     repeats: bool = False  # one value stands in rows that otherwise differ
     free_text: bool = False  # it has so many labels that five rows of one may well be one person's
-    codes: bool = False  # it is named as an identifier and has few values, like admission_type_id
+    few_ids: bool = False  # it is named as an identifier and has few values, like admission_type_id
     mixed_flag: bool = False  # it has two values, which are numbers at some sites and words at others
     many_valued: bool = True  # as a target, it is a value and no set of classes
-    values: float = math.inf  # about how many it takes, where that is known
+    two_valued: bool = False  # no site has more than two values
+    coded: bool = False  # its numerals are codes, by their leading zeros or by their type in a file
+    worded: bool = False  # it has text among its numbers
+    assumed_encoding: bool = False  # its letters would be others in another legacy encoding
 
 
 @dataclass(frozen=True)
@@ -50,12 +53,16 @@ class Counts:
 class Evidence(Protocol):
     too_sparse: str
     """Why a column is set aside of which the evidence shows nothing."""
-    coarse_limit: float
-    """Where the columns allow no more combinations of values than this, equal rows are different people."""
 
     def facts(self, source: Source, names: list[str]) -> dict[str, Facts]: ...
 
     def labels(self, source: Source, names: list[str]) -> Named: ...
+
+    def is_count(self, source: Source, classes: Sequence[str]) -> bool:
+        """Tell whether the target's whole numbers go on beyond the `classes` that were named."""
+
+    def piles(self, plan: Plan, names: list[str]) -> dict[str, tuple[float, ...]]:
+        """Return the far-off values that many people have, in the numeric columns `names`."""
 
     def counts(self, plan: Plan, *, by_class: bool) -> Counts:
         """Classes need to be counted only if `by_class`."""

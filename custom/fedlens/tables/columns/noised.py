@@ -1,6 +1,7 @@
 """Evidence about the columns under differential privacy, from noised counts."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from fedlens.data.labels import Named
 from fedlens.federation import BY_RECORD, COUNTS, Federation, Noised, Site, Stage, Sum, stage, step
 from fedlens.privacy.budget import CATEGORIES, COUNTS_SHARE, TYPES
 from fedlens.reading import Table
-from fedlens.reading.cells import DATE
+from fedlens.reading.dates import date_cells
 from fedlens.tables.columns import profile
 from fedlens.tables.columns.evidence import Counts, Facts, Levels
 from fedlens.tables.columns.labels import common_labels
@@ -25,9 +26,9 @@ _NEAR = 64  # whole numbers in one block of this length are near each other
 _MOST_UNSEEN = 0.02  # a column is constant only if the noise could hide no more people than this, as a rare flag has
 _MOSTLY, _NEARLY_ALL = 0.8, 0.95
 
-# A column's cells: numbers less text, dates, people whose value another has too, people whose value is only near
-# another's, and people without the commonest value. One person moves one of the first two, one of the next two, and
-# the last, each by at most 1. Weights favour what decides the type or, where a column names people, their repeats.
+# A column's cells: numbers less text, dates less codes, people whose value another has too, people whose value is
+# only near another's, and people without the commonest value. One person moves one of the first two, one of the next
+# two, and the last, each by at most 1. Weights favour what decides the type or, in a column of people, their repeats.
 _SQUARED_NORM = 1.5
 _WEIGHTS, _PERSON_WEIGHTS = np.array([1, 1, 0.5, 0.5, 0.5]), np.array([0, 0, math.sqrt(_SQUARED_NORM), 0, 0])
 
@@ -36,15 +37,16 @@ def _column_cells(table: Table, name: str, votes: Array) -> Array:
     """Count the cells of one column, over the rows `votes`."""
     parsed, labels = table.parse(name), table.labels(name)
     numbers = np.isfinite(parsed.values[votes]) & (not pd.api.types.is_bool_dtype(table.column(name)))
-    codes = labels.codes[votes]
-    dates = labels.mapped(pd.Series(labels.names, dtype="str").str.fullmatch(DATE).to_numpy(bool), False)[votes]
-    text = (parsed.text | np.isfinite(parsed.values))[votes] & ~numbers & ~dates
+    codes, dates = labels.codes[votes], date_cells(table, name)[votes]
+    coded = table.code_cells(name)[votes] & ~dates
+    text = (parsed.text | np.isfinite(parsed.values))[votes] & ~numbers & ~dates & ~coded
+    numbers &= ~dates & ~coded
     values = np.unique(parsed.values[votes][numbers])
     whole = values[values % 1 == 0]
-    repeats = numbers.sum() + text.sum() - len(values) - len(np.unique(codes[text]))
+    repeats = numbers.sum() + np.sum(text | coded) - len(values) - len(np.unique(codes[text | coded]))
     near = len(whole) - len(np.unique(whole // _NEAR))
     differing = len(votes) - np.bincount(codes + 1).max()
-    cells = numbers.sum() - text.sum(), np.sum(dates & ~numbers), repeats, near, differing
+    cells = numbers.sum() - text.sum(), dates.sum() - coded.sum(), repeats, near, differing
     return np.asarray(cells * (_PERSON_WEIGHTS if profile.names_person(name) else _WEIGHTS))
 
 
@@ -111,7 +113,6 @@ NOISED_STAGES: list[Stage[..., Any]] = [_count_types, _name_labels, _count_peopl
 
 class NoisedEvidence:
     too_sparse = "is too sparse to describe under privacy noise; public rows or data.ranges would keep it"
-    coarse_limit = 2000.0  # it is fixed, since the number of rows is not known exactly
 
     def __init__(self, federation: Federation) -> None:
         self._federation = federation
@@ -133,7 +134,13 @@ class NoisedEvidence:
         if profile.names_person(name):
             return Facts(identifier=True, repeats=cells[2] > _CERTAIN * deviation)
         balance, dates, repeats, near, differing = cells / _WEIGHTS
-        filled, sites, wide_deviation = abs(balance), len(self._federation.sites), deviation / _WEIGHTS[-1]
+        coded = -dates > max(_CERTAIN * deviation, profile.LEAST_CODED * people)
+        filled = abs(balance) - dates if coded else abs(balance)
+        sites, wide_deviation, numeric = (
+            len(self._federation.sites),
+            deviation / _WEIGHTS[-1],
+            balance > 0 and not coded,
+        )
         doubt = _SURE * wide_deviation
         if differing < _LIKELY * wide_deviation and doubt < _MOST_UNSEEN * people:
             self._uniform.add(name)
@@ -147,20 +154,27 @@ class NoisedEvidence:
         # Whole numbers so close together that chance would repeat them, and yet they do not repeat.
         chance_repeats = filled * filled / max(filled - near, filled / _NEAR, 1) / (2 * _NEAR)
         serial = near > _MOSTLY * filled and repeats < doubt < chance_repeats / 2
-        coded = profile.named_as_identifier(name) and not has_more_values_than(profile.FEW_CODES * sites)
+        few_ids = profile.named_as_identifier(name) and not has_more_values_than(profile.FEW_CODES * sites)
         contact = profile.names_contact(name) and has_more_values_than(profile.FEW_VALUES * sites)
         return Facts(
             filled=max(filled, dates) > _LIKELY * deviation,
-            numeric=balance > 0,
+            numeric=numeric,
             dates=dates > filled,
-            identifier=serial or contact or (profile.named_as_identifier(name) and not coded),
+            identifier=serial or contact or (profile.named_as_identifier(name) and not few_ids),
             repeats=repeats > _CERTAIN * wide_deviation,
-            free_text=balance < 0 and has_more_values_than(profile.most_labels(filled, sites)),
-            codes=coded,
+            free_text=not numeric and has_more_values_than(profile.most_labels(filled, sites)),
+            few_ids=few_ids,
+            coded=coded,
         )
 
     def labels(self, source: Source, names: list[str]) -> Named:
         return _name_labels(self._federation, source=source, names=names)
+
+    def is_count(self, source: Source, classes: Sequence[str]) -> bool:
+        return False
+
+    def piles(self, plan: Plan, names: list[str]) -> dict[str, tuple[float, ...]]:
+        return {}
 
     def counts(self, plan: Plan, *, by_class: bool) -> Counts:
         levels = dict.fromkeys(self._uniform, Levels(other=False, missing=False))

@@ -8,7 +8,8 @@ import pandas as pd
 
 from fedlens.arrays import Array
 from fedlens.reading import Table
-from fedlens.reading.cells import DATE, key
+from fedlens.reading.cells import key
+from fedlens.reading.dates import holds_dates
 from fedlens.tables.columns.evidence import Facts
 
 FEW_VALUES = 10
@@ -16,6 +17,7 @@ FEW_VALUES = 10
 
 FEW_CODES = 30  # a column with no more values is a category, even if it is named as an identifier
 _MANY_LABELS, _ROWS_PER_LABEL = 50, 30
+_FEWEST_CODES, LEAST_CODED = 3, 0.005  # cells with a leading zero, and their share of the numerals
 _ID_WORDS = {"id", "ids", "identifier", "uuid", "guid", "mrn", "ssn", "iban", "pid", "uid"}
 _PERSONS = "patient|person|subject|participant|customer|client|user|member|account|employee|student|case|record"
 _PERSON_ID = re.compile(rf"({_PERSONS}) ?(id|no|nr|nbr|num|number|key|code|ref|#)|mrn|ssn|iban|pid|uid")
@@ -41,22 +43,26 @@ class Profile:
     repeats: int  # 1 if one value stands in rows that otherwise differ
     many_valued: int  # 1 if there are more than FEW_VALUES values, or several fractions
     two_valued: int  # 1 if there are no more than two values
+    coded: int  # 1 if its numerals are codes
+    worded: int  # 1 if it has text
+    assumed_encoding: int  # 1 if it has letters whose encoding was assumed
 
     def facts(self, name: str) -> Facts:
-        two_valued = self.two_valued == self.sites
-        # Where the values are few, the sites have the same ones.
-        values = self.distinct / (1 if self.many_valued else max(self.sites, 1))
+        two_valued, numeric = self.two_valued == self.sites, self.numeric > 0 and not self.coded
         return Facts(
             filled=self.sites > 0 and self.present > 0,
-            numeric=self.numeric > 0,
-            dates=self.dates > 0 and not self.numeric,
+            numeric=numeric,
+            dates=self.dates > 0 and self.dates >= self.numeric,
             identifier=self.identifier > self.sites / 2,
             repeats=self.repeats > 0,
-            free_text=not self.numeric and self.distinct > most_labels(self.present, self.sites),
-            codes=named_as_identifier(name) and self.distinct <= FEW_CODES * self.sites,
+            free_text=not numeric and self.distinct > most_labels(self.present, self.sites),
+            few_ids=named_as_identifier(name) and self.distinct <= FEW_CODES * self.sites,
             mixed_flag=0 < self.numeric < self.sites and two_valued,
             many_valued=self.many_valued > 0,
-            values=2 if two_valued else max(values, 2),
+            two_valued=two_valued,
+            coded=self.coded > 0,
+            worded=self.worded > 0,
+            assumed_encoding=self.assumed_encoding > 0,
         )
 
 
@@ -85,26 +91,41 @@ def names_contact(name: str) -> bool:
 
 def profile(table: Table, name: str, distinct_rows: Array) -> tuple[Profile, Array]:
     """Return the column's profile, and which rows have a value. `distinct_rows` marks one copy of each row."""
-    parsed = table.parse(name)
+    parsed, dates, declared = table.parse(name), holds_dates(table, name), table.declared(name)
     boolean = pd.api.types.is_bool_dtype(table.column(name))  # as in Parquet; other files have words for it
-    numeric = np.isfinite(parsed.values).sum() > parsed.text.sum() and not boolean
-    if numeric:
-        present, values, dates, addresses = np.isfinite(parsed.values), parsed.values, False, False
-    else:
+    numbers = np.isfinite(parsed.values)
+    coded = declared.kind != "numeric" and _are_codes(table, name, numbers)
+    numeric = numbers.sum() > parsed.text.sum() and not (boolean or coded or declared.keeps_spelling)
+    present, values, texts = numbers, parsed.values, pd.Series([], dtype="str")
+    if not numeric:
         labels = table.labels(name)
-        present, values = labels.codes >= 0, labels.codes
-        texts = pd.Series(labels.names, dtype="str")
-        dates, addresses = (bool(texts.str.fullmatch(form).mean() > 0.5) for form in (DATE, EMAIL))
+        present, values, texts = labels.codes >= 0, labels.codes, pd.Series(labels.names, dtype="str")
     seen = values[present & distinct_rows]
     unique = np.unique(seen)
-    measured = not dates and (numeric or _are_measurements(texts))
     whole = bool(np.all(unique == np.round(unique)))
+    addresses = texts.str.fullmatch(EMAIL).mean() > 0.5
     person = names_person(name) or addresses or (names_contact(name) and len(unique) > FEW_VALUES)
     named = person or (named_as_identifier(name) and len(unique) > min(FEW_CODES, len(seen) / 4))
-    identifier = whole and (named or (bool(numeric) and _is_serial(unique, len(seen))))
-    many = len(unique) > FEW_VALUES or (len(unique) > 2 and not whole)
-    votes = (1, measured, dates, identifier, len(unique) < len(seen), many, len(unique) <= 2)
-    return Profile(int(present.sum()), len(unique), *map(int, votes)), present
+    serial = bool(numeric) and _is_serial(unique, len(seen))
+    votes = {
+        "sites": 1,
+        "numeric": not dates and (numeric or (not declared.keeps_spelling and _are_measurements(texts))),
+        "dates": dates,
+        "identifier": whole and (named or serial),
+        "repeats": len(unique) < len(seen),
+        "many_valued": len(unique) > FEW_VALUES or (len(unique) > 2 and not whole),
+        "two_valued": len(unique) <= 2,
+        "coded": coded,
+        "worded": parsed.text.any(),
+        "assumed_encoding": table.facts.assumed_encoding and not all(map(str.isascii, texts)),
+    }
+    return Profile(int(present.sum()), len(unique), **{vote: int(bool(said)) for vote, said in votes.items()}), present
+
+
+def _are_codes(table: Table, name: str, numbers: Array) -> bool:
+    """A stray 07 among quantities makes no column of codes."""
+    marked = table.code_cells(name).sum()
+    return bool(numbers.any() and marked >= min(max(_FEWEST_CODES, LEAST_CODED * numbers.sum()), numbers.sum()))
 
 
 def _are_measurements(texts: pd.Series) -> bool:

@@ -15,8 +15,11 @@ from fedlens.reading import Table
 from fedlens.tables.columns.evidence import Counts, Facts
 from fedlens.tables.columns.header import Declared
 from fedlens.tables.columns.noised import NoisedEvidence
+from fedlens.tables.columns.piles import far_values
 from fedlens.tables.columns.profile import profile
 from fedlens.tables.columns.scaling import roundest
+
+_FEWEST_IN_PILE = 3  # public rows
 
 
 def from_range(name: str, low: float, high: float) -> Numeric:
@@ -38,9 +41,17 @@ def from_values(name: str, values: Array) -> Numeric | None:
 
 def public_scales(declared: Declared, public: Table | None, names: Sequence[str]) -> dict[str, Numeric]:
     """A declared range comes before public rows."""
-    given = {name: from_values(name, public.numbers(name, lenient=True)) for name in names if public and name in public}
-    given |= {name: from_range(name, *ends) for name, ends in declared.ranges.items() if name in names}
-    return {name: numeric for name, numeric in given.items() if numeric}
+    given = {}
+    for name in names:
+        if name in declared.ranges:
+            given[name] = from_range(name, *declared.ranges[name])
+        elif public and name in public:
+            values = public.numbers(name, lenient=True)
+            far = np.zeros(0) if name == declared.source.target else far_values(values)
+            piles = tuple(value for value in far.tolist() if np.sum(values == value) >= _FEWEST_IN_PILE)
+            if numeric := from_values(name, values[~np.isin(values, far)]):
+                given[name] = numeric.model_copy(update={"piles": piles})
+    return given
 
 
 class PublicEvidence:
@@ -50,15 +61,15 @@ class PublicEvidence:
     """
 
     def __init__(self, declared: Declared, public: Table | None, sites: NoisedEvidence | None) -> None:
-        self._declared, self._public, self._sites = declared, public or Table(pd.DataFrame(), {}), sites
+        self._declared, self._public, self._sites = declared, public or Table(pd.DataFrame()), sites
         self.too_sparse = sites.too_sparse if sites else "is empty, or does not vary, in the public rows"
-        self.coarse_limit = sites.coarse_limit if sites else 0.0
 
     def facts(self, source: Source, names: list[str]) -> dict[str, Facts]:
-        if not self._sites and not all(name in self._public or name in self._declared.ranges for name in names):
+        described = [*self._declared.ranges, *(name for name in names if self._declared.entries[name].categories)]
+        if not self._sites and not all(name in self._public or name in described for name in names):
             raise FedlensError(
                 "With privacy.unit=site nothing but clipped updates leaves a site, so every column and class must be "
-                "described by public rows. Give them with --public."
+                "described by public rows. Give them with --public, or its range or values in --dictionary."
             )
         found, open_ = {}, []
         for name in names:
@@ -75,20 +86,28 @@ class PublicEvidence:
         """Return a column's facts, and whether they are clear. A few rows cannot show a constant or an identifier."""
         cells, _ = profile(self._public, name, np.ones(len(self._public), bool))
         facts, numeric = cells.facts(name), public_scales(self._declared, self._public, [name]).get(name)
-        mostly_unique = not facts.repeats if facts.numeric else cells.distinct > cells.present / 2
+        facts = replace(facts, repeats=False, two_valued=False)
+        mostly_unique = not cells.repeats if facts.numeric else cells.distinct > cells.present / 2
         may_identify = facts.identifier or (mostly_unique and not facts.dates and (not numeric or numeric.whole))
-        values = numeric.high - numeric.low + 1 if numeric and numeric.whole else math.inf
-        return replace(facts, repeats=False, values=values), cells.distinct > 1 and not may_identify
+        return facts, cells.distinct > 1 and not may_identify
 
     def labels(self, source: Source, names: list[str]) -> Named:
-        """Public rows count as one more site, for the columns in which they show two labels or more."""
-        public = {name: self._public.labels(name).names if name in self._public else [] for name in names}
-        open_ = [name for name in names if len(public[name]) < 2]
+        """Declared values, or public rows that show two labels or more, count as one more site."""
+        rows = Table(self._public.frame, source.reading)
+        listed = {name: list(entry.categories) for name, entry in self._declared.entries.items() if entry.categories}
+        public = {name: listed.get(name) or (rows.labels(name).names if name in rows else []) for name in names}
+        open_ = [name for name in names if len(public[name]) < 2 and name not in listed]
         if not (open_ and self._sites):
             return {"public rows": public}
         nothing: dict[str, Sequence[str]] = dict.fromkeys(names, ())
         asked = {site: nothing | dict(labels) for site, labels in self._sites.labels(source, open_).items()}
         return asked | {"public rows": public | dict.fromkeys(open_, ())}
+
+    def is_count(self, source: Source, classes: Sequence[str]) -> bool:
+        return False
+
+    def piles(self, plan: Plan, names: list[str]) -> dict[str, tuple[float, ...]]:
+        return {}
 
     def counts(self, plan: Plan, *, by_class: bool) -> Counts:
         target, classes = plan.columns.target, {}

@@ -6,12 +6,14 @@ lies beyond, and narrows that last step by bisection. It never asks how far out 
 
 import math
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import pandas as pd
 
 from fedlens.arrays import Array
 from fedlens.data import TRAIN, Numeric, Plan, count_people, site_parts, site_persons, site_table
+from fedlens.data.targets import Regression
 from fedlens.federation import (
     COUNTS,
     MOMENTS,
@@ -27,6 +29,8 @@ from fedlens.federation import (
     step,
 )
 from fedlens.privacy.cells import one_persons_part
+from fedlens.tables.columns.labels import distinct_people
+from fedlens.tables.columns.piles import far_values
 
 _PRECISION = 1 / 64  # of the column's spread
 _LEAST_SPREAD = 1e-12  # of the mean; less is the rounding of a constant
@@ -46,14 +50,20 @@ class _SortedColumn:
 def _sorted_columns(site: Site, plan: Plan, names: list[str]) -> list[_SortedColumn]:
     table, persons = site_table(site, plan.source), site_persons(site, plan.source)
     training, columns = site_parts(site, plan) == TRAIN, []
+    features, target = {feature.name: feature for feature in plan.columns.features}, plan.columns.target
+    people = distinct_people(site, plan.source)
     for name in names:
-        values = table.numbers(name)
-        kept = training & np.isfinite(values)
+        values, numeric = table.numbers(name), features.get(name) or cast(Regression, target).numeric
+        kept = training & np.isfinite(cast(Numeric, numeric).measured(values))
+        if name in features:  # far values that are too rare here to be named would together stretch the range
+            for value in far_values(values):
+                if count_people(people[kept & (values == value)]) < site.policy.min_group:
+                    kept &= values != value
         least = most = ordered = np.sort(values[kept])
         if plan.source.group:
             by_person = pd.Series(values[kept]).groupby(persons[kept])
             least, most = np.sort(by_person.min()), np.sort(by_person.max())
-        columns.append(_SortedColumn(ordered, least, most, count_people(persons[training & ~kept])))
+        columns.append(_SortedColumn(ordered, least, most, count_people(persons[training & np.isnan(values)])))
     return columns
 
 

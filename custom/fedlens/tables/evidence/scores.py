@@ -57,9 +57,6 @@ def agree_on_subgroups(federation: Federation, *, plan: Plan, column: str) -> Su
     return Subgroups(column=column, names=names)
 
 
-_WIDEST = 0.4  # an interval of the accuracy or of R² that is wider than this says little
-
-
 @stage_cache
 def _scored_rows(site: Site, plan: Plan, model: TableModel, part: int) -> ScoredRows:
     rows = site_part(site, plan, part)
@@ -134,13 +131,3 @@ def _large_groups(everyone: Arrays, groups: list[Arrays], least: int) -> list[Ar
     if shown and 0 < rows_in(everyone) - sum(shown.values()) < least:
         del shown[min(shown, key=shown.__getitem__)]
     return [sums if number in shown else {} for number, sums in enumerate(groups)]
-
-
-def noise_warnings(scores: Scores) -> list[str]:
-    widths = [high - low for name, (low, high) in scores.overall["intervals"].items() if name in ("accuracy", "r2")]
-    if not scores.noised or max(widths, default=0) <= _WIDEST:
-        return []
-    return [
-        "There are too few test rows for the privacy noise, so the metrics say little. Each site has exact ones for "
-        "its own test rows, in its copy of the report."
-    ]

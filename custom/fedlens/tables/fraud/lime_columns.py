@@ -1,6 +1,6 @@
 """The columns that LIME perturbs, and their distributions from summed histograms.
 
-A category is one column of codes. A number is one column, and the flag of a missing one is another.
+A category is one column of codes. A number is one column, and each of its flags is another.
 """
 
 from collections.abc import Callable, Sequence
@@ -37,8 +37,8 @@ def to_inputs(schema: Schema, columns: Array) -> Array:
     for number, (feature, block) in enumerate(schema.blocks):
         cells = columns[:, owners == number]
         x[:, block] = cells == np.arange(feature.width) if isinstance(feature, Categorical) else cells
-        if isinstance(feature, Numeric) and feature.missing:
-            x[:, block.start] *= 1 - cells[:, 1]
+        if isinstance(feature, Numeric):
+            x[:, block.start] *= (1 - cells[:, 1:]).prod(axis=1)
     return x
 
 
@@ -56,8 +56,7 @@ def _grids(schema: Schema, bins: int) -> list[Array | int]:
         else:
             low, high = np.arcsinh(4 * feature.standardise(np.array([feature.low, feature.high])))
             grids.append(np.sinh(np.linspace(low, high, bins + 1)) / 4)
-            if feature.missing:
-                grids.append(2)
+            grids += [2] * (feature.width - 1)
     return grids
 
 

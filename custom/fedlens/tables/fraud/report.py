@@ -1,7 +1,6 @@
 """The chapters that the fraud job adds to a table's report."""
 
 import numpy as np
-import pandas as pd
 
 from fedlens.arrays import Array
 from fedlens.data.score_sums import logit
@@ -12,6 +11,7 @@ from fedlens.report.words import figure
 from fedlens.results.summary import Summary
 from fedlens.tables.models.model import Predictor
 from fedlens.tables.reasons import top_reasons
+from fedlens.tables.wording import Wording
 
 _EXAMPLES = 4
 _PUSHES, _PUSH = 200, 0.2  # standard deviations
@@ -56,8 +56,10 @@ def choice_chapter(summary: Summary) -> Chapter:
     return Chapter("Threshold and resampling", *blocks)
 
 
-def lime_chapter(rows: pd.DataFrame, probabilities: Array, found: LocalFit) -> Chapter:
-    reasons = zip(*top_reasons(rows, found.values, ["the log-odds"] * len(rows), by=found.values).values(), strict=True)
+def lime_chapter(predictor: Predictor, x: Array, found: LocalFit) -> Chapter:
+    schema, probabilities = predictor.schema, predictor.predict(x)[:, 1]
+    columns = top_reasons(Wording(schema), schema.decode(x), found.values, ["the log-odds"] * len(x), by=found.values)
+    reasons = zip(*(words for name, words in columns.items() if "code" not in name), strict=True)
     cells = [
         ["; ".join(filter(None, words)), figure(probability), f"{fit:.2f}"]
         for words, probability, fit in zip(reasons, probabilities, found.fit, strict=True)

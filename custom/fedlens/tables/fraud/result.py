@@ -22,6 +22,7 @@ from fedlens.results.summary import Summary
 from fedlens.tables.fraud.lime_columns import Lime, lime_by_feature
 from fedlens.tables.reasons import top_reasons, with_other_columns
 from fedlens.tables.result import Rows, TableResult
+from fedlens.tables.wording import Wording
 
 LIME = "lime.json"
 _ROWS = 256  # explained at a time
@@ -80,7 +81,8 @@ class FraudResult(TableResult):
             if rows.empty:
                 raise FedlensError("No row is flagged, so there is nothing to draw. The scores were written.")
             some = rows.head(200)
-            return self._page(some, self.attribute(some, output=output), output, f"flagged rows of {path.name}")
+            attribution = self.attribute(self.schema.table(some), output=output)
+            return self._page(some, attribution, output, f"flagged rows of {path.name}")
 
         done = f"Scored {len(table):,} rows and flagged {flagged.sum():,}, from a probability of {threshold:.3g}"
         return ExplainedFile(answers, done, page, warnings=self.warnings(table))
@@ -97,9 +99,11 @@ class FraudResult(TableResult):
         return other
 
     def _reasons(self, rows: pd.DataFrame, method: str, output: Output) -> pd.DataFrame:
-        found = self.lime(rows, output) if method == "lime" else self.attribute(rows, output=output)
+        table = self.schema.table(rows)
+        found = self.lime(table, output) if method == "lime" else self.attribute(table, output=output)
         values = found.values.reshape(len(rows), len(self.features))
-        words = top_reasons(rows, values, [f"the {self.schema.target.output_name(output, 0)}"] * len(rows), by=values)
+        wording = Wording(self.schema)
+        words = top_reasons(wording, rows, values, [f"the {wording.output(output, 0)}"] * len(rows), by=values)
         quality = {"local_fit": found.fit} if isinstance(found, LocalFit) else {"base_value": found.base[0]}
         by_feature = {f"{method}:{name}": values[:, index] for index, name in enumerate(self.features)}
         return pd.DataFrame({**words, **quality, **by_feature}, index=rows.index)

@@ -60,15 +60,15 @@ def resample(schema: Schema, x: Array, y: Array, recipe: Recipe, seed: int) -> t
     )
     x, y = sampler.fit_resample(x, y.astype(int))
     for feature, block in schema.blocks:
-        if not isinstance(feature, Categorical) and feature.missing:
-            x[:, block.start] *= 1 - x[:, block.start + 1]
+        if not isinstance(feature, Categorical):
+            x[:, block.start] *= (1 - x[:, block.start + 1 : block.stop]).prod(axis=1)
     return x, y
 
 
 def meta_rows(site: Site, plan: Plan) -> Array:
     """Return which training rows are kept from a stack's members, for its meta-learner. Duplicates stay together."""
     inner = plan.holdout.model_copy(update={"seed": plan.holdout.seed + 1, "test": _META_SHARE, "time": None})
-    return np.asarray(inner.parts(site_table(site, plan.source))[site_parts(site, plan) == TRAIN] == TEST)
+    return np.asarray(inner.parts(site_table(site, plan.source), site.name)[site_parts(site, plan) == TRAIN] == TEST)
 
 
 @dataclass(frozen=True)

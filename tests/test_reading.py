@@ -235,6 +235,7 @@ def test_thousands_points_and_multiple_choices_are_no_decimals_whatever_the_sepa
         ("Patient,Age in years,Pulse at rest,State", False),
         (",years,1/min,", False),
         (",-,-,", False),
+        (",-,,", False),
         ('Q1,Your age?,Your pulse?,State\n{"Id":1},{"Id":2},{"Id":3},{"Id":4}', False),
         ("P0,-,-,ill", True),
         ("P0,-,-,", True),
@@ -330,3 +331,8 @@ def test_a_statistics_packages_file_is_read_with_its_labels(tmp_path, form):
     path.write_bytes(b"not such a file")
     with pytest.raises(FedlensError, match="Cannot read"):
         read_table(path, Reading())
+
+
+def test_a_few_words_in_utf_8_are_not_taken_for_a_legacy_encoding(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("name,outcome\n淳患笔困,x\nage,y\n", "utf-8")
+    assert read_table(path, Reading(), ["outcome"]).labels("name").names == ["淳患笔困", "age"]

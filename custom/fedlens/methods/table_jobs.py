@@ -210,7 +210,7 @@ def check(job: Job[T], path: Path, first_stages: Callable[[Job[T]], Start] = pre
         parts = f"{rows['train']:,} to train, {rows['validation']:,} to validate, {rows['test']:,} to test"
         noised = ", in noised counts of people" if job.settings.promise else ""
         job.federation.progress.say(f"{len(table):,} rows{noised}: {parts}.")
-    return column_readings(agreement, table)
+    return column_readings(agreement, read_table(path, agreement.plan.source.reading, [job.settings.data.target]))
 
 
 def table_method(name: str, settings: type[T], run: Callable[[Job[T]], Outcome], **own: Any) -> Method[T]:

@@ -35,7 +35,8 @@ def _lines(text: str) -> Iterator[str]:
 def sample(text: str, expected: Collection[str]) -> tuple[str, list[tuple[list[str], int]]]:
     """Return the separator that cuts the first rows best, and those rows, each with the line on which it ends.
 
-    The best one cuts them evenly, and a header with an `expected` name into as many cells.
+    The best one cuts them evenly, and a header with an `expected` name into as many cells. csv.Sniffer often errs on
+    titles and decimal commas, and CleverCSV, which does not, takes a quarter of a minute on 2,000 columns.
     """
     best: tuple[tuple[bool, bool], int, str, list[tuple[list[str], int]]] | None = None
     wanted = {name_key(name) for name in expected if not name.isdecimal()}

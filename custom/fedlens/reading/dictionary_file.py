@@ -11,7 +11,7 @@ from typing import get_args
 
 import pandas as pd
 
-from fedlens.errors import FedlensError, quoted, suggestion
+from fedlens.errors import FedlensError, Refusal, quoted, suggestion
 from fedlens.reading.cells import key, name_key, spelling
 from fedlens.reading.dictionary import Entry, Role
 from fedlens.reading.reader import read_text
@@ -29,18 +29,22 @@ _NUMBER = r"[-+]?(?:\d+(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d+)?"
 _RANGE = re.compile(rf"[\[(]?\s*({_NUMBER})\s*(?:to|\.\.\.?|[-–,;:|])\s*({_NUMBER})\s*[\])]?")
 _EQUALS = re.compile(r"(.*?[^<>!=\s])\s*=\s*(.*)")  # but <=50K is a code
 _COMMA = re.compile(r"(-?[\w.]+)[,:]\s+(.*)")  # as REDCap writes them
+_NO_NAMES = "The dictionary {} has no heading 'name'. Give that heading to the column with the columns' names."
 _ONE_COLUMN = ("target", "group", "time")
 
 
 def read_dictionary(path: Path) -> tuple[Entry, ...]:
-    table = read_text(path, ["name"])
+    try:
+        table = read_text(path, ["name"])
+    except Refusal as refusal:
+        raise FedlensError(_NO_NAMES.format(path) if refusal.code == "no_target" else str(refusal)) from None
     for heading in table.names:
         near = get_close_matches(name_key(heading), [known for known in HEADINGS if known not in table], 1, 0.8)
         if near:
             raise FedlensError(f"The dictionary {path} has a column '{heading}'. Call it '{near[0]}'.")
     columns = {heading: table.column(heading).map(_text) for heading in HEADINGS if heading in table}
     if "name" not in columns:
-        raise FedlensError(f"The dictionary {path} has no column 'name'.")
+        raise FedlensError(_NO_NAMES.format(path))
     entries = []
     for row in pd.DataFrame(columns).reindex(columns=HEADINGS, fill_value="").to_dict("records"):
         try:

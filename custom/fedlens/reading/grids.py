@@ -106,7 +106,8 @@ def _first_text(content: bytes, reading: Reading) -> tuple[str, str]:
     encodings = [*_UNICODE, reading.encoding or _LEGACY]
     if reading.encoding and b"\0" in content:
         encodings = [reading.encoding]
-    decoded = charset_normalizer.from_bytes(content, cp_isolation=encodings, threshold=1.0).best()
+    readings = charset_normalizer.from_bytes(content, cp_isolation=encodings, threshold=1.0)
+    decoded = min(readings, key=lambda one: one.encoding not in _UNICODE, default=None)
     if decoded is None or "\0" in (text := str(decoded)):
         raise FedlensError(
             "it is not text in a known encoding. Save it as CSV in UTF-8, or set data.encoding, such as cp1251 or, for "

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Sequence
+from itertools import zip_longest
 
 import numpy as np
 import pandas as pd
@@ -55,7 +56,7 @@ def _labels_the_rest(rows: Sequence[Sequence[str]], reading: Reading) -> bool:
     missing = [*_NO_NAMES, *(code for codes in reading.missing.values() for code in codes)]
     missing += [code for entry in reading.dictionary for code in entry.missing]
     numeric, worded, dashed, strange, own = 0, 0, 0, 0, 0
-    for _, column in pd.DataFrame(rows).fillna("").items():
+    for column in _columns(rows):
         parsed, keys = cells.numbers(column.str.replace(",", ""), missing), column.map(cells.key)
         first, rest = keys.iloc[0], keys.iloc[1:]
         if np.isfinite(parsed.values[1:]).sum() > parsed.text[1:].sum():
@@ -68,8 +69,12 @@ def _labels_the_rest(rows: Sequence[Sequence[str]], reading: Reading) -> bool:
             own += 1
             strange += 2 * rest.nunique() <= len(rest)
     if dashed and not worded:
-        return dashed == numeric and not own
+        return not own
     return 2 * (worded + dashed) >= numeric > 0 and (worded + strange > 1 or not own)
+
+
+def _columns(rows: Sequence[Sequence[str]]) -> list[pd.Series]:
+    return [pd.Series(column, dtype="str") for column in zip_longest(*rows, fillvalue="")]
 
 
 def _recurs(keys: Sequence[Sequence[str]], number: int) -> bool:
@@ -82,8 +87,7 @@ def _recurs(keys: Sequence[Sequence[str]], number: int) -> bool:
 
 def _heads_numbers(first: Sequence[str], rest: Sequence[Sequence[str]]) -> bool:
     """Tell whether `first` has a word above the columns of numbers, of which there is at least one."""
-    frame = pd.DataFrame([first, *rest]).fillna("")
-    parsed = [cells.numbers(frame[column].str.replace(",", ""), _NO_NAMES) for column in frame.columns]
+    parsed = [cells.numbers(column.str.replace(",", ""), _NO_NAMES) for column in _columns([first, *rest])]
     numeric = [column for column in parsed if np.isfinite(column.values[1:]).sum() > column.text[1:].sum()]
     worded = sum(bool(column.text[0]) for column in numeric)
     return 2 * worded >= len(numeric) > 0 and not any(np.isfinite(column.values[0]) for column in numeric)

@@ -35,6 +35,8 @@ def column_readings(agreement: Agreement, table: Table) -> list[dict[str, str]]:
     for name in table.names:
         numeric = name in agreement.plan.holdout.numeric
         missing = np.isnan(table.numbers(name, lenient=True)) if numeric else table.labels(name).codes < 0
+        if name == schema.target.name:  # with the few rows that a run leaves out without a count
+            missing = np.isnan(schema.target.values(table, lenient=True))
         rows.append({"Column": name, "Read as": readings[name], "Missing": f"{missing.sum():,}"})
     return rows
 

@@ -100,6 +100,9 @@ def test_piles_are_found_by_their_shape_and_tails_are_not(seed, count):
         (-9, 97, 98, 99): rng.integers(1, 8, count),
         (7777, 9999): rng.lognormal(3, 0.5, count).round(1),
         (8, 9): rng.integers(1, 3, count),
+        (6666, 7777, 8888, 9999): rng.integers(20, 90, count),
+        (555, 999): rng.integers(20, 90, count),
+        (-99, -88, -77, -66, -55): rng.integers(20, 90, count),
     }
     for piles, body in bodies.items():
         assert set(piles) <= set(far_values(np.append(body, np.repeat(piles, count // 20))))
@@ -149,10 +152,11 @@ def test_what_is_far_off_at_one_site_and_ordinary_at_another_is_no_pile(tmp_path
 def test_dates_are_set_aside_in_any_spelling_and_amounts_are_not(tmp_path):
     rng, rows = np.random.default_rng(0), helpers.patients(2000)
     days = pd.Series(pd.Timestamp("2023-01-01") + pd.to_timedelta(rng.integers(700, size=2000), "D"))
-    forms = {"a": "%Y%m%d", "b": "%Y-%m", "c": "%d%b%Y", "d": "%b-%Y", "e": "%Y%m"}
+    forms = {"a": "%Y%m%d", "b": "%Y-%m", "c": "%d%b%Y", "d": "%b-%Y", "e": "%Y%m", "f": "%d%m%Y"}
     serials = (days - pd.Timestamp("1899-12-30")).dt.days
     rows = rows.assign(**{name: days.dt.strftime(form) for name, form in forms.items()}, visitDate=serials)
     rows = rows.assign(salary=rng.normal(45_000, 6000, 2000).round(), price=rng.integers(150_000, 260_000, 2000))
+    rows = rows.assign(mandate=rows["salary"] - 5000, paid_to_date=rows["salary"] - 9000)
     for agreement in (helpers.agreed(tmp_path, [rows])[1], privately(tmp_path, [rows])):
         assert {name for name, why in agreement.set_aside.items() if "dates" in why} == {*forms, "visitDate"}
     assert "dates" in helpers.agreed(tmp_path, [rows.assign(seen=serials)])[1].set_aside["seen"]
@@ -226,6 +230,7 @@ def test_the_positive_class_is_a_label_if_the_column_has_it_and_else_a_rule(tmp_
 def test_labels_nearly_equal_by_a_slip_and_not_by_their_meaning():
     slips = [(">50K", ">50K."), ("positive", "postive"), ("Décès", "deces"), ("re-admitted", "readmitted")]
     others = [("<30", ">30"), ("type I", "type II"), ("typical", "atypical"), ("A+", "A-"), ("male", "female")]
+    others.append(("groupA", "groupB"))
     assert [nearly_equal(*pair) for pair in slips + others] == [True] * len(slips) + [False] * len(others)
 
 
@@ -310,3 +315,11 @@ def test_blanks_that_training_never_saw_are_a_warning_and_a_blank_column_an_erro
     rows.assign(ward=None).to_csv(path, index=False)
     with pytest.raises(FedlensError, match="'ward' is empty in all 100 rows"):
         helpers.cli("evaluate", result.folder, path)
+
+
+def test_any_word_for_yes_is_positive_and_two_words_for_it_are_no_two_classes(tmp_path):
+    for yes, no in ("tf", "+-"):
+        rows = with_column([yes, yes, no], name="outcome")
+        assert helpers.agreed(tmp_path, [rows])[1].plan.columns.target.classes == (no, yes)
+    with pytest.raises(FedlensError, match="has both 'Y' and 'Yes'"):
+        helpers.agreed(tmp_path, [with_column(["Yes", "Y", "No"], name="outcome")])

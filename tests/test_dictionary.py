@@ -177,3 +177,24 @@ def test_a_draft_tells_of_no_one_and_gives_the_same_columns(tmp_path):
     for target, cause in ((draft, "exists already"), (path, "which is the data")):
         with pytest.raises(FedlensError, match=cause):
             helpers.cli("check", path, "--write-dictionary", target)
+
+
+def test_a_codebooks_habits_are_understood(tmp_path):
+    assert entry_from(tmp_path, type="integer", values="0=No; 1=Yes").kind == "categorical"
+    assert entry_from(tmp_path, type="integer", values="0=none; 1=one", range="0 to 12").kind == "numeric"
+    assert entry_from(tmp_path, values="998=refused; 999=unknown").kind is None
+    assert entry_from(tmp_path, missing="97-99; -1").missing == ("97", "98", "99", "-1")
+
+
+def test_a_draft_leaves_a_count_a_count(tmp_path):
+    rows = helpers.patients(600).assign(outcome=[6, 7, *np.arange(598) % 5])
+    rows.to_csv(path := tmp_path / "rows.csv", index=False)
+    helpers.cli("check", path, "--target", "outcome", "--write-dictionary", tmp_path / "draft.csv")
+    assert "The task is regression" in helpers.cli("check", path, "--dictionary", tmp_path / "draft.csv")
+
+
+def test_under_privacy_a_site_with_other_codes_for_the_target_is_a_warning(tmp_path, codebook):
+    tables = [coded_rows(900, 0), coded_rows(900, 1).assign(num=lambda rows: rows["num"] + 1)]
+    federation = helpers.federation_of(tmp_path, tables, Promise(epsilon=8, unit="person"))
+    agreement = agree_on_columns(federation, data=DataSettings(target="num", group="pid", dictionary=codebook))
+    assert "'num' is missing or has a value that is not declared" in agreement.warnings[0]

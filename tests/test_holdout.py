@@ -79,7 +79,7 @@ def test_sizes_and_class_shares_are_within_sampling_error(shape, count, sites, s
     assert stats.chi2.sf(sum(squares), 2 * len(squares)) > 1e-4
 
 
-@pytest.mark.parametrize(("stable", "copies"), [(False, 2), (False, 20), (True, 4)])
+@pytest.mark.parametrize(("stable", "copies"), [(False, 2), (False, 20), (False, 300), (True, 4)])
 def test_copies_of_a_rich_row_stay_together_at_any_site_among_people_who_are_alike(stable, copies):
     rng = np.random.default_rng(0)
     people = labelled(inactive, rng, 3000)
@@ -143,7 +143,18 @@ DAYS = pd.Series(pd.to_datetime(["2023-01-01", "2023-02-01", "2024-12-13"]))
 
 
 @pytest.mark.parametrize(
-    "form", ["%Y%m%d", "%d%b%Y", "%d%b%Y:00:00:00", "%d.%m.%Y", "%m/%d/%y 00:00", "%Y/%m/%d", "%B %d, %Y", "%d-%b-%y"]
+    "form",
+    [
+        "%Y%m%d",
+        "%d%m%Y",
+        "%d%b%Y",
+        "%d%b%Y:00:00:00",
+        "%d.%m.%Y",
+        "%m/%d/%y 00:00",
+        "%Y/%m/%d",
+        "%B %d, %Y",
+        "%d-%b-%y",
+    ],
 )
 def test_a_time_column_takes_the_usual_spellings(form):
     moments, dated = times(Table(pd.DataFrame({"when": DAYS.dt.strftime(form)})), "when")
@@ -156,6 +167,7 @@ def test_serials_and_months_are_dates_and_other_numbers_are_not():
         "a": ["2023-01", "2023-02"],
         "b": ["Jan-23", "Feb-23"],
         "c": [202301, 202302],
+        "d": ["01.2023", "02.2023"],
     }
     table = Table(pd.DataFrame(columns | {"Time": [44927, 44958]}))
     for name in columns:

@@ -336,3 +336,14 @@ def test_a_statistics_packages_file_is_read_with_its_labels(tmp_path, form):
 def test_a_few_words_in_utf_8_are_not_taken_for_a_legacy_encoding(tmp_path):
     (path := tmp_path / "rows.csv").write_text("name,outcome\n淳患笔困,x\nage,y\n", "utf-8")
     assert read_table(path, Reading(), ["outcome"]).labels("name").names == ["淳患笔困", "age"]
+
+
+def test_a_labelled_target_keeps_its_1_positive_and_a_labelled_quantity_its_numbers(tmp_path):
+    rows = helpers.patients(400).drop(columns="patient_id")
+    rows = rows.assign(outcome=rows["outcome"].eq("well") * 1, age=rows["age"] - 20)
+    labels = {"outcome": {0: "Alive", 1: "Dead"}, "age": {0: "under a year", 1: "one year"}}
+    pyreadstat.write_dta(rows, path := tmp_path / "rows.dta", variable_value_labels=labels)
+    schema = helpers.agreed(tmp_path, [path])[1].plan.columns
+    assert (schema.target.classes, schema.features[0].kind) == (("Alive", "Dead"), "numeric")
+    with pytest.raises(FedlensError, match=r"set data\.types\.outcome=numeric"):
+        helpers.agreed(tmp_path, [path], positive=">0")

@@ -17,6 +17,7 @@ Columns = Callable[[], Iterator[Array]]
 
 _CHANCE = 0.02  # the equals that a row can expect by chance, from which on its equals are other people
 _MOST_COPIES = 25  # or the root of the number of rows, if that is more: a block so large would outweigh chance
+_OVERSAMPLED = 10  # so many such blocks are no defaults, but rows that were copied on purpose
 _RICH = 24  # bits, as in seven digits: among a million rows, few share so much by chance
 _STABLE_COPIES = 4  # a row of filled-in means looks rich too, and must not become a large block
 
@@ -44,8 +45,9 @@ def look_alike(columns: Columns, rows: int) -> Array:
         misses = _equals(whole[first[near]] - cells[first[near]])
         if misses.any():
             expected[near] += misses * _equals(cells[first])[near] / len(first)
-    too_many = np.bincount(kinds) > max(_MOST_COPIES, math.sqrt(rows))
-    return np.asarray(((expected >= _CHANCE) | too_many)[kinds])
+    alike = expected >= _CHANCE
+    too_many = ~alike & (np.bincount(kinds) > max(_MOST_COPIES, math.sqrt(rows)))
+    return np.asarray((alike | too_many if too_many.sum() < _OVERSAMPLED else alike)[kinds])
 
 
 def _tagged(columns: Columns) -> Iterator[Array]:

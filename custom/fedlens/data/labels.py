@@ -82,7 +82,9 @@ def _bare_words(label: str) -> list[str]:
 
 
 def _one_slip_apart(first: str, second: str) -> bool:
-    """A slip at the start is left out, since it often makes the opposite: typical and atypical."""
+    """Another first or last letter is no slip, since it often has a meaning: atypical, or groupA and groupB."""
+    if first[:-1] == second[:-1]:
+        return False
     if max(len(first), len(second)) < _LONG_WORD or first[:1] != second[:1] or not (first + second).isalpha():
         return False
     shorter = [{word, *(word[:at] + word[at + 1 :] for at in range(len(word)))} for word in (first, second)]

@@ -19,7 +19,8 @@ _DATE = "(?i)" + "|".join(
         rf"{_MONTH}[-/ ](\d{{4}}|\d{{2}})|\d{{4}}[-/ ]{_MONTH}",
     ]
 )
-_DATE_NAME = re.compile(r"(?i:date|datum|fecha)(?![a-z])|(?i:(?<![a-z])(dt|dob|dod|datetime)(?![a-z]))")
+_EVENTS = "birth|death|admit|admission|discharge|visit|event|chart|start|end"
+_DATE_NAME = re.compile(rf"(?<!to )\b(({_EVENTS})?date|datetime|dt|dob|dod|fecha)\b|datum\b")
 _SERIALS = 1, 73_051  # a workbook's days, from 1900 to 2100
 _RECENT_SERIALS = 36_526, 49_310  # from 2000 to 2035
 _SERIAL_OF_1970, _DAY = 25_569, 86_400
@@ -30,7 +31,7 @@ _MANY_DAYS = 30
 def date_cells(table: Table, name: str) -> Array:
     """Tell which cells are dates. No cell decides for another, so the counts can take privacy noise."""
     parsed = table.parse(name)
-    dates = _compact_dates(parsed.values) > 0
+    dates = (_compact_dates(parsed.values) > 0) | (_year_last(parsed.values) > 0)
     if _named_as_date(table, name):
         dates |= (parsed.values >= _RECENT_SERIALS[0] / 4) & (parsed.values < _SERIALS[1])
     if parsed.text.any():
@@ -53,15 +54,14 @@ def times(table: Table, name: str, *, numbers_as_dates: bool = True) -> tuple[Ar
     """Return dates as seconds since 1970 and other numbers as they are, NaN where missing; and whether it has dates."""
     parsed = table.parse(name)
     values, filled = parsed.values, np.isfinite(parsed.values)
-    if not parsed.text.any() and not (
-        numbers_as_dates and filled.any() and date_cells(table, name).sum() >= _NEARLY_ALL * filled.sum()
-    ):
+    dated = table.declared(name).type == "date" or date_cells(table, name).sum() >= _NEARLY_ALL * max(filled.sum(), 1)
+    if not parsed.text.any() and not (numbers_as_dates and dated):
         return values, False
-    which, cells = pd.factorize(table.column(name).astype("str").where(parsed.text))
+    which, cells = pd.factorize(_as_text(table, name))
     seconds = np.append(_written_dates(pd.Series(cells, dtype="str"), name, table.reading.date_order), np.nan)[which]
     compact = _compact_dates(values)
     seconds[compact > 0] = _seconds(pd.Series(compact[compact > 0]).astype("str"), "%Y%m%d")
-    serials = (compact == 0) & (values >= _SERIALS[0]) & (values < _SERIALS[1])
+    serials = np.isnan(seconds) & (values >= _SERIALS[0]) & (values < _SERIALS[1])
     if parsed.text.any() and not _named_as_date(table, name):
         serials &= values >= _RECENT_SERIALS[0]
     seconds[serials] = (values[serials] - _SERIAL_OF_1970) * _DAY
@@ -73,8 +73,27 @@ def times(table: Table, name: str, *, numbers_as_dates: bool = True) -> tuple[Ar
 
 
 def _named_as_date(table: Table, name: str) -> bool:
-    words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W\d_]+", " ", name).lower()
     return table.declared(name).type == "date" or bool(_DATE_NAME.search(words))
+
+
+def _year_last(values: Array) -> Array:
+    """Return 28082022 as it is, 8.2022 as 8082022, and 0 for any other number."""
+    months = np.where((values > 1) & (values < 13), values, 0)
+    digits = np.where(months > 0, months // 1 * 1_000_000 + months * 10_000, np.where(values < 32e6, values, 0))
+    whole = np.where((np.abs(digits - digits.round()) < 1e-4) & (digits > 0), digits.round(), 0).astype(int)
+    first, second, year = whole // 1_000_000, whole // 10_000 % 100, whole % 10_000
+    is_day = (np.minimum(first, second) >= 1) & (np.minimum(first, second) <= 12) & (np.maximum(first, second) <= 31)
+    return np.where(is_day & (year >= 1900) & (year <= 2100), whole, 0)
+
+
+def _as_text(table: Table, name: str) -> pd.Series:
+    """Return the cells that are text, and the numbers that end in their year written with slashes."""
+    parsed = table.parse(name)
+    cells, last = table.column(name).astype("str").where(parsed.text), _year_last(parsed.values)
+    digits = pd.Series(last[last > 0], cells.index[last > 0]).astype("str").str.zfill(8)
+    written = digits.str[:2] + "/" + digits.str[2:4] + "/" + digits.str[4:]
+    return cells.mask(last > 0, written.mask(parsed.values[last > 0] < 13, written.str[3:]))
 
 
 def _compact_dates(values: Array) -> Array:

@@ -1,11 +1,13 @@
 """What is declared about a column: by the study's data dictionary, by a setting, or by the file itself."""
 
+import re
 from typing import Literal
 
 from fedlens.config import Section
 
 Type = Literal["numeric", "categorical", "text", "date", "identifier", "list"]
 Role = Literal["feature", "target", "group", "time", "subgroup", "drop"]
+_SPECIAL = r"-[0-9]+|9+[5-9]|7{2,}|8{2,}"  # codes such as -1 and 999 alone explain a quantity, and are no categories
 
 
 class Entry(Section):
@@ -26,7 +28,8 @@ class Entry(Section):
             return self.type
         if self.range:
             return "numeric"
-        return "categorical" if self.values else None
+        special = all(re.fullmatch(_SPECIAL, code) for code in self.values)
+        return None if special else "categorical"
 
     @property
     def keeps_spelling(self) -> bool:

@@ -30,6 +30,7 @@ _RANGE = re.compile(rf"[\[(]?\s*({_NUMBER})\s*(?:to|\.\.\.?|[-–,;:|])\s*({_NUM
 _EQUALS = re.compile(r"(.*?[^<>!=\s])\s*=\s*(.*)")  # but <=50K is a code
 _COMMA = re.compile(r"(-?[\w.]+)[,:]\s+(.*)")  # as REDCap writes them
 _NO_NAMES = "The dictionary {} has no heading 'name'. Give that heading to the column with the columns' names."
+_MOST_MISSING = 100
 _ONE_COLUMN = ("target", "group", "time")
 
 
@@ -81,9 +82,27 @@ def _entry(row: Mapping[str, str]) -> Entry:
     if len(roles) > 1 and not set(roles) <= {"feature", "subgroup"}:
         raise ValueError(f"has the roles {quoted(roles)}. Only feature and subgroup go together")
     words = {heading: " ".join(row[heading].split()) for heading in ("name", "label", "unit", "reason")}
-    codes = {"values": _codes(row["values"]), "missing": list(_codes(row["missing"]))}
-    rest = {"type": _TYPES.get(key(row["type"])), "range": _range(row["range"]), "roles": roles}
-    return Entry.model_validate(words | codes | rest)
+    values, ends, kind = _codes(row["values"]), _range(row["range"]), _TYPES.get(key(row["type"]))
+    # Codebooks call a coded answer an integer, as that is how it is stored.
+    counts_up = "1" in values and ("0" in values or "2" in values) and (not ends or spelling(ends[1]) in values)
+    if counts_up and key(row["type"]) in ("integer", "int"):
+        kind = "categorical"
+    rest = {"type": kind, "values": values, "missing": _missing(row["missing"]), "range": ends, "roles": roles}
+    return Entry.model_validate(words | rest)
+
+
+def _missing(text: str) -> list[str]:
+    """A stretch such as 97-99 stands for its whole numbers."""
+    codes = []
+    for code in _codes(text):
+        if not (ends := re.fullmatch(r"(-?\d+)\s*(?:to|\.\.|[-–])\s*(-?\d+)", code)):
+            codes.append(code)
+            continue
+        low, high = sorted(map(int, ends.groups()))
+        if high - low >= _MOST_MISSING:
+            raise ValueError(f"has '{code}' as missing, and the limit for a stretch is {_MOST_MISSING} codes")
+        codes += map(str, range(low, high + 1))
+    return codes
 
 
 def _range(text: str) -> tuple[float, float] | None:

@@ -102,7 +102,10 @@ class Table:
             values = np.where(parsed.text, said, values)
         if not lenient and (stray := parsed.text & np.isnan(values)).any():
             row = int(stray.argmax())
-            raise Refusal("not_numeric", name, _stray_text(name, str(self.column(name).iloc[row]), row))
+            detail = _stray_text(name, cell := str(self.column(name).iloc[row]), row)
+            if cell in self.described(name).values.values():
+                detail = f"Column '{name}' is read as its labels. For its numbers, set data.types.{name}=numeric."
+            raise Refusal("not_numeric", name, detail)
         return values
 
 

@@ -127,8 +127,8 @@ def read_package_file(path: Path, reading: Reading) -> tuple[pd.DataFrame, FileF
 
 def _labels_a_category(labels: Mapping[Any, str], column: pd.Series) -> bool:
     """Tell the labels of categories, such as 1 and 2, from those of a quantity's special values, such as 98 and 99."""
-    counts_up = (0 in labels or 2 in labels) and 1 in labels
-    return counts_up or (column.nunique() > 1 and bool(column.dropna().isin([*labels, ""]).all()))
+    counts_up, labelled = (0 in labels or 2 in labels) and 1 in labels, column.dropna().isin([*labels, ""])
+    return bool((counts_up and 2 * labelled.sum() >= len(labelled)) or (column.nunique() > 1 and labelled.all()))
 
 
 def _labelled(column: pd.Series, values: Mapping[str, str], declared: Entry) -> pd.Series:

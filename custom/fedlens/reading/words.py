@@ -16,6 +16,6 @@ NO_NUMBER = (*MISSING, *PACKAGE_MARKS, *DASHES, "none", "n.a.", "#div/0!", "#val
 NO_OUTCOME = ("unknown", "unlabelled", "unlabeled", "pending", "missing", *PACKAGE_MARKS)
 """Not a negative outcome, where the user has named the positive ones."""
 
-YES = ("1", "true", "yes", "y", "positive", "pos", "wahr", "ja", "vrai", "oui")
-NO = ("0", "false", "no", "n", "negative", "neg", "falsch", "nein", "faux", "non")
+YES = ("1", "true", "yes", "y", "positive", "pos", "wahr", "ja", "vrai", "oui", "t", "+")
+NO = ("0", "false", "no", "n", "negative", "neg", "falsch", "nein", "faux", "non", "f", "-")
 """Where sites say the same in different words, the earliest one here is shown."""

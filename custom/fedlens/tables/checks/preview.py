@@ -22,7 +22,8 @@ def announce(progress: Progress, agreement: Agreement) -> None:
     for name, reason in agreement.set_aside.items():
         progress.say(f"Set aside: '{name}' {reason}.")
     if left_out := agreement.counts.rows.get("without_target"):
-        numerals = target.classes and all(map(str.isdecimal, target.classes))
+        declared = schema.reading.entries([target.name])[target.name].keeps_spelling
+        numerals = target.classes and all(map(str.isdecimal, target.classes)) and not declared
         hint = " If it is a count, set task=regression." if numerals else ""
         why = "missing, unclear or a class too rare to name" if target.classes else "missing"
         progress.note(f"Left out: {left_out:,} rows whose '{target.name}' is {why}.{hint}")

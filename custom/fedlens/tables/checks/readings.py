@@ -16,7 +16,7 @@ from fedlens.tables.checks.vocabularies import coding_warnings
 from fedlens.tables.columns.evidence import Facts
 from fedlens.tables.columns.header import Declared
 
-_SLACK = 0.05  # of a declared range, since the agreed one is rounded
+_EXACT = 1e-6  # a pile's relative width
 _SHOWN = 4  # labels in one message
 
 
@@ -44,14 +44,14 @@ def reading_warnings(
 def _number_warnings(feature: Numeric, entry: Entry) -> Iterator[str]:
     name = feature.name
     if feature.piles:
-        values, exact = list(map(spelling, feature.piles)), feature.pile_width < _SLACK
+        values, exact = list(map(spelling, feature.piles)), feature.pile_width < _EXACT
         remedy = f"set data.missing.{name}={','.join(values)}" if exact else f"list it in data.missing.{name}"
         yield (
             f"'{name}' is {'exactly' if exact else 'roughly'} {' or '.join(values)} in many rows, far from its other "
             f"values. The model takes that for a state of its own, and no quantity. If it means missing, {remedy}."
         )
     if entry.range:
-        (low, high), slack = entry.range, _SLACK * (entry.range[1] - entry.range[0])
+        (low, high), slack = entry.range, feature.scale / 2  # by which the agreed range may be rounded outwards
         if feature.low < low - slack or feature.high > high + slack:
             yield (
                 f"'{name}' runs from {feature.low:g} to {feature.high:g}, beyond the dictionary's {low:g} to {high:g}. "

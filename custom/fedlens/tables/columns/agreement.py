@@ -46,7 +46,7 @@ def agree_on_columns(
     if not facts[name].filled:
         raise FedlensError(f"The target '{name}' is empty, or nearly so.")
     kinds, set_aside = agree_on_kinds(evidence, declared, facts)
-    column = TargetColumn(declared.entries[name], facts[name], data.positive, task)
+    column = TargetColumn(declared.entries[name], facts[name], data.positive, task, declared.ones)
     categorical = [name for name, kind in kinds.items() if kind == "categorical"]
     asked = [*categorical, name] if column.may_be_classes else categorical
     source = declared.source.with_codes(asked if column.is_text else categorical)
@@ -80,6 +80,11 @@ def agree_on_columns(
         target = column.positive_last(target, counts.classes, named)
     schema = _schema(features, target, source, set_aside)
     warnings += reading_warnings(schema, declared, facts, named, compare_classes=task is None)
+    if federation.accountant and column.entry.categories and (unusable := counts.rows.get("without_target")):
+        warnings.append(
+            f"In about {unusable:,} rows, '{target.name}' is missing or has a value that is not declared. A site may "
+            "code it otherwise, which privacy noise hides. Run `fedlens check --dictionary` at every site."
+        )
     if len(federation.sites) > 1 and (flags := _recoded_flags(schema, facts)):
         warnings += coding_warnings(evidence.labels(source, flags), flags, flags)
     if data.scaling == "minmax":

@@ -32,7 +32,9 @@ def draft_dictionary(table: Table, data: DataSettings, min_group: int) -> list[E
         found: dict[str, object] = {"label": declared.label or own.label, "unit": declared.unit or own.unit}
         found["roles"] = roles.get(name, declared.roles)
         is_class = found["roles"] == ("target",) and not column.many_valued
-        if column.dates and not declared.kind:
+        if is_class and column.numeric and not (column.two_valued or declared.kind):
+            pass  # a count or classes: the job decides that from all sites' rows
+        elif column.dates and not declared.kind:
             found["type"] = "date"
         elif found["roles"] == ("group",) or (column.identifier and not declared.kind):
             found["type"] = "identifier"

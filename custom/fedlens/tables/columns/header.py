@@ -54,6 +54,7 @@ class Declared:
     ranges: dict[str, tuple[float, ...]] = field(default_factory=dict)  # those that replace the sites' statistics
     set_aside: dict[str, str] = field(default_factory=dict)  # name to reason
     lists: Collection[str] = ()  # the columns that a file stores as lists
+    ones: Collection[str] = ()  # the labels that files give the 1 of a target coded 0 and 1
     warnings: list[str] = field(default_factory=list)
 
     @cached_property
@@ -75,6 +76,7 @@ def column_names(site: Site, *, source: Source) -> Header:
         raise Refusal("too_few_rows")
     own = list(map(table.described, table.names))
     described = {"labels": [entry.label for entry in own], "units": [entry.unit for entry in own]}
+    described["ones"] = [entry.values["1"] if entry.values.keys() == {"0", "1"} else "" for entry in own]
     described["lists"] = [entry.name for entry in own if entry.type == "list"]
     return Header(table.names, {kind: words for kind, words in described.items() if any(words)})
 
@@ -129,6 +131,12 @@ def agree_on_header(federation: Federation, data: DataSettings) -> Declared:
         ranges=ranges,
         set_aside=set_aside,
         lists={spellings[name_key(name)] for answer in answers.values() for name in answer.get("lists", ())},
+        ones={
+            label
+            for answer in answers.values()
+            for name, label in zip(answer["names"], answer.get("ones", ()), strict=False)
+            if name_key(name) == name_key(target)
+        },
         warnings=_undescribed(data.dictionary, names),
     )
 

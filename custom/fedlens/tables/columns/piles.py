@@ -7,7 +7,7 @@ from fedlens.data import TRAIN, Numeric, Plan, count_people, site_parts, site_ta
 from fedlens.federation import Federation, Labels, Site, step
 from fedlens.tables.columns.labels import distinct_people
 
-_MOST_CODES = 4  # on one side, as in 96, 97, 98 and 99
+_MOST_CODES = 9  # on one side, as in 91 to 99
 _FEWEST = 10  # rows that must differ from the commonest of the other values, for those to have a shape
 _STEPS, _LAST_STEPS = 4, 7  # a gap is so many times the last steps before it; a tail thins out more slowly
 _FAR = 3.5  # standard deviations of the other values
@@ -30,7 +30,8 @@ def _far_at_top(distinct: Array, counts: Array) -> int:
         body, weights = distinct[:-far], counts[:-far]
         gap, steps = distinct[-far] - body[-1], np.diff(body[-_LAST_STEPS - 1 :])
         second_hump = far > 1 and counts[-far:].sum() > weights.sum() and len(body) <= far
-        if distinct[-1] - distinct[-far] > gap / 2 or weights.sum() - weights.max() < _FEWEST or second_hump:
+        tail_goes_on = distinct[-1] - distinct[-far] > gap and gap < _STEPS * (body[-1] - body[0])
+        if tail_goes_on or second_hump or weights.sum() - weights.max() < _FEWEST:
             continue
         if gap >= max(body[-1] - body[0], _STEPS * steps[-1]):
             return far

@@ -1,6 +1,6 @@
 """Agreeing on the target: whether it is a value or a set of classes, and which class is the positive one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,6 +25,7 @@ class TargetColumn:
     facts: Facts
     positive: tuple[str, ...]
     task: Task | None
+    ones: Collection[str] = ()  # the labels that stand for the code 1
 
     @property
     def is_declared(self) -> bool:
@@ -41,7 +42,8 @@ class TargetColumn:
             return self.is_text or self.facts.worded or not RULE.fullmatch(self.positive[0])
         if self.task:
             return self.task != "regression"
-        return self.is_text or not (self.entry.type == "numeric" or self.facts.many_valued)
+        numeric = self.entry.type == "numeric" and not (self.facts.two_valued and len(self.entry.values) == 2)
+        return self.is_text or not (numeric or self.facts.many_valued)
 
     def target(self, named: Named) -> AnyTarget:
         """Return the target, before `positive_last` has put a binary one's classes in order."""
@@ -112,11 +114,14 @@ class TargetColumn:
             raise FedlensError(f"The target '{name}' has {len(labels)} classes, and the limit is {MAX_CLASSES}.")
         if self.task == "binary" and len(labels) > 2:
             raise FedlensError(f"The target '{name}' has the classes {quoted(labels)}. Choose with data.positive.")
+        flags = None not in map(truth, labels)
         for at, label in enumerate(() if self.task or self.entry.categories else labels):
-            if near := [other for other in labels[:at] if nearly_equal(label, other)]:
+            synonyms = [other for other in labels[:at] if truth(other) == truth(label)] if flags else []
+            if near := synonyms or [other for other in labels[:at] if nearly_equal(label, other)]:
+                task = "binary" if len(labels) == 2 else "multiclass"
                 raise FedlensError(
                     f"The target '{name}' has both '{near[0]}' and '{label}'. Spell them alike, or list every positive "
-                    "label in data.positive. If they are different classes, set task=multiclass."
+                    f"label in data.positive. If they are different classes, set task={task}."
                 )
         kind = Binary if len(labels) == 2 and self.task != "multiclass" else Multiclass
         return kind(name=name, classes=tuple(labels))
@@ -137,6 +142,8 @@ class TargetColumn:
         if target.positive:
             if 0 in counts.values():
                 hint = suggestion(target.positive[0], united(named, target.name) if self.may_be_classes else ())
+                if target.literal and RULE.fullmatch(target.positive[0]):
+                    hint += f" For a rule on the numbers behind its labels, set data.types.{target.name}=numeric."
                 rows = "no row" if counts[second] == 0 else "every row"
                 problem = f"data.positive is {quoted(target.positive)}, which {rows} of '{target.name}' is"
                 raise FedlensError(f"{problem}, give or take a few.{hint}")
@@ -149,7 +156,7 @@ class TargetColumn:
         """A code's label comes before the code, which in 1=no and 2=yes says the opposite."""
         said = {code: truth(self.entry.values.get(code, "")) for code in target.classes}
         if set(said.values()) == {None}:
-            said = {code: truth(code) for code in target.classes}
+            said = {code: code in self.ones or truth(code) for code in target.classes}
             if self.entry.values.get("2") and "1" in said:  # here 1 is only the first of a list
                 return None
         yes, no = ([code for code in said if said[code] is answer] for answer in (True, False))

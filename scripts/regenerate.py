@@ -28,10 +28,9 @@ def shown(value: Any) -> str:
 
 def rows_of(job: str) -> dict[str, str]:
     method, rows = METHODS[job], {}
+    preset = {"preset": "paper"} if method.paper else {}
     for name, field in leaves(method.settings):
-        default, paper = (
-            reduce(dict.get, name.split("."), full_settings(method, chosen)) for chosen in ({}, {"preset": "paper"})
-        )
+        default, paper = (reduce(dict.get, name.split("."), full_settings(method, chosen)) for chosen in ({}, preset))
         rows[name] = (
             f"| `{name}` | {shown(default)} | {shown(paper) * (paper != default and name != 'preset')} | "
             f"{field.description} |"

@@ -17,10 +17,12 @@ from fedlens.recommender.item_vectors import embed
 from fedlens.simulation.demo import demo_images
 
 JOBS = list(METHODS)
+WITH_NETWORKS = [job for job in JOBS if job != "fedshap_linear"]
 IDENTIFIER, RARE, EXTREME, STRAY = "Zq7-unique-4471", "Xylotomy", 987654.321, "Wv3-stray-text"
 SITES = ["site-1", "site-2", "site-3"]
 SETTINGS = {
     "fedshap_fcm": ["data.target=outcome", *helpers.QUICK],
+    "fedshap_linear": ["data.target=outcome", *helpers.QUICK[2:]],
     "fedxai_dp": ["data.target=outcome", "privacy.epsilon=8", *helpers.QUICK],
     "fraud_fedavg": [
         "data.target=outcome",
@@ -35,6 +37,10 @@ SETTINGS = {
     ],
     "ears_xtsk": ["training.rounds=4", "towers.width=16"],
 }
+
+
+def fitting_stage(job):
+    return "training" if job in WITH_NETWORKS else "regression"
 
 
 def planted_image():
@@ -61,7 +67,9 @@ class Case:
 
     @cached_property
     def result(self):
-        return helpers.run(self.folder / "in-process", self.files, *self.settings, job=self.job, **self.inputs)
+        return helpers.run(
+            self.folder / "in-process", self.files, *self.settings, job=self.job, draw=True, **self.inputs
+        )
 
     @property
     def flags(self):

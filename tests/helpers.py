@@ -2,7 +2,9 @@
 
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -68,12 +70,20 @@ def site_files(folder, tables):
     return files
 
 
-def run(folder, tables, *settings, job="fedshap_fcm", policy=(), network=None, code=(), resume=False, **inputs):
+def without_drawing():
+    """Plots are still made, but laying them out would take a third of a short run."""
+    return patch("matplotlib.figure.Figure.savefig", lambda _figure, text, **_options: text.write("<svg></svg>"))
+
+
+def run(
+    folder, tables, *settings, job="fedshap_fcm", policy=(), network=None, code=(), resume=False, draw=False, **inputs
+):
     """Run a job in process, with one of `tables` at each site, and load its result. It is kept as `folder/out`."""
     method = method_named(job)
     sites = SiteOptions(named=[f"{name}={path}" for name, path in site_files(folder, tables).items()], policy=policy)
     simulation = Simulation(method, method.chosen({}, settings), sites, Inputs(**inputs), network, code)
-    simulate(simulation, folder / "out", in_process=True, resume=resume, overwrite=True)
+    with nullcontext() if draw else without_drawing():
+        simulate(simulation, folder / "out", in_process=True, resume=resume, overwrite=True)
     if network:
         return folder / "out"
     result = fedlens.load(folder / "out")
@@ -97,8 +107,8 @@ class Forgetful(Journal):
 class Recorder(InProcess):
     """Keeps all that the server receives. `before` is called with each message, and may raise."""
 
-    def __init__(self, configs, before=lambda sites, message: None, blur=1.0):
-        super().__init__(configs, blur=blur)
+    def __init__(self, configs, before=lambda sites, message: None, blur=1.0, network=None):
+        super().__init__(configs, network, blur=blur)
         self.received, self.before = [], before
 
     def exchange(self, sites, message):
@@ -152,15 +162,26 @@ def network(inputs, seed=0, **shape):
     return Network(architecture=Architecture(**{"inputs": inputs, "outputs": 1} | shape)).initialised(None, seed)
 
 
-def run_over(transport, method, settings, out, journal=None, listener=lambda _event: None, transcript=None, **inputs):
+def run_over(
+    transport,
+    method,
+    settings,
+    out,
+    journal=None,
+    listener=lambda _event: None,
+    transcript=None,
+    network=None,
+    **inputs,
+):
     """Run a job over a transport of the test's own, and return its summary."""
     settings = method.configured(method.chosen({}, settings))
     sites = list(transport.agents)
     federation = Federation(
         transport, sites, journal or Forgetful(), Progress(listener), settings.federation, transcript
     )
-    job = Job(federation, settings, Components(method.aggregator(settings), Explainers()), Inputs(**inputs))
-    return run_method(method, job, lambda files: write_result(out, files))
+    job = Job(federation, settings, Components(method.aggregator(settings), Explainers(), network), Inputs(**inputs))
+    with without_drawing():
+        return run_method(method, job, lambda files: write_result(out, files))
 
 
 def command(*arguments, cwd=None, **options):

@@ -1,4 +1,4 @@
-"""What holds for all five jobs, in process: privacy, resumption, the result folder and the commands on it."""
+"""What holds for all jobs, in process: privacy, resumption, the result folder and the commands on it."""
 
 import json
 import shutil
@@ -132,6 +132,7 @@ def test_explain_evaluate_and_check_work_on_a_sites_data(case, tmp_path):
     assert "would release" in helpers.cli("check", case.files[1], "--job", case.job, *helpers.as_flags(case.settings))
 
 
+@pytest.mark.parametrize("case", cases.WITH_NETWORKS, indirect=True)
 def test_without_rounds_a_job_explains_an_earlier_result(case, tmp_path):
     again = helpers.run(
         tmp_path, case.files, *case.settings, "training.rounds=0", job=case.job, start=case.result.folder

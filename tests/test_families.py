@@ -19,7 +19,9 @@ from fedlens.learning.fedavg import Trained
 from fedlens.learning.model import FAMILIES
 from fedlens.methods import METHODS, fedshap_fcm, table_jobs
 from fedlens.results.result import Card
+from fedlens.tables.models.linear import Linear
 from fedlens.tables.models.model import Predictor, TableModel
+from fedlens.tables.models.ramps import ramp_weights
 
 
 class LinePredictor(Predictor):
@@ -41,6 +43,19 @@ def line(schema):
     return Line(weights={"slopes": slopes, "shift": np.full(schema.target.outputs, -2.0)})
 
 
+def linear(schema):
+    slopes = np.random.default_rng(0).normal(size=(schema.inputs, schema.target.outputs))
+    return Linear(weights={"slopes": slopes, "intercepts": slopes[0]})
+
+
+def ramped(schema):
+    """Its ramps are wide, since the gradient of a network with ramps is taken over a stretch."""
+    model = network(schema, kind="ramped", ramps=2)
+    drawn = {"layers.1.weight": np.full((schema.target.outputs, 9), 0.02), **linear(schema).weights}
+    fixed = ramp_weights([[-4, 0, 4]]) | {name: value.astype(np.float32) for name, value in drawn.items()}
+    return model.with_weights(model.weights | fixed)
+
+
 def network(schema, **shape):
     return helpers.network(schema.inputs, outputs=schema.target.outputs, hidden=(9,), **shape)
 
@@ -50,7 +65,7 @@ TARGETS = {
     "multiclass": Multiclass(name="ward", classes=("east", "north", "south")),
     "regression": Regression(name="pulse", numeric=Numeric(name="pulse", low=50, high=90, centre=70, scale=9)),
 }
-MODELS = [(make, task) for make in (line, network) for task in TARGETS]
+MODELS = [(make, task) for make in (line, linear, network, ramped) for task in TARGETS]
 MODELS += [(partial(network, kind=kind), "binary") for kind in ("cnn", "lstm", "autoencoder", "stacked")]
 
 
@@ -67,7 +82,11 @@ def rows(predictor):
 
 
 def test_the_contract_covers_every_family():
-    assert {tag for tag, family in FAMILIES.items() if issubclass(family, TableModel)} == {"network", "a line"}
+    assert {tag for tag, family in FAMILIES.items() if issubclass(family, TableModel)} == {
+        "network",
+        "linear",
+        "a line",
+    }
 
 
 def test_a_model_is_the_same_after_the_wire_and_after_the_disk(predictor, rows):

@@ -29,6 +29,8 @@ QUICK = [
     *helpers.NO_AUDIT,
     "training.rounds=8",
     "training.learning_rate=0.01",
+    "training.steps=40",
+    "fraud.regression=false",
     "lime.samples=500",
     "explain.importance_rows=20",
 ]
@@ -233,3 +235,29 @@ def test_a_commands_threshold_does_not_stay_with_the_loaded_result(result, cards
     result.explain_file(tmp_path / "new.csv", options, unwatched)
     assert result.evaluate_file(tmp_path / "new.csv", options).figures["threshold"] == options.threshold
     assert result.threshold == stored
+
+
+@pytest.mark.parametrize("bent", [False, True])
+def test_a_small_tables_probabilities_are_right_and_its_report_speaks_of_its_own_target(tmp_path, bent):
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame(rng.normal(size=(45_000, 3)), columns=["debt", "arrears", "noise"])
+    logits = rows["arrears"] + (1.3 * rows["debt"] ** 2 - 5.5 if bent else 1.8 * rows["debt"] - 4.5)
+    rows["loan"] = np.where(rng.random(len(rows)) < expit(logits), "default", "repaid")
+    settings = ["data.target=loan", *helpers.NO_AUDIT[2:], "resampling.ratios=0", "lime.samples=300"]
+    result = helpers.run(tmp_path, [rows[start:5000:3] for start in range(3)], *settings, job="fraud_fedavg")
+    truth, predicted = rows["loan"][5000:] == "default", result.predict(rows[5000:])[:, 1]
+    best = metrics.average_precision_score(truth, logits[5000:])
+    assert metrics.average_precision_score(truth, predicted) > best - 0.025
+    assert np.mean(predicted < 1e-6) < 0.001
+    assert [one["network"] for one in result.summary["fraud"]["candidates"] if one["kept"]] == [
+        "dnn" if bent else "regression"
+    ]
+    if not bent:
+        assert result.summary["importance"] == pytest.approx(
+            {"debt": 1.44, "arrears": 0.8, "noise": 0}, rel=0.3, abs=0.15
+        )
+    prose = (result.folder / "report.html").read_text().partition("All settings")[0]
+    assert "fraud" not in prose.replace("fraud_fedavg", "")
+    rows[:300].to_csv(tmp_path / "new.csv", index=False)
+    helpers.cli("explain", result.folder, tmp_path / "new.csv", "--out", tmp_path / "why.csv")
+    assert "shap:debt" in pd.read_csv(tmp_path / "why.csv")

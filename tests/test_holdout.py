@@ -101,12 +101,13 @@ def test_in_a_stable_holdout_a_row_that_goes_moves_no_other(shape):
     rng = np.random.default_rng(1)
     rows = labelled(shape, rng, 150)
     rows = pd.concat([rows, *[rows[:2]] * 4], ignore_index=True)  # one more copy than stay together
+    rows = pd.concat([rows, rows[2:12].replace({"ill": "well", "well": "ill"})], ignore_index=True)  # and near misses
     holdout, content = holdout_for(rows, stable=True), pd.Series(Table(rows).row_hashes())
 
     def tally(kept):
         return pd.DataFrame({"row": content[kept], "part": holdout.parts(Table(rows[kept]))}).value_counts()
 
-    for gone in (0, 1, 70, 155):
+    for gone in (0, 1, 70, 155, *range(158, 168)):
         assert tally(rows.index >= 0).sub(tally(rows.index != gone), fill_value=0).abs().sum() == 1
 
 

@@ -65,11 +65,11 @@ def test_adam_equals_torchs():
     np.testing.assert_allclose(ours, theirs.detach(), atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    "setting", ["server_optimiser=average", "server_optimiser=adam", "server_optimiser=yogi", "proximal=0.5"]
-)
+@pytest.mark.parametrize("setting", ["average", "adam", "yogi", "momentum"])
 def test_each_optimiser_learns(tmp_path, tables, setting):
-    history = helpers.run(tmp_path, tables, *QUICK, "training.rounds=25", f"training.{setting}").summary["history"]
+    history = helpers.run(
+        tmp_path, tables, *QUICK, "training.rounds=25", f"training.server_optimiser={setting}"
+    ).summary["history"]
     assert min(entry["validation_loss"] for entry in history) < 0.75 * history[0]["validation_loss"]
 
 
@@ -135,7 +135,7 @@ def test_intervals_cover_the_truth_about_as_often_as_they_say():
 
 def test_the_metrics_are_those_of_the_test_rows_which_choose_no_round(tmp_path, tables):
     result, pooled = helpers.run(tmp_path, tables, *QUICK, "report.subgroup=ward"), pd.concat(tables, ignore_index=True)
-    tested = pooled[result.card.plan.holdout.parts(result.schema.table(pooled)) == 2]
+    tested = pooled[helpers.parts(result.card.plan, tables) == 2]
     assert result.summary["rows"]["scored"] == len(tested)
     right = np.sum(np.array(result.classes)[result.predict(tested).argmax(1)] == tested["outcome"])
     assert result.summary["metrics"]["accuracy"] * len(tested) == pytest.approx(right, abs=3)

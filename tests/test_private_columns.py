@@ -149,5 +149,5 @@ def test_check_shows_what_the_chosen_job_will_do(tmp_path):
         (True, False),
         (False, True),
     ]
-    with pytest.raises(FedlensError, match="Say which rows are fraud"):
+    with pytest.raises(FedlensError, match="Say which rows to flag"):
         helpers.cli("check", path, "--target", "ward", "--job", "fraud_fedavg")

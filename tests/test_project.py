@@ -37,14 +37,14 @@ def test_generated_files_are_current():
     assert {path for path in (helpers.ROOT / "jobs").rglob("*") if path.is_file()} <= expected.keys()
 
 
-@pytest.mark.parametrize("job", cases.JOBS)
+@pytest.mark.parametrize("job", sorted(path.parent.name for path in STORED.glob("*/results.json")))
 def test_a_result_of_format_1_gives_the_answers_that_it_gave(job):
     expected = json.loads((STORED / "answers.json").read_text())[job]
     for found, stored in zip(answers(fedlens.load(STORED / job)), expected, strict=True):
         np.testing.assert_allclose(found, stored, atol=2e-4)
 
 
-@pytest.mark.parametrize("job", cases.JOBS)
+@pytest.mark.parametrize("job", sorted(path.parent.name for path in STORED.glob("*/results.json")))
 def test_a_result_of_format_1_gets_every_key_and_is_left_as_it_is(job):
     before = digest(STORED / job)
     TypeAdapter(Summary).validate_python(fedlens.load(STORED / job).summary)

@@ -80,7 +80,7 @@ def test_the_server_listens_on_loopback_only(federation):
     assert {link.laddr.ip for link in listening} <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
-@pytest.mark.parametrize("job", cases.JOBS)
+@pytest.mark.parametrize("job", cases.WITH_NETWORKS)
 def test_a_job_gives_the_result_that_it_gives_in_process_and_the_server_keeps_no_secret(
     federation, prepared, job, tmp_path
 ):
@@ -144,7 +144,7 @@ def test_after_a_site_and_then_the_server_are_killed_a_resubmission_goes_on_to_t
     unbroken = helpers.run(tmp_path, case.files, *case.settings, *rounds)
     assert federation.wait(last, 300) == "FINISHED:COMPLETED"
     download = federation.download(last)
-    assert "round 39/" not in (download / "progress.jsonl").read_text()
+    assert "round 35/" not in (download / "progress.jsonl").read_text()
     assert fedlens.load(download / "result").summary["files"] == unbroken.summary["files"]
 
 

@@ -57,7 +57,12 @@ def test_users_text_stays_text(open_page, tmp_path):
     rows = helpers.patients(600).rename(columns=names)
     rows["ward"] = np.where(rows["ward"] == "east", '<img src="http://127.0.0.1:9/x">', "</svg>&amp;")
     result = helpers.run(
-        tmp_path, [rows[:300], rows[300:]], f"data.target={names['outcome']}", "report.subgroup=ward", *helpers.QUICK
+        tmp_path,
+        [rows[:300], rows[300:]],
+        f"data.target={names['outcome']}",
+        "report.subgroup=ward",
+        *helpers.QUICK,
+        draw=True,
     )
     page = open_page(result.folder / "report.html")
     assert page.locator("script, img").count() == 0

@@ -33,7 +33,7 @@ def pooled_metrics(result, rows):
     "settings",
     [
         ["data.target=outcome"],
-        ["data.target=outcome", "data.drop=age,dose,pulse"],  # six scores, each of thousands of rows
+        ["data.target=outcome", "data.drop=age,dose,pulse,smoker"],  # three scores, each of thousands of rows
         ["data.target=outcome", "data.group=family"],
         ["data.target=ward"],
         ["data.target=age"],

@@ -59,7 +59,7 @@ def test_nvflare_agrees_with_the_run_in_process_and_keeps_no_secret(prepared, jo
     assert not (folder / "failed").exists()
     at_server = [path for path in folder.glob("*.run/*") if path.name != "sites"]
     assert cases.secrets_under(folder / "out", folder / "seen", *at_server) == {}
-    assert list(folder.glob("seen/*-training-*-round-2.npz"))
+    assert list(folder.glob(f"seen/*-{cases.fitting_stage(job)}-*-round-2.npz"))
 
 
 def test_the_bare_command_runs_the_demo_and_says_so(tmp_path):

@@ -24,6 +24,7 @@ from fedlens.tables.models.network import NetworkPredictor
 
 AFTER_TRAINING = {
     "fedshap_fcm": ["report.subgroup=ward", "explain.importance_rows=30", "background.size=6", "background.method=fcm"],
+    "fedshap_linear": ["report.subgroup=ward", "background.size=6"],
     "fedxai_dp": ["explain.evaluations=500", "background.size=6", "background.method=sketch"],
     "fraud_fedavg": ["report.subgroup=ward", "lime.samples=200", "threshold.cost=5", "background.frequencies=64"],
     "fedshap_gan": ["explain.samples=32", "background.size=60", "background.method=moments", "gan.rounds=1"],
@@ -77,8 +78,8 @@ def test_settings_that_follow_training_change_no_weight_and_a_resumed_job_does_n
     attempt(case, tmp_path / "fresh", *changed)
     assert weights(tmp_path / "resumed") == weights(tmp_path / "fresh")
     assert (
-        "training" in {message["stage"] for message in first},
-        "training" in {message["stage"] for message in again},
+        cases.fitting_stage(case.job) in {message["stage"] for message in first},
+        cases.fitting_stage(case.job) in {message["stage"] for message in again},
     ) == (True, False)
     resumed, fresh = (fedlens.load(tmp_path / name / "out").summary for name in ("resumed", "fresh"))
     assert (resumed["importance"], resumed["fidelity"]) == (fresh["importance"], fresh["fidelity"])

@@ -169,10 +169,11 @@ def test_weight_updates_show_no_row_of_a_rare_category(tmp_path, optimiser, usua
         # Which units a row switches on pins the row down, and the signs give its label.
         signs = np.sign(first_layer_gradients(Network(**update.asked["model"]), x, y, column))
         change = update.seen["rows*layers.0.weight"][:, column]
-        agreement.append(
-            np.max(np.sum(signs == np.sign(change), axis=1, where=signs != 0) / np.count_nonzero(signs, 1))
-        )
-    assert len(x) > 20
+        if signs.any():  # which it is not while the last layer is still zero
+            agreement.append(
+                np.max(np.sum(signs == np.sign(change), axis=1, where=signs != 0) / np.count_nonzero(signs, 1))
+            )
+    assert (len(x) > 20, len(agreement) >= 24) == (True, True)
     assert max(agreement) < 0.8
 
 
@@ -187,7 +188,9 @@ def test_weight_updates_show_no_row_with_a_rare_outcome(tmp_path):
     for update in updates:  # a row that makes up most of a gradient is its weights' change over its biases'
         weights, biases = (update.seen[f"rows*layers.0.{kind}"] for kind in ("weight", "bias"))
         units = np.linalg.svd(weights)[0][:, 0]
-        misses.append(np.sqrt(np.square(x - units @ weights / (units @ biases)).mean(axis=1)).min())
+        if weights.any():
+            guess = (units @ weights / (units @ biases))[: x.shape[1]]  # the ramps come after the inputs
+            misses.append(np.sqrt(np.square(x - guess).mean(axis=1)).min())
     assert min(misses) > 0.35, "in standard deviations; any guess is about 0.6 from some row"
 
 
@@ -202,7 +205,7 @@ def test_a_sum_that_one_person_dominates_does_not_give_their_value(tmp_path):
             0
         ]
         zero, theirs = plan.columns.target.numeric.standardise(np.array([0.0, 6000.0]))
-        misses += [(sums[1] - 199 * zero) / theirs - 1, (sums[2] - 199 * zero**2) / theirs**2 - 1]
+        misses += [(sums[1] - 199 * zero) / theirs - 1, (sums[2] + sums[3] - 199 * zero**2) / theirs**2 - 1]
     assert np.sqrt(np.mean(np.square(misses))) > 0.6
 
 

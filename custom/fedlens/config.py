@@ -70,6 +70,8 @@ def validated(section: type[S], values: object) -> S:
     except ValidationError as error:
         problem = error.errors()[0]
     key = ".".join(map(str, problem["loc"]))
+    if key.rpartition(".")[2].startswith(("constrained-", "literal[")):  # pydantic's name for one side of a union
+        key = key.rpartition(".")[0]
     if problem["type"] != "extra_forbidden":
         reason = problem["msg"].removeprefix("Value error, ")
         raise FedlensError(f"Setting '{key}' is not valid: {reason}." if key else f"Invalid settings: {reason}.")

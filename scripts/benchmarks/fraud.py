@@ -2,14 +2,16 @@
 
 import argparse
 import resource
+from itertools import product
 
 import numpy as np
 import pandas as pd
+from lightgbm import LGBMClassifier
 from sklearn import metrics
 
 from common import data_folder, publish, reopened, run_job, scratch, timed
 from fedlens.cli.sites import SiteOptions
-from fedlens.data.holdout import TEST, TRAIN
+from fedlens.data.holdout import TEST, TRAIN, VALIDATION
 from fedlens.learning.neighbours import kept_by_vote
 from fedlens.learning.resampling import KMeansSMOTEENN
 
@@ -43,18 +45,16 @@ def figures(result, table: pd.DataFrame) -> dict[str, float]:
     }
 
 
-def run(folder, *settings, sites=3, data=None, nvflare=False):
+def run(folder, *settings, sites=3, data=None):
     where = SiteOptions(data or cards(), sites, "iid")
-    return run_job(
-        "fraud_fedavg", folder / "out", where, "data.target=Class", *settings, *LEAN * (not nvflare), nvflare=nvflare
-    )
+    return run_job("fraud_fedavg", folder / "out", where, "data.target=Class", *settings, *LEAN)
 
 
 def defaults() -> None:
     rows, table = [], pd.read_parquet(cards())
     with scratch() as folder:
         for seed in range(5):
-            result = run(folder, f"seed={seed}", nvflare=True)
+            result = run(folder, f"seed={seed}")
             found, kept = (
                 figures(result, table),
                 next(one for one in result.summary["fraud"]["candidates"] if one["kept"]),
@@ -68,13 +68,37 @@ def defaults() -> None:
                     "pooled auprc": pooled,
                     "ratio": kept["ratio"],
                     "histogram's error": gap,
-                    "audit": result.summary["fidelity"]["relative_error"],
                 }
             )
             print(rows[-1], flush=True)
         rows.append({**pd.DataFrame(rows).mean(), "split": "mean"})
-        rows.append({"split": "by time", **figures(run(folder, "data.time=Time"), table)})
     publish("fraud_defaults", rows)
+
+
+def by_time() -> None:
+    """Beside pooled LightGBM on the same training rows, in the best of four forms on the same validation rows."""
+    rows, table = [], pd.read_parquet(cards())
+    x, y = table.drop(columns=["Time", "Class"]), table["Class"]
+    for share in (0.2, 0.35):
+        with scratch() as folder:
+            result = run(folder, "data.time=Time", f"data.test={share}")
+        parts = result.card.plan.holdout.parts(result.schema.table(table))
+        peers = [
+            LGBMClassifier(n_estimators=300, learning_rate=0.03, num_leaves=leaves, reg_lambda=penalty, verbose=-1)
+            .set_params(colsample_bytree=0.5, min_child_weight=1, n_jobs=1)
+            .fit(x[parts == TRAIN], y[parts == TRAIN])
+            for leaves, penalty in product((7, 31), (1, 10))
+        ]
+        areas = [
+            [
+                metrics.average_precision_score(y[parts == part], peer.predict_proba(x[parts == part])[:, 1])
+                for part in (VALIDATION, TEST)
+            ]
+            for peer in peers
+        ]
+        rows.append({"last": share, **figures(result, table), "LightGBM's auprc": max(areas)[1]})
+        print(rows[-1], flush=True)
+    publish("fraud_by_time", rows)
 
 
 def table_2() -> None:
@@ -119,7 +143,7 @@ def enn() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"enn": enn, "defaults": defaults, "table-2": table_2}
+    parts = {"enn": enn, "defaults": defaults, "by-time": by_time, "table-2": table_2}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only

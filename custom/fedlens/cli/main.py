@@ -116,7 +116,7 @@ def explain(
     rows: Annotated[Path, Argument(help="The rows to explain.")],
     out: Annotated[Path, Option(help="A .csv, .parquet or .json file to write.")],
     output: Annotated[str | None, Option(help="What to explain: probability or log_odds.")] = None,
-    method: Annotated[str | None, Option(help="For fraud_fedavg: lime or shap. [default: lime]")] = None,
+    method: Annotated[str | None, Option(help="For fraud_fedavg: lime or shap. [default: shap]")] = None,
     threshold: Threshold = None,
     settings: Reading = None,
     top: Annotated[int | None, Option(min=1, help="For ears_xtsk: items for each user. [default: 10]")] = None,

@@ -52,11 +52,16 @@ class ScoredRows:
 
     @classmethod
     def of_values(cls, predicted: Array, y: Array) -> "ScoredRows":
-        """Values are standardised."""
+        """Values are standardised. In place of y² goes the part that is explained: y² less the squared error.
+
+        One far value makes up much of both squares, and their separate blurs would swamp the difference that is R².
+        """
         from scipy.sparse import csr_array
 
         bins = bins_of((y - predicted)[:, None] * LOGIT_LIMIT / RESIDUAL_EDGES[-1])
-        return cls("products", csr_array(value_terms(predicted, y)), bins, [np.ones(bins.shape, bool)])
+        terms = value_terms(predicted, y)
+        terms[:, 2] -= terms[:, 3]
+        return cls("products", csr_array(terms), bins, [np.ones(bins.shape, bool)])
 
 
 def score_cells(

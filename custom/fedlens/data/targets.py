@@ -65,6 +65,10 @@ class Target(Section):
     def output_name(self, output: Output, index: int, name: str, classes: Sequence[str]) -> str:
         return f"{output.replace('_', '-')} of {classes[index - self.outputs]}"
 
+    def is_margin(self, output: Output) -> bool:
+        """Tell whether `output` is the one margin itself, up to its scale."""
+        return self.outputs == 1 and output == self.explainable[-1]
+
     def check_output(self, output: str) -> None:
         if output not in self.explainable:
             raise FedlensError(f"This model has no output '{output}'. A classifier has probability and log_odds.")

@@ -37,6 +37,13 @@ def platt(scores: Array) -> tuple[float, float]:
     return float(slope), float(shift)
 
 
+def line_at(scores: Array, slope: float) -> tuple[float, float]:
+    """Return this `slope`, with the shift at which the probabilities add up to the positive rows."""
+    from scipy.optimize import minimize_scalar
+
+    return slope, float(minimize_scalar(lambda shift: log_loss(scores, (slope, shift))).x)
+
+
 def shift_for(rate: float, true_rate: float | None) -> float:
     """Return what to add to a logit that is calibrated for positives at `rate`."""
     return logit(true_rate) - logit(rate) if true_rate else 0.0

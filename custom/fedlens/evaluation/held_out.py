@@ -95,6 +95,14 @@ def gather_scores(
     return [_estimate(federation, totals, number, group) for number, group in enumerate(groups)]
 
 
+def _value_sums(cells: Array) -> Arrays:
+    """Add the squared errors back to the explained squares. The errors cannot sum to less than their sizes imply."""
+    totals = cells.copy()
+    totals[..., 3] = np.maximum(totals[..., 3], totals[..., 4] ** 2 / totals[..., 0])
+    totals[..., 2] += totals[..., 3]
+    return {"products": products_from(totals)}
+
+
 def _estimate(federation: Federation, totals: Arrays, group: int, curves: list[_Curve]) -> Estimate:
     blur, outputs, of_values = federation.blur, len(curves) // 2, "products" in totals
     cells = totals["products" if of_values else "outcomes"][group].copy()
@@ -107,10 +115,11 @@ def _estimate(federation: Federation, totals: Arrays, group: int, curves: list[_
     histograms = np.stack([curve.histogram(bins, blur, federation.min_group) for curve in curves])
     if of_values:
         # The sites' blur is their own, so it is judged from the terms' sizes: a square's outliers are several times it.
-        cells[0], (square, error) = rows, np.abs(cells[2:4]) / rows
-        sizes = np.array([0, 1.5 * math.sqrt(square), 5 * square, 5 * error, 1.5 * math.sqrt(error)])
+        cells[0], (explained, error) = rows, np.abs(cells[2:4]) / rows
+        mixed = 5 * explained + 3 * math.sqrt(explained * error)
+        sizes = np.array([0, 1.5 * math.sqrt(explained + error), mixed, 5 * error, 1.5 * math.sqrt(error)])
         deviation = blur * math.sqrt(len(federation.sites)) * sizes
-        noisy = Noisy(cells, deviation, lambda noised: {"products": products_from(noised)})
+        noisy = Noisy(cells, deviation, _value_sums)
         return Estimate(noisy.estimate(cells) | {"residuals": histograms[0]}, noisy)
     confusion = partial(confusion_from, rows=rows, least=2 * math.sqrt(3) * blur)
     noisy = Noisy(cells, np.full(len(cells), blur), lambda noised: {"confusion": confusion(noised)})

@@ -21,7 +21,9 @@ M = TypeVar("M", bound=Model)
 
 BY_ROWS = "rows"
 _STALL = 5  # rounds without a better one
-_SERVER_RATES = {"average": 1.0, "momentum": 2.0, "adam": 0.02, "yogi": 0.02}
+_SERVER_RATES = {"average": 1.0, "momentum": 2.0, "adam": 0.02, "yogi": 0.02, "averaged_adam": 0.05}
+_MEMORY = 0.97  # of the running average of the weights
+_EVERY_ROUND, _THEN_EVERY = 30, 5  # an average moves slowly, so after these rounds it is validated less often
 
 
 class TrainingSettings(LocalTraining):
@@ -31,7 +33,9 @@ class TrainingSettings(LocalTraining):
     anneal: bool = Field(False, description="Lower the learning rate towards zero over the second half of the rounds.")
     server_optimiser: ServerOptimiser = Field("momentum", description="How the server applies the sites' mean change.")
     server_rate: float | None = Field(
-        None, gt=0, description="Its rate: by default 1, 2 for momentum, 0.02 for adam and yogi."
+        None,
+        gt=0,
+        description="Its rate: 1; momentum 2; adam and yogi 0.02; averaged_adam 0.05 of the learning rate.",
     )
 
     @property
@@ -62,6 +66,11 @@ class Criterion:
 
     name: str
     greater_is_better: bool = False
+    lead: Callable[[float], float] = lambda _first: 0.0
+    """From the first round's figure, by how much a later round must beat it. The start may be a good model already."""
+
+    def loss(self, figure: float, number: int) -> float:
+        return (-figure if self.greater_is_better else figure) - (self.lead(figure) if number == 1 else 0)
 
 
 LEAST_LOSS = Criterion("validation_loss")
@@ -88,6 +97,7 @@ class _State:
     pace: float = 1.0  # the factor on the learning rate
     kept: Arrays = field(default_factory=dict)
     history: History = field(default_factory=list)
+    average: Arrays = field(default_factory=dict)  # of the rounds' weights, if that is the model
 
 
 def fedavg(
@@ -118,20 +128,25 @@ def fedavg(
         if settings.anneal and number > rounds / 2 + 1:
             state.pace *= (rounds - number + 1) / (rounds - number + 2)
         means = federation.average(update(start.with_weights(state.weights), state.pace))
-        state.weights = _next_weights(state, aggregator.change(means, number), settings)
+        state.weights = _next_weights(state, aggregator.change(means, number), settings, number)
         if not all(np.isfinite(value).all() for value in state.weights.values()):
             raise FedlensError(f"The weights are no longer finite in round {number}. Lower training.server_rate.")
-        figures = validate(start.with_weights(state.weights), state.kept)
+        candidate, due = state.weights, True
+        if settings.server_optimiser == "averaged_adam":
+            candidate = state.average = _running_average(state.average or state.weights, state.weights, number)
+            due = number <= _EVERY_ROUND or number % _THEN_EVERY == 0 or number == rounds
+        figures = validate(start.with_weights(candidate), state.kept) if due else {}
         loss = state.best_loss
         if best_by and best_by.name in figures:
-            loss = -figures[best_by.name] if best_by.greater_is_better else figures[best_by.name]
-        if loss <= state.best_loss:
-            state.best, state.best_round, state.best_loss = state.weights, number, loss
+            loss = best_by.loss(figures[best_by.name], number)
+        if due and loss <= state.best_loss:
+            state.best, state.best_round, state.best_loss = candidate, number, loss
         elif (number - state.best_round) % _STALL == 0:
             state.pace *= settings.decay
         state.history.append({"round": number, "sites": len(federation.sites), **figures})
         federation.checkpoint(state)
-        federation.progress.round(number, rounds, figures)
+        if due:
+            federation.progress.round(number, rounds, figures)
     federation.begin_round(rounds + 1)
     return Trained(start.with_weights(state.best), state.best_round, state.history, state.kept)
 
@@ -154,16 +169,24 @@ def validation_means(sums: Arrays) -> dict[str, float]:
     return means
 
 
-def _next_weights(state: _State, change: Arrays, settings: TrainingSettings) -> Arrays:
+def _next_weights(state: _State, change: Arrays, settings: TrainingSettings, number: int) -> Arrays:
     """A weight without a change stays as it is."""
-    weights = dict(state.weights)
+    weights, rate = dict(state.weights), settings.rate_at_server
+    if settings.server_optimiser == "averaged_adam":
+        rate *= settings.learning_rate * state.pace
     for name, value in state.weights.items():
         if (step := change.get(name)) is None:
             continue
         if not is_batch_statistic(name):  # those are averaged, never optimised
-            step = server_step(settings.server_optimiser, settings.rate_at_server, step, state.moments[name])
+            step = server_step(settings.server_optimiser, rate, step, state.moments[name], number)
         weights[name] = np.asarray(value + step, value.dtype)
     return weights
+
+
+def _running_average(average: Arrays, weights: Arrays, number: int) -> Arrays:
+    """It forgets the first rounds quickly."""
+    share = 1 - min(_MEMORY, number / (number + 4))
+    return {name: np.asarray(old + share * (weights[name] - old), old.dtype) for name, old in average.items()}
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,15 @@ def seeded_torch(rng: Rng) -> Iterator[None]:
         yield
 
 
+def frozen_layers(network: nn.Module) -> dict[str, nn.Module]:
+    """Return the parts that have parameters and train none. They run as in use, so their statistics stay too."""
+    return {
+        name: layer
+        for name, layer in network.named_modules()
+        if {parameter.requires_grad for parameter in layer.parameters()} == {False}
+    }
+
+
 def train_locally(
     network: nn.Module,
     batch_loss: Callable[[Tensor], Tensor],
@@ -60,6 +69,8 @@ def train_locally(
     """Train in place, on the loss of batches of row numbers, and return those. SGD tells `stepped` each step's rate."""
     hardware.reuse_freed_memory()
     flat, gradient = flatten_parameters(network.train())
+    for layer in frozen_layers(network).values():
+        layer.eval()
     start, adam, steps = flat.clone(), Adam(flat), batches(rows, settings, rng)
     with seeded_torch(rng):
         for batch in steps:

@@ -1,8 +1,10 @@
 """Models that are torch modules: the perceptron, users' own networks, and weights as named arrays."""
 
 import copy
+import inspect
 from abc import abstractmethod
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Self, TypeVar
 
@@ -14,28 +16,35 @@ from fedlens import hardware
 from fedlens.arrays import Arrays, seeded
 from fedlens.errors import FedlensError, Refusal
 from fedlens.federation import Site, site_cache
-from fedlens.learning.local_training import seeded_torch
+from fedlens.learning.local_training import frozen_layers, seeded_torch
 from fedlens.learning.model import Model
+
+
+def linear_layers(inputs: int, hidden: tuple[int, ...], outputs: int) -> nn.ModuleList:
+    return nn.ModuleList(nn.Linear(a, b) for a, b in pairwise([inputs, *hidden, outputs]))
+
+
+def perceptron(layers: nn.ModuleList, x: Tensor, dropped: float) -> Tensor:
+    # oneDNN's fused layer is twice as fast on a CPU, and explaining is nearly all forward passes.
+    fused = torch.is_inference_mode_enabled() and x.is_cpu and len(x) >= 256 and x.dtype == torch.float32
+    fused = fused and torch.backends.mkldnn.is_available()
+    for number, layer in enumerate(layers, 1):
+        hidden = number < len(layers)
+        if fused:
+            activation = "relu" if hidden else "none"
+            x = torch.ops.mkldnn._linear_pointwise(x, layer.weight, layer.bias, activation, [], "")
+        else:
+            x = dropout(layer(x).relu_(), dropped) if hidden else layer(x)
+    return x
 
 
 class MLP(nn.Module):
     def __init__(self, inputs: int, hidden: tuple[int, ...], outputs: int, dropout: float = 0.0) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(a, b) for a, b in pairwise([inputs, *hidden, outputs]))
-        self.dropout = dropout
+        self.layers, self.dropout = linear_layers(inputs, hidden, outputs), dropout
 
     def forward(self, x: Tensor) -> Tensor:
-        # oneDNN's fused layer is twice as fast on a CPU, and explaining is nearly all forward passes.
-        fused = torch.is_inference_mode_enabled() and x.is_cpu and len(x) >= 256 and x.dtype == torch.float32
-        fused = fused and torch.backends.mkldnn.is_available()
-        for number, layer in enumerate(self.layers, 1):
-            hidden = number < len(self.layers)
-            if fused:
-                activation = "relu" if hidden else "none"
-                x = torch.ops.mkldnn._linear_pointwise(x, layer.weight, layer.bias, activation, [], "")
-            else:
-                x = dropout(layer(x).relu_(), self.dropout * self.training) if hidden else layer(x)
-        return x
+        return perceptron(self.layers, x, self.dropout * self.training)
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:
@@ -81,21 +90,45 @@ def build_seeded(make: Callable[[], N], seed: int = 0) -> N:
 
 
 def own_network(own: OwnNetwork | None, inputs: tuple[int, ...], outputs: int) -> nn.Module:
-    """Return a fresh copy of the user's network, checked against the shape of one row or image."""
+    """Return a copy of the user's network with the weights that it brings, checked against one row or image."""
     if own is None:
         raise Refusal("network", detail="This model is a network of your own: hand it in as `network`.")
     try:
-        network = copy.deepcopy(own).cpu() if isinstance(own, nn.Module) else own(inputs[0], outputs)
+        network = _own_copy(own, inputs, outputs).cpu().float().eval()
         with torch.no_grad():
-            shape = tuple(network.eval()(torch.zeros(2, *inputs)).shape)  # also gives lazy layers their size
+            shape = tuple(network(torch.zeros(2, *inputs)).shape)  # also gives lazy layers their size
     except (RuntimeError, TypeError) as error:
         raise Refusal("network", detail=f"The network does not take inputs of shape {inputs}: {error}") from None
-    if shape != (2, outputs):
+    if shape in ((2,), (2, 1)) and outputs <= 2 and shape != (2, outputs):
+        network.register_forward_hook(partial(_from_one_logit, outputs))
+    elif shape != (2, outputs):
         raise Refusal("network", detail=f"The network must give {outputs} logits for each row, and gives {shape[1:]}.")
-    for module in network.modules():
-        if callable(reset := getattr(module, "reset_parameters", None)):
-            reset()
     return network
+
+
+def _own_copy(own: OwnNetwork, inputs: tuple[int, ...], outputs: int) -> nn.Module:
+    """A class without arguments is made anew, so that the weights that it draws follow the job's seed."""
+    if not isinstance(own, nn.Module):
+        return own(inputs[0], outputs)
+    if not inspect.signature(type(own)).parameters:
+        return type(own)()
+    with torch.no_grad():
+        own.cpu().float().eval()(torch.zeros(2, *inputs))  # a lazy layer cannot be copied before it has a size
+    return copy.deepcopy(own)
+
+
+def _from_one_logit(outputs: int, _network: nn.Module, _given: object, logits: Tensor) -> Tensor:
+    """Of two classes, the first then has a logit of zero."""
+    return nn.functional.pad(logits.reshape(-1, 1), (outputs - 1, 0))
+
+
+def frozen_names(network: nn.Module) -> set[str]:
+    """Return the weights that training leaves alone: frozen parameters, and the statistics of a frozen layer."""
+    parameters = network.named_parameters(remove_duplicate=False)
+    names = {name for name, parameter in parameters if not parameter.requires_grad}
+    for prefix, layer in frozen_layers(network).items():
+        names.update(name for name, _ in layer.named_buffers(prefix))
+    return names
 
 
 def is_batch_statistic(name: str) -> bool:
@@ -107,7 +140,8 @@ def has_batch_norm(weights: Arrays) -> bool:
 
 
 def change_since(network: nn.Module, weights: Arrays) -> Arrays:
-    return {name: np.asarray(value - weights[name]) for name, value in weights_of(network).items()}
+    frozen, state = frozen_names(network), network.state_dict()
+    return {name: np.asarray(state[name].cpu().numpy() - weights[name]) for name in state if name not in frozen}
 
 
 def weights_of(network: nn.Module) -> Arrays:

@@ -9,7 +9,8 @@ from torch.optim.adam import adam
 
 from fedlens.arrays import Array
 
-ServerOptimiser = Literal["average", "momentum", "adam", "yogi"]
+ServerOptimiser = Literal["average", "momentum", "adam", "yogi", "averaged_adam"]
+_WARM_UP = 10  # rounds
 _PLAIN_ADAM: dict[str, Any] = {"eps": 1e-8, "weight_decay": 0, "amsgrad": False, "maximize": False}
 
 
@@ -38,12 +39,15 @@ class Adam:
 
 
 def first_moments(kind: ServerOptimiser, weights: Array) -> Array:
-    count = {"average": 0, "momentum": 1, "adam": 2, "yogi": 2}[kind]
+    count = {"average": 0, "momentum": 1, "adam": 2, "yogi": 2, "averaged_adam": 2}[kind]
     return np.zeros((count, *weights.shape), np.float32)
 
 
-def server_step(kind: ServerOptimiser, rate: float, change: Array, moments: Array) -> Array:
-    """Return the step that follows the sites' mean `change` (Reddi et al. 2021). Updates `moments` in place."""
+def server_step(kind: ServerOptimiser, rate: float, change: Array, moments: Array, number: int) -> Array:
+    """Return the step that follows the sites' mean `change` (Reddi et al. 2021) in round `number`.
+
+    It updates `moments` in place.
+    """
     if kind == "average":
         return rate * change
     if kind == "momentum":
@@ -51,5 +55,8 @@ def server_step(kind: ServerOptimiser, rate: float, change: Array, moments: Arra
         return np.asarray(rate * (change + 0.9 * moments[0]))  # Nesterov's form, which overshoots less
     moments[0] += 0.1 * (change - moments[0])
     gap = change**2 - moments[1]
-    moments[1] += 0.01 * (gap if kind == "adam" else change**2 * np.sign(gap))
+    moments[1] += 0.01 * (change**2 * np.sign(gap) if kind == "yogi" else gap)
+    if kind == "averaged_adam":  # Adam as on pooled batches, to which the size of the change means nothing
+        mean, square = moments[0] / (1 - 0.9**number), moments[1] / (1 - 0.99**number)
+        return np.asarray(rate * min(number / _WARM_UP, 1) * mean / (np.sqrt(square) + 1e-9))
     return np.asarray(rate * moments[0] / (np.sqrt(moments[1]) + 1e-3))

@@ -19,7 +19,7 @@ def run(job: Job[TableSettings]) -> Outcome:
             "Departures from the paper: ranges end at the smallest group, not at the extremes, and a centroid that "
             "copies a row or stands for fewer than the smallest group is moved or dropped."
         )
-    start = table_jobs.prepare(job)
+    start = table_jobs.with_baselines(job, table_jobs.prepare(job))
     return table_jobs.conclude(job, start, table_jobs.train(job, start))
 
 

@@ -18,10 +18,14 @@ class AggregationSettings(Section):
 class Settings(TableSettings):
     aggregation: AggregationSettings = AggregationSettings()
 
+    private_rounds = 50
 
-DEFAULTS = {"network": {"hidden": [128, 64, 32]}, "training": {"rounds": 50}, "privacy": {"epsilon": 2}}
+
+DEFAULTS = {"network": {"hidden": [128, 64, 32]}, "privacy": {"epsilon": 2}}
 PAPER = {
-    "training": dict(AVERAGED_ADAM, steps=200, batch_size=200, learning_rate=0.001, weight_decay=1e-4, patience=None),
+    "training": dict(
+        AVERAGED_ADAM, rounds=50, steps=200, batch_size=200, learning_rate=0.001, weight_decay=1e-4, patience=None
+    ),
     "data": dict(validation=0),
     "privacy": dict(unit="site", clip=3),
 }
@@ -33,7 +37,7 @@ def run(job: Job[Settings]) -> Outcome:
             "Each site's whole update is clipped and noised, as in the paper. Unlike there, sites count equally, and "
             "importances come from the noised model on public rows, so that nothing leaves outside the guarantee."
         )
-    start, reference = table_jobs.prepare(job), None
+    start, reference = table_jobs.with_baselines(job, table_jobs.prepare(job)), None
     if job.settings.aggregation.shap_weight and job.federation.trusted:
         job.federation.progress.note(
             "The sites share the privacy noise, which protects only a plain sum, so importances do not weight the mean."

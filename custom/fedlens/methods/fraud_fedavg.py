@@ -21,7 +21,14 @@ from fedlens.report.page import Chapter
 from fedlens.results.folder import to_json
 from fedlens.results.summary import Summary
 from fedlens.simulation.demo import write_card_rows
-from fedlens.tables.fraud.candidates import Candidate, calibrate, comparison, train_candidate
+from fedlens.tables.fraud.candidates import (
+    REGRESSION,
+    Candidate,
+    calibrate,
+    comparison,
+    regression_if_as_good,
+    train_candidate,
+)
 from fedlens.tables.fraud.lime_columns import Lime, column_distributions, lime_by_feature
 from fedlens.tables.fraud.report import choice_chapter, lime_chapter, suspicious_rows
 from fedlens.tables.fraud.result import LIME, FraudResult
@@ -32,6 +39,7 @@ from fedlens.tables.models.model import Predictor
 class FraudSettings(Section):
     networks: Several[NetworkName] = Field(("dnn",), min_length=1, description="Those to train; the best is kept.")
     focus: bool = Field(True, description="Draw frauds, and the rows that the model gets wrong, more often.")
+    regression: bool = Field(True, description="Keep a logistic regression if no network beats it.")
     rate: float | None = Field(None, gt=0, lt=1, description="The true fraud rate, if the files are downsampled.")
 
 
@@ -56,17 +64,17 @@ class Settings(TableSettings):
 
 DEFAULTS = {
     "network": dict(hidden=[128, 64, 32], dropout=0.3),
-    "training": dict(
-        AVERAGED_ADAM, rounds=40, patience=None, anneal=True, steps=40, batch_size=256, learning_rate=0.004
-    ),
+    "training": dict(AVERAGED_ADAM, rounds=40, patience=None, anneal=True, batch_size=256, learning_rate=0.004),
     "background": dict(max_size=50),
 }
 PAPER = {
     "training": dict(rounds=50, anneal=False, epochs=1, learning_rate=0.001, weight_decay=0),
     "resampling": dict(ratios=[1], correct=False),
-    "fraud": dict(focus=False),
+    "fraud": dict(focus=False, regression=False),
     "lime": dict(quartiles=True),
 }
+_ROWS_PER_STEP, _FEWEST_STEPS, _MOST_STEPS = 500, 3, 40  # in a round; more would learn a small table by heart
+_PRIOR = 8.0  # the weight decay times the rows: more than other jobs have, since few of the rows are positive
 TABLE_I: dict[str, tuple[float, float]] = {"dnn": (1, 0.3), "cnn": (0.1, 0.2), "lstm": (1, 0.2)}
 """Under the preset: a network's factor on the learning rate, and its decay."""
 
@@ -75,7 +83,7 @@ def _prepare(job: Job[Settings]) -> table_jobs.Start:
     start = table_jobs.prepare(job)
     if not isinstance(target := start.agreement.plan.columns.target, Binary):
         found = f"has the classes {quoted(target.classes)}" if target.classes else "holds numbers"
-        raise FedlensError(f"The target '{target.name}' {found}. Say which rows are fraud with --positive.")
+        raise FedlensError(f"The target '{target.name}' {found}. Say which rows to flag with --positive.")
     return start
 
 
@@ -83,6 +91,12 @@ def _train_candidates(job: Job[Settings], start: table_jobs.Start) -> Iterator[C
     """With given weights or the user's own network there is one network, and `fraud.networks` does not apply."""
     settings, task = job.settings, table_jobs.training_task(job, start)
     training, networks = task.settings, {"given": task.start}
+    rows = task.agreement.counts.rows["train"]
+    if settings.training.steps == "auto":
+        steps = round(rows / len(job.federation.invited) / _ROWS_PER_STEP)
+        training = training.model_copy(update={"steps": min(max(steps, _FEWEST_STEPS), _MOST_STEPS)})
+    if training.weight_decay is None:
+        training = training.model_copy(update={"weight_decay": _PRIOR / rows})
     if not job.inputs.start and job.components.network is None:
         networks = {name: named_network(name, task.start.architecture) for name in settings.fraud.networks}
     # Ratios come first, so that a site resamples once for all the networks.
@@ -96,25 +110,35 @@ def _train_candidates(job: Job[Settings], start: table_jobs.Start) -> Iterator[C
         yield train_candidate(job.federation, job.components, name=name, task=own, recipe=recipe)
 
 
+def _may_keep_regression(job: Job[Settings]) -> bool:
+    return job.settings.fraud.regression and not job.inputs.start and job.components.network is None
+
+
 def run(job: Job[Settings]) -> Outcome:
     federation, settings = job.federation, job.settings
     if settings.preset:
         federation.progress.note(
             "Departures from the paper: the round with the best validation AUPRC is kept, probabilities are "
-            "recalibrated, and precision, recall and F1 are the fraud class's own."
+            "recalibrated, and precision, recall and F1 are the positive class's own."
         )
-    start = _prepare(job)
+    start = table_jobs.with_baselines(job, _prepare(job))
     candidates = list(_train_candidates(job, start))
     best, agreement = max(candidates, key=lambda candidate: candidate.auprc or 0), start.agreement
+    if (line := start.baselines.get(REGRESSION)) and _may_keep_regression(job):
+        simpler = regression_if_as_good(federation, agreement=agreement, best=best, line=line)
+        if simpler:
+            candidates.append(best := simpler)
     model = calibrate(federation, agreement=agreement, best=best, rate=settings.fraud.rate, settings=settings.threshold)
     lime = Lime(settings=settings.lime, columns=column_distributions(federation, agreement=agreement))
 
     def chapters(summary: Summary, predictor: Predictor, background: Background) -> list[Chapter]:
         x = suspicious_rows(predictor, background)
         found = lime_by_feature(predictor, x, lime, settings.seed, "log_odds", job.components.explainer.lime)
-        return [choice_chapter(summary), lime_chapter(predictor, x, found)]
+        return [choice_chapter(summary, predictor.schema), lime_chapter(predictor, x, found)]
 
     presentation = table_jobs.Presentation("log_odds", ("auprc", "precision", "recall"), chapters)
+    if best.network == REGRESSION:  # it is the model, and no baseline
+        start = replace(start, baselines={"constant": start.baselines["constant"]})
     outcome = table_jobs.conclude(job, start, replace(best.trained, model=model), presentation)
     outcome.details["fraud"] = {"threshold": model.threshold, "candidates": comparison(candidates, best)}
     outcome.files[LIME] = to_json(lime.model_dump())
@@ -125,7 +149,9 @@ DEMO = Demo("synthetic card transactions, which are no one's data", {"data": {"t
 
 METHOD = replace(
     table_jobs.table_method("fraud_fedavg", Settings, run, demo=DEMO, defaults=DEFAULTS, paper=PAPER),
-    stages=partial(table_jobs.table_stages, training=[train_candidate, calibrate, column_distributions]),
+    stages=partial(
+        table_jobs.table_stages, training=[train_candidate, regression_if_as_good, calibrate, column_distributions]
+    ),
     check=partial(table_jobs.check, first_stages=_prepare),
     result=FraudResult,
     simulation=(3, "iid"),

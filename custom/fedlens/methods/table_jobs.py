@@ -1,7 +1,7 @@
 """What the jobs on tables share: the stages before training and after it, in order."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 from fedlens.arrays import Array
 from fedlens.data import Output
 from fedlens.errors import FedlensError
+from fedlens.evaluation.metrics import Metrics
 from fedlens.explain.game import Background
 from fedlens.explain.shapley import ShapleySettings
-from fedlens.federation import Stage
+from fedlens.federation import Federation, Stage
 from fedlens.learning import Trained
 from fedlens.methods.base import Demo, Inputs, Job, Method, Outcome
 from fedlens.methods.table_settings import TableSettings
@@ -31,16 +32,24 @@ from fedlens.tables.checks.units import compare_units
 from fedlens.tables.columns.agreement import Agreement, adopt_columns, agree_on_columns
 from fedlens.tables.evidence.audit import choose_background, run_audit
 from fedlens.tables.evidence.importance import ROUGH, measure_importance
-from fedlens.tables.evidence.scores import Subgroups, agree_on_subgroups, labelled_rows, score_model
+from fedlens.tables.evidence.scores import Subgroups, agree_on_subgroups, labelled_rows, score_baseline, score_model
 from fedlens.tables.evidence.site_metrics import keep_table_result
+from fedlens.tables.models.knots import find_knots
+from fedlens.tables.models.level import levelled, mean_factor
+from fedlens.tables.models.linear import Linear
 from fedlens.tables.models.model import Predictor, Study, TableModel
 from fedlens.tables.models.network import Architecture, Network
 from fedlens.tables.models.private_training import train_privately
+from fedlens.tables.models.start import ramped_network, with_given_weights
 from fedlens.tables.models.training import TrainingTask, train_network, validation_sums
+from fedlens.tables.regression.baselines import constant_model, no_better
+from fedlens.tables.regression.newton import fit_regression, too_large
 from fedlens.tables.result import TableCard, TableResult, table_files
 from fedlens.tables.wording import Wording
 
 _PAPER_ROUNDS = {"binary": 20, "multiclass": 20, "regression": 60}
+
+_TRAINING: Sequence[Stage[..., Any]] = (find_knots, train_network, train_privately, mean_factor)
 
 T = TypeVar("T", bound=TableSettings)
 
@@ -55,6 +64,7 @@ class Start:
     model: TableModel  # the one given with --start, or else the settings' network without weights
     public: Array | None  # encoded
     test: Table | None  # rows outside the run, which the server scores
+    baselines: dict[str, Linear] = field(default_factory=dict)  # the last is the best
 
 
 @dataclass(frozen=True)
@@ -66,12 +76,20 @@ class Presentation:
     chapters: Callable[[Summary, Predictor, Background], Sequence[Chapter]] = lambda *_: ()
 
 
-def table_stages(
-    settings: TableSettings, training: Sequence[Stage[..., Any]] = (train_network, train_privately)
-) -> list[Stage[..., Any]]:
+def table_stages(settings: TableSettings, training: Sequence[Stage[..., Any]] = _TRAINING) -> list[Stage[..., Any]]:
     wanted = {"subgroups": settings.report.subgroup, "sketch": settings.sketched, "audit": settings.audited}
-    stages: list[Stage[..., Any]] = [agree_on_columns, find_giveaways, compare_units, agree_on_subgroups, *training]
-    stages += [score_model, doubt_scores, measure_sketch, run_audit, choose_background, measure_importance]
+    stages: list[Stage[..., Any]] = [agree_on_columns, find_giveaways, compare_units, agree_on_subgroups]
+    stages += [
+        fit_regression,
+        *training,
+        score_model,
+        score_baseline,
+        doubt_scores,
+        measure_sketch,
+        run_audit,
+        choose_background,
+        measure_importance,
+    ]
     return [one for one in stages if wanted.get(one.name, True)]
 
 
@@ -99,8 +117,9 @@ def prepare(job: Job[T]) -> Start:
     subgroups = agree_on_subgroups(federation, plan=plan, column=column) if column else None
     if test:  # so that a fault in the test rows shows now
         labelled_rows(schema, test, subgroups)
-    shape = {"inputs": schema.inputs, "outputs": schema.target.outputs, "kind": "mlp" if own is None else "own"}
-    network = Network(architecture=Architecture(**settings.network.model_dump(), **shape), weights=weights)
+    sizes = {"inputs": schema.inputs, "outputs": schema.target.outputs, "kind": "mlp" if own is None else "own"}
+    shape = Architecture(**settings.network.model_dump(exclude={"ramps"}), **sizes)
+    network = with_given_weights(shape, weights, schema.target)
     encoded = schema.encode(public, lenient=True) if public and all(name in public for name in schema.names) else None
     return Start(agreement, warnings, subgroups, earlier.model if earlier else network, encoded, test)
 
@@ -131,15 +150,38 @@ def _note_exceptions(job: Job[T], public: Table | None, test: Table | None) -> N
         note("The test rows were scored outside the run, without noise and outside its guarantee.")
 
 
+def with_baselines(job: Job[T], start: Start) -> Start:
+    """Add a constant and the regression. Under differential privacy they would cost budget, and are left out."""
+    federation, agreement, schema = job.federation, start.agreement, start.agreement.plan.columns
+    if federation.accountant:
+        return start
+    baselines = {"constant": constant_model(schema, agreement.counts)}
+    if problem := too_large(agreement):
+        federation.progress.note(f"{problem} It is left out as a baseline.")
+    else:
+        baselines["regression"] = fit_regression(federation, agreement=agreement, precise=False).model(schema)
+    return replace(start, baselines=baselines)
+
+
 def training_task(job: Job[T], start: Start, reference: Array | None = None) -> TrainingTask:
     """A calibration and a threshold do not outlast further training."""
     if not isinstance(model := start.model, Network):
         raise FedlensError(f"This job trains networks, and --start holds a model of the family '{model.family}'.")
-    settings = job.settings.training
+    federation, agreement, counts = job.federation, start.agreement, start.agreement.counts
+    settings = job.settings.training.resolved(
+        private_rounds=job.settings.private_rounds if federation.accountant else None,
+        people=counts.people,
+        sites=len(federation.invited),
+        validated=bool(counts.rows.get("validation")),
+    )
     if settings.rounds is None:
-        settings = settings.model_copy(update={"rounds": _PAPER_ROUNDS[start.agreement.plan.columns.target.task]})
+        settings = settings.model_copy(update={"rounds": _PAPER_ROUNDS[agreement.plan.columns.target.task]})
     network = Network(architecture=model.architecture, weights=model.weights)
-    return TrainingTask(start.agreement, network, settings, reference)
+    perceptron = model.architecture.kind == "mlp" and model.architecture.hidden and not model.weights
+    if perceptron and start.baselines and settings.server_optimiser == "averaged_adam" and settings.optimiser == "sgd":
+        *_, line = start.baselines.values()
+        network = ramped_network(federation, agreement, model.architecture, line, job.settings.network.ramps)
+    return TrainingTask(agreement, network, settings, reference)
 
 
 def train(job: Job[T], start: Start, reference: Array | None = None) -> Trained[Any]:
@@ -147,10 +189,14 @@ def train(job: Job[T], start: Start, reference: Array | None = None) -> Trained[
         return Trained(start.model)
     task, privacy = training_task(job, start, reference), job.settings.privacy
     if privacy.epsilon is None:
-        return train_network(job.federation, job.components, task=task)
-    as_published = job.settings.preset and privacy.unit == "site"
-    least_noise = published_noise(privacy.epsilon, privacy.delta, task.settings.rounds or 1) if as_published else 0.0
-    return train_privately(job.federation, job.components, task=task, privacy=privacy, least_noise=least_noise)
+        trained = train_network(job.federation, job.components, task=task)
+    else:
+        published = job.settings.preset and privacy.unit == "site"
+        least = published_noise(privacy.epsilon, privacy.delta, task.settings.rounds or 1) if published else 0.0
+        trained = train_privately(job.federation, job.components, task=task, privacy=privacy, least_noise=least)
+    if job.settings.preset:
+        return trained
+    return replace(trained, model=levelled(job.federation, start.agreement.plan, trained.model))
 
 
 def conclude(job: Job[T], start: Start, trained: Trained[Any], presentation: Presentation | None = None) -> Outcome:
@@ -163,7 +209,14 @@ def conclude(job: Job[T], start: Start, trained: Trained[Any], presentation: Pre
     people = counts.people or (0 if start.public is None else len(start.public))
     study = Study(plan, predictor, output, rows=counts.rows.get("train", 0), people=people, public=start.public)
     scores = score_model(federation, study=study, groups=start.subgroups, test=start.test)
-    wording = Wording(schema)
+    wording, headline = Wording(schema), presentation.headline or target.headline
+    baselines = _baseline_metrics(federation, start, study) if scores.overall["metrics"] else {}
+    verdict = no_better(scores.overall["metrics"], baselines, next(name for name in headline if name != "accuracy"))
+    started_as_regression = isinstance(trained.model, Network) and trained.model.architecture.starts_as_regression
+    if "regression" in baselines and started_as_regression and trained.best_round == 1 and not verdict:
+        verdict = "The model is no better than a plain regression: no round after the first improved on it."
+    if verdict:
+        federation.progress.say(verdict)
     doubts = list(map(wording.glossed, doubt_scores(federation, plan=plan, scores=scores, counts=counts)))
     federation.progress.warn(doubts)
     wanted, rows = settings.background, settings.explain.importance_rows
@@ -178,9 +231,10 @@ def conclude(job: Job[T], start: Start, trained: Trained[Any], presentation: Pre
         function, points = predictor.function(output), background.points
         values = job.components.explainer.shapley(function, points, background, schema.owners, ROUGH, settings.seed)
         examples = plotted_output(schema, output, schema.decode(points), values, "synthetic rows")
-        headline = presentation.headline or target.headline
         extra = presentation.chapters(summary, predictor, background)
-        return TableReport(schema, scores.sums, examples, headline, predictor.model.in_words, extra).page(summary)
+        return TableReport(schema, scores.sums, examples, headline, predictor.model.in_words, extra, verdict).page(
+            summary
+        )
 
     shapley = ShapleySettings(**settings.explain.model_dump(include=set(ShapleySettings.model_fields)))
     card = TableCard(plan=plan, model=trained.model, shapley=shapley, output=output, seed=settings.seed)
@@ -190,7 +244,20 @@ def conclude(job: Job[T], start: Start, trained: Trained[Any], presentation: Pre
     outcome = Outcome(data, scores, trained, importance, fidelity, table_files(card, background), page, delivery)
     if labels := {name: wording.heading(name) for name, entry in wording.entries.items() if entry.label or entry.unit}:
         outcome.details["labels"] = labels
+    if baselines:
+        outcome.details["baselines"] = baselines
     return outcome
+
+
+def _baseline_metrics(federation: Federation, start: Start, study: Study) -> dict[str, Metrics]:
+    """The baselines decide at the model's own threshold."""
+    found = {}
+    for name, model in start.baselines.items():
+        predictor = model.model_copy(update={"threshold": study.predictor.model.threshold}).predictor(
+            study.plan.columns
+        )
+        found[name] = score_baseline(federation, study=replace(study, predictor=predictor), test=start.test)
+    return found
 
 
 def split(settings: TableSettings, cut: Cut, inputs: Inputs) -> tuple[dict[str, Path], Inputs]:

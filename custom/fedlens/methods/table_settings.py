@@ -7,7 +7,6 @@ from pydantic import Field, model_validator
 from fedlens.config import Section, merged
 from fedlens.data.targets import Task
 from fedlens.explain.shapley import ShapleySettings
-from fedlens.learning import TrainingSettings
 from fedlens.methods.base import JobSettings
 from fedlens.privacy.budget import PrivacySettings
 from fedlens.privacy.policy import Promise
@@ -15,12 +14,17 @@ from fedlens.reading import Reading
 from fedlens.tables.background.building import BackgroundSettings
 from fedlens.tables.columns.header import DataSettings
 from fedlens.tables.models.network import NetworkSettings
+from fedlens.tables.models.schedule import TableTraining
 
 
 class ExplainSettings(ShapleySettings):
     importance_rows: int | None = Field(
         None, ge=1, description="Rows for global importance; by default 600, or down to 100 if wide."
     )
+
+
+class TableNetwork(NetworkSettings):
+    ramps: int = Field(24, ge=0, le=64, description="The most ramps for a numeric column, under averaged_adam.")
 
 
 class ReportSettings(Section):
@@ -30,13 +34,14 @@ class ReportSettings(Section):
 class TableSettings(JobSettings):
     task: Task | None = Field(None, description="binary, multiclass or regression; by default inferred.")
     data: DataSettings = DataSettings()
-    network: NetworkSettings = NetworkSettings()
-    training: TrainingSettings = TrainingSettings()
+    network: TableNetwork = TableNetwork()
+    training: TableTraining = TableTraining()
     background: BackgroundSettings = BackgroundSettings()
     explain: ExplainSettings = ExplainSettings()
     privacy: PrivacySettings = PrivacySettings()
     report: ReportSettings = ReportSettings()
 
+    private_rounds: ClassVar[int] = 150  # the default under differential privacy
     after_training: ClassVar[tuple[str, ...]] = ("background", "explain", "report")
 
     @model_validator(mode="before")

@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 
 import pandas as pd
 import safetensors.numpy
+import safetensors.torch
 from pydantic import ValidationError
 
 from fedlens.arrays import Arrays
@@ -42,7 +43,7 @@ class Card(Section):
 C = TypeVar("C", bound=Card)
 
 
-def starting_point(path: Path | None, card: type[C], rounds: int | None) -> tuple[C | None, Arrays]:
+def starting_point(path: Path | None, card: type[C], rounds: int | str | None) -> tuple[C | None, Arrays]:
     """An earlier result gives its `card`; a safetensors file gives weights alone."""
     if path is None:
         if rounds == 0:
@@ -55,7 +56,8 @@ def starting_point(path: Path | None, card: type[C], rounds: int | None) -> tupl
         except FedlensError:
             raise FedlensError(f"This job cannot start from a result of {summary['job']}.") from None
     try:
-        return None, safetensors.numpy.load_file(path)
+        stored = safetensors.torch.load_file(path)  # numpy has no bfloat16
+        return None, {name: (one.float() if one.is_floating_point() else one).numpy() for name, one in stored.items()}
     except (OSError, safetensors.SafetensorError) as error:
         raise FedlensError(f"{path.name} is no result folder or safetensors file to start from: {error}.") from None
 

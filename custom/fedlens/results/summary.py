@@ -65,7 +65,19 @@ class FraudSummary(TypedDict):
     candidates: list[CandidateSummary]
 
 
+class Coefficient(TypedDict):
+    feature: str
+    category: str | None
+    estimate: float
+    low: float
+    high: float
+    outcome: NotRequired[str]  # of several classes, the one that is compared with the first
+
+
 class JobDetails(TypedDict, total=False):
+    baselines: dict[str, Metrics]
+    coefficients: list[Coefficient]
+    penalty: float
     labels: dict[str, str]  # the dictionary's label and unit, by column
     fraud: FraudSummary
     network: str

@@ -9,6 +9,7 @@ import pandas as pd
 
 from fedlens.arrays import Arrays
 from fedlens.data import Output, Schema
+from fedlens.evaluation.intervals import GroupMetrics
 from fedlens.explain.shapley import Attribution
 from fedlens.reading import find
 from fedlens.reading.dictionary_file import dictionary_table
@@ -42,12 +43,14 @@ class TableReport:
     headline: Sequence[str]  # the metrics that the page opens with
     model: str  # in words
     extra: Sequence[Chapter] = ()
+    verdict: str | None = None  # that the model is no better than a baseline
 
     def page(self, summary: Summary) -> Page:
         words = self._wording
         leading = [f"“{words.label(name)}”" for name in list(summary["importance"])[:3]]
         opening = [
             f"{self._model_sentence(summary)} {chapters.quality_sentence(summary, self.headline)}",
+            *filter(None, [self.verdict]),
             f"Its predictions depend most on {listed(leading)}. {chapters.fidelity_sentence(summary)}",
         ]
         own = [self._performance(summary), *self.extra, self._sites(summary), self._drivers(summary), _audit(summary)]
@@ -86,12 +89,22 @@ class TableReport:
         column = find(column, list(words.entries)) or column
         blocks: list[Block] = []
         if summary["metrics"]:
-            groups = {"Everyone": chapters.overall_group(summary)} | {
+            everyone = chapters.overall_group(summary)
+            groups = {"Everyone": everyone} | {
                 f"{words.heading(column)}: {words.cell(column, name)}": group
                 for name, group in summary["subgroups"].items()
             }
             blocks = ["Metrics with 95% intervals, on rows that neither trained the model nor chose its round."]
             blocks.append(chapters.metrics_grid("Group", groups, self._order))
+            if baselines := summary.get("baselines"):
+                models = {"This model": everyone["metrics"]} | {name.title(): one for name, one in baselines.items()}
+                bare = {
+                    name: GroupMetrics(rows=everyone["rows"], metrics=one, intervals={}) for name, one in models.items()
+                }
+                blocks += [
+                    "Beside simpler models, on the same rows.",
+                    chapters.metrics_grid("Model", bare, self._order),
+                ]
             if summary["subgroups"]:
                 blocks.append(f"A site leaves out of a subgroup's figures any group of fewer than {least} test rows.")
         curves = performance_plots.history_plots(summary["history"], summary["best_round"])

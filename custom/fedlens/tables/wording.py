@@ -38,6 +38,9 @@ class Wording:
             return list(entry.values.values())[at] or shown(cell)
         return f"{shown(cell)} {entry.unit}" if entry.unit and isinstance(cell, float) else shown(cell)
 
+    def amount(self, name: str, size: float) -> str:
+        return f"{size:g} {self.entries[name].unit}".strip()
+
     @property
     def classes(self) -> list[str]:
         return [self._class(name) for name in self._target.classes]

@@ -11,9 +11,9 @@ from fedlens.data.features import Categorical, Numeric
 from fedlens.data.labels import united
 from fedlens.data.score_cells import SCORE_CELLS, ScoredRows, score_cells
 from fedlens.errors import FedlensError, quoted
-from fedlens.evaluation.held_out import Estimate, gather_scores
+from fedlens.evaluation.held_out import FINAL, Estimate, gather_scores
 from fedlens.evaluation.intervals import Noisy, group_metrics
-from fedlens.evaluation.metrics import rows_in
+from fedlens.evaluation.metrics import Metrics, metrics_from, rows_in
 from fedlens.federation import BY_RECORD, Federation, Noised, Site, Sum, stage, stage_cache, step
 from fedlens.privacy.budget import SCORES
 from fedlens.reading import Table, find
@@ -123,6 +123,20 @@ def score_model(federation: Federation, *, study: Study, groups: Subgroups | Non
     overall, *measured = (group_metrics(one.sums, target.unit, one.noisy) for one in [everyone, *by_group])
     subgroups = dict.fromkeys(names, group_metrics({})) | dict(zip(names, measured, strict=False))
     return Scores(everyone.sums, overall, sites, noised, groups.column if groups else None, subgroups)
+
+
+@stage("baselines", [held_out_scores])
+def score_baseline(federation: Federation, *, study: Study, test: Table | None) -> Metrics:
+    if test:
+        (sums,) = table_sums(study.predictor, test)
+    else:
+        ask = partial(held_out_scores, plan=study.plan, model=study.predictor.model, groups=None, part=TEST)
+        constant = not study.predictor.model.weights["slopes"].any()
+        (everyone,) = gather_scores(federation, lambda edges: ask(edges=edges), 0 if constant else FINAL)
+        sums = everyone.sums
+        if constant and "scores" in sums:  # all its rows have one score, which the blur would spread
+            sums = sums | {"scores": sums["scores"].sum(axis=-1, keepdims=True)}
+    return metrics_from(sums, study.plan.columns.target.unit)
 
 
 def _large_groups(everyone: Arrays, groups: list[Arrays], least: int) -> list[Arrays]:

@@ -10,7 +10,7 @@ import numpy as np
 from fedlens.arrays import Array, Arrays
 from fedlens.data import VALIDATION, Plan
 from fedlens.data.score_sums import FINE_BINS
-from fedlens.evaluation.decisions import ThresholdSettings, choose_threshold, log_loss, platt, shift_for
+from fedlens.evaluation.decisions import ThresholdSettings, choose_threshold, line_at, log_loss, platt, shift_for
 from fedlens.evaluation.held_out import EACH_ROUND, FINAL, gather_scores
 from fedlens.evaluation.metrics import ranking_metrics
 from fedlens.federation import Call, Federation, stage
@@ -20,9 +20,13 @@ from fedlens.results.summary import CandidateSummary
 from fedlens.tables.columns.agreement import Agreement
 from fedlens.tables.evidence.scores import held_out_scores
 from fedlens.tables.fraud.training import Recipe, resampled_update
+from fedlens.tables.models.linear import Linear
 from fedlens.tables.models.model import TableModel
-from fedlens.tables.models.network import Network
-from fedlens.tables.models.training import TrainingTask
+from fedlens.tables.models.network import Architecture, Network
+from fedlens.tables.models.training import BEYOND_CHANCE, TrainingTask, validation_sums
+
+REGRESSION = "regression"
+_FLATTER = 1.0, 0.87, 0.75, 0.62, 0.5, 0.35, 0.2  # factors on the slope
 
 
 @dataclass(frozen=True)
@@ -71,21 +75,62 @@ def train_candidate(
     return Candidate(name, recipe.ratio, trained, _validation_scores(federation, plan, trained.model))
 
 
-@stage("threshold", [held_out_scores], title="Calibrating, and choosing the threshold")
+def _validation_loss(federation: Federation, plan: Plan, model: Network, line: tuple[float, float]) -> float:
+    model = model.model_copy(update={"calibration": line})
+    return float(federation.sum(validation_sums(plan=plan, model=model))["loss"])
+
+
+@stage("calibration", [validation_sums])
+def calibration_line(federation: Federation, *, plan: Plan, candidate: Candidate) -> tuple[float, float]:
+    """Return the slope and the shift that make a network's log-odds right.
+
+    Blurred scores hide the few positive rows that it misses by far, so the slope that fits them is too steep. The
+    summed loss shows those rows, and chooses among flatter ones. A regression is right as it was fitted.
+    """
+    if candidate.auprc is None or candidate.network == REGRESSION:
+        return 1.0, 0.0
+    slope, scores = platt(candidate.scores)[0], candidate.scores
+    lines = federation.once("lines", lambda: [line_at(scores, factor * slope) for factor in _FLATTER])
+    return min(lines, key=partial(_validation_loss, federation, plan, candidate.trained.model))
+
+
+@stage("choice", [held_out_scores, validation_sums, calibration_line])
+def regression_if_as_good(
+    federation: Federation, *, agreement: Agreement, best: Candidate, line: Linear
+) -> Candidate | None:
+    """Return the regression, unless the probabilities of `best` beat it by more than chance.
+
+    A network learns a small table's few positive rows by heart, which their ranks in validation do not show.
+    """
+    plan, shape = agreement.plan, Architecture(inputs=agreement.plan.columns.inputs, outputs=1, hidden=())
+    layer = {"layers.0.weight": line.weights["slopes"].T, "layers.0.bias": line.weights["intercepts"]}
+    model = Network(architecture=shape, weights={name: value.astype(np.float32) for name, value in layer.items()})
+    regression = _validation_loss(federation, plan, model, (1.0, 0.0))
+    network = _validation_loss(
+        federation, plan, best.trained.model, calibration_line(federation, plan=plan, candidate=best)
+    )
+    if best.auprc is not None and network < regression - BEYOND_CHANCE * agreement.counts.rows_each:
+        return None
+    fitted = Trained(model, 1, [{"round": 1, "sites": len(federation.sites)}])
+    return Candidate(REGRESSION, 0.0, fitted, _validation_scores(federation, plan, model))
+
+
+@stage("threshold", [held_out_scores, calibration_line], title="Calibrating, and choosing the threshold")
 def calibrate(
     federation: Federation, *, agreement: Agreement, best: Candidate, rate: float | None, settings: ThresholdSettings
 ) -> Network:
     plan, counts = agreement.plan, agreement.counts
     shift = shift_for(max(counts.classes[plan.columns.target.classes[1]], 1) / counts.rows["train"], rate)
-    slope, offset = federation.once("line", lambda: (1.0, 0.0) if best.auprc is None else platt(best.scores))
+    slope, offset = calibration_line(federation, plan=plan, candidate=best)
     model = best.trained.model.model_copy(update={"calibration": (slope, offset + shift)})
     scores = _validation_scores(federation, plan, model)
     if best.auprc is None and not (settings.alerts and scores.any()):
-        federation.progress.note("Too few validation rows are frauds to fit a calibration or a threshold.")
+        federation.progress.note("Too few validation rows are positive to fit a calibration or a threshold.")
         threshold = 1 / (1 + (settings.cost or 1))
     else:
         threshold = choose_threshold(scores, settings, shift)
-    federation.progress.say(f"Kept the {best.network} network, ratio {best.ratio:g}; the threshold is {threshold:.3g}.")
+    kept = REGRESSION if best.network == REGRESSION else f"{best.network} network, ratio {best.ratio:g}"
+    federation.progress.say(f"Kept the {kept}; the threshold is {threshold:.3g}.")
     return model.model_copy(update={"threshold": threshold})
 
 

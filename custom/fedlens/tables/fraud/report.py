@@ -3,6 +3,7 @@
 import numpy as np
 
 from fedlens.arrays import Array
+from fedlens.data import Schema
 from fedlens.data.score_sums import logit
 from fedlens.explain.game import Background
 from fedlens.explain.local_fit import LocalFit
@@ -27,8 +28,9 @@ def suspicious_rows(predictor: Predictor, background: Background) -> Array:
     return predictor.schema.valid(x)
 
 
-def choice_chapter(summary: Summary) -> Chapter:
-    fraud, settings = summary["fraud"], summary["settings"]
+def choice_chapter(summary: Summary, schema: Schema) -> Chapter:
+    fraud, settings, wording = summary["fraud"], summary["settings"], Wording(schema)
+    positive = f"“{wording.label(schema.target.name)}: {wording.classes[1]}”"
     rows = []
     for tried in fraud["candidates"]:
         label = f"{tried['network']} (kept)" if tried["kept"] else tried["network"]
@@ -37,20 +39,22 @@ def choice_chapter(summary: Summary) -> Chapter:
         rows.append([label, ratio, figure(tried["validation_auprc"]), gain])
     aims = []
     if cost := settings["threshold"]["cost"]:
-        aims.append(f"the least cost, with a missed fraud at {cost:g} false alerts")
+        aims.append(f"the least cost, with a missed case at {cost:g} false alerts")
     if budget := settings["threshold"]["alerts"]:
         aims.append(f"alerts on at most {100 * budget:g}% of rows")
     rule = ", and ".join(aims) or "the best F1"
     blocks: list[str | Grid] = [
         f"A row is flagged from a probability of {fraud['threshold']:.3g}, which gave {rule} on validation rows. "
-        "Precision and recall are the fraud class's own, at that threshold. Each site can set another.",
+        f"Precision and recall are those of {positive}, at that threshold. Each site can set another.",
         "Each site resampled its own training rows with KMeans-SMOTEENN. The candidate with the best AUPRC on "
-        "validation rows was kept. With few frauds among those, small differences are chance.",
-        Grid(["Network", "Resampled to", "Validation AUPRC", "Gained by resampling"], rows),
+        "validation rows was chosen. With few cases among those, small differences are chance.",
+        Grid(["Model", "Resampled to", "Validation AUPRC", "Gained by resampling"], rows),
     ]
+    if any(tried["network"] == "regression" for tried in fraud["candidates"]):
+        blocks.append("That network's probabilities were no better than a logistic regression's, which took its place.")
     if rate := settings["fraud"]["rate"]:
         blocks.append(
-            f"Probabilities and the threshold are for the stated fraud rate of {100 * rate:g}%. The metrics and the "
+            f"Probabilities and the threshold are for the stated rate of {100 * rate:g}%. The metrics and the "
             "calibration plot describe the downsampled files, in which precision is higher than it will be in use."
         )
     return Chapter("Threshold and resampling", *blocks)
@@ -66,7 +70,7 @@ def lime_chapter(predictor: Predictor, x: Array, found: LocalFit) -> Chapter:
     ]
     return Chapter(
         "Reasons by LIME",
-        "These synthetic transactions were pushed towards fraud. LIME fits a linear model around each, from the "
+        "These synthetic rows were pushed past the threshold. LIME fits a linear model around each, from the "
         "federation's column statistics and no rows. The fit is the share of the local variation that it explains.",
         Grid(["Top reasons", "Probability", "Local fit"], cells),
     )

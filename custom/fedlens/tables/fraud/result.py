@@ -57,7 +57,8 @@ class FraudResult(TableResult):
     def explain_file(self, path: Path, options: Options, advance: Advance) -> ExplainedFile:
         """Every row is scored, and the flagged ones get reasons, ranked by how much they raise the score."""
         options.allow(self.summary["job"], "output", "method", "threshold", "set")
-        method, output = options.method or "lime", cast(Output, options.output or self.card.output)
+        usual = "lime" if self.summary["settings"]["preset"] else "shap"
+        method, output = options.method or usual, cast(Output, options.output or self.card.output)
         if method not in ("lime", "shap"):
             raise FedlensError(f"--method is lime or shap, not '{method}'.")
         threshold = self._with(options.threshold).threshold

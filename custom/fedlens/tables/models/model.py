@@ -21,6 +21,7 @@ _SLOPE_STEP = 0.25  # standard deviations: wide enough to see the slope of a fun
 
 class TableModel(Model):
     calibration: tuple[float, float] | None = None  # the slope and the shift that are applied to the margin
+    floor: float | None = None  # the least margin, which for a target that is never negative stands for zero
     threshold: float = 0.5  # the probability from which a row counts as positive
 
     @property
@@ -97,7 +98,8 @@ class Predictor(ABC):
 
     def _calibrated(self, rows: Tensor) -> Tensor:
         margins, line = self.raw_tensor_margin(rows), self.model.calibration
-        return line[0] * margins + line[1] if line else margins
+        margins = line[0] * margins + line[1] if line else margins
+        return margins if self.model.floor is None else margins.double().clamp_min(self.model.floor)
 
 
 @dataclass(frozen=True)

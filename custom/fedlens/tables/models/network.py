@@ -7,7 +7,7 @@ from typing import Annotated, Literal, cast
 
 import numpy as np
 import torch
-from pydantic import Field
+from pydantic import Field, field_validator
 from torch import Tensor, nn
 
 from fedlens import hardware
@@ -22,6 +22,7 @@ from fedlens.learning import MLP, LocalTraining, NetworkModel, OwnNetwork, load_
 from fedlens.learning.networks import own_network
 from fedlens.tables.models.layers import Autoencoder, Convolutional, Recurrent, Stacked
 from fedlens.tables.models.model import Predictor, TableModel
+from fedlens.tables.models.ramps import Ramped, poisson_deviance
 
 MAX_WEIGHTS = MAX_MESSAGE // 16  # as many as a round can send
 _ALONE_SPELLS, _ALONE_STEPS = 10, (15, 200)  # of a site's own training, and the fewest and most steps in each
@@ -29,15 +30,26 @@ _ALONE_SPELLS, _ALONE_STEPS = 10, (15, 200)  # of a site's own training, and the
 
 class NetworkSettings(Section):
     hidden: Several[Annotated[int, Field(ge=1, le=8192)]] = Field(
-        (128, 128), max_length=16, description="Widths of the hidden layers; none is a linear model."
+        (128, 128), max_length=16, description="Widths of the hidden layers, or `none`."
     )
     dropout: float = Field(0.0, ge=0, lt=1, description="The dropout rate after each hidden layer.")
+
+    @field_validator("hidden", mode="before")
+    @classmethod
+    def _none(cls, value: object) -> object:
+        return () if value is None or str(value).lower() == "none" else value
 
 
 class Architecture(NetworkSettings):
     inputs: int
     outputs: int
-    kind: Literal["mlp", "cnn", "lstm", "autoencoder", "stacked", "own"] = "mlp"
+    ramps: int = 0
+    mean: float | None = None  # of a skewed target, in its standard deviations
+    kind: Literal["mlp", "ramped", "cnn", "lstm", "autoencoder", "stacked", "own"] = "mlp"
+
+    @property
+    def starts_as_regression(self) -> bool:
+        return self.kind == "ramped" and not self.mean
 
 
 @dataclass(frozen=True)
@@ -52,6 +64,8 @@ class NetworkPredictor(Predictor):
         return cast(Tensor, self.network(rows))
 
     def gradient(self, rows: Array, outputs: Array) -> Array:
+        if isinstance(self.network, Ramped) and len(self.network.ramp_inputs):  # its slopes change from ramp to ramp
+            return super().gradient(rows, outputs)
         x = torch.tensor(rows, device=hardware.device(), requires_grad=True)
         return torch.autograd.grad(self.network(x)[np.arange(len(x)), outputs].sum(), x)[0].cpu().numpy()
 
@@ -59,11 +73,12 @@ class NetworkPredictor(Predictor):
         self, rows: Part, local: LocalTraining, rng: Rng, stepped: Callable[[float], None] = lambda _rate: None
     ) -> list[Tensor]:
         """Train the network in place, and return the batches."""
-        target = self.schema.target
+        target, mean = self.schema.target, self.network.mean if isinstance(self.network, Ramped) else None
 
         def batch_loss(batch: Tensor) -> Tensor:
             at = batch.cpu().numpy()
-            losses = target.losses(self.network(hardware.tensor(rows.x[at])), target.tensor(rows.y[at]))
+            margins, y = self.network(hardware.tensor(rows.x[at])), target.tensor(rows.y[at])
+            losses = poisson_deviance(margins, y, mean) if mean else target.losses(margins, y)
             return target.loss_scale * losses.mean()
 
         return train_locally(self.network, batch_loss, len(rows), local, rng, stepped)
@@ -79,7 +94,8 @@ class Network(TableModel, NetworkModel):
 
     def build(self, own: OwnNetwork | None) -> nn.Module:
         shape = self.architecture
-        sizes = [shape.inputs, *shape.hidden, shape.outputs] if shape.kind in ("mlp", "stacked") else []
+        layered = shape.kind in ("mlp", "ramped", "stacked")
+        sizes = [shape.inputs + shape.ramps, *shape.hidden, shape.outputs] if layered else []
         if (weights := sum((inputs + 1) * outputs for inputs, outputs in pairwise(sizes))) > MAX_WEIGHTS:
             raise FedlensError(
                 f"The network would have {weights:,} weights, and the limit is {MAX_WEIGHTS:,}. Lower network.hidden."
@@ -87,6 +103,8 @@ class Network(TableModel, NetworkModel):
         match shape.kind:
             case "mlp":
                 return MLP(shape.inputs, shape.hidden, shape.outputs, shape.dropout)
+            case "ramped":
+                return Ramped(shape.inputs, shape.ramps, shape.hidden, shape.outputs, shape.dropout, shape.mean)
             case "stacked":
                 return Stacked(shape.inputs, shape.hidden)
             case "own":
@@ -103,7 +121,8 @@ class Network(TableModel, NetworkModel):
         """Train the same network anew on this site's rows, and keep the spell that does best on its validation rows."""
         rows, validation, target = site_part(site, plan, TRAIN), site_part(site, plan, VALIDATION), plan.columns.target
         fresh = Network(architecture=self.architecture).initialised(site.network, 0)
-        alone = fresh.predictor(plan.columns, site.network)
+        ramps = {name: value for name, value in self.weights.items() if name.startswith("ramp_")}
+        alone = fresh.with_weights(fresh.weights | ramps).predictor(plan.columns, site.network)
         steps = int(np.clip(len(rows) // 100, *_ALONE_STEPS))
         local = LocalTraining(optimiser="adam", learning_rate=0.003, steps=steps, weight_decay=target.prior / len(rows))
         best, least, rng = alone.model.weights, np.inf, seeded("own model", site.name)

@@ -14,7 +14,7 @@ from fedlens.federation.answers import Factors, Weightings
 from fedlens.learning import BY_ROWS, Components, LocalTraining, Trained, change_since
 from fedlens.learning.clipping import clipped_gradient_sum
 from fedlens.learning.fedavg import fedavg
-from fedlens.learning.networks import has_batch_norm
+from fedlens.learning.networks import frozen_names, has_batch_norm
 from fedlens.privacy.budget import TRAINING, PrivacySettings
 from fedlens.tables.models.network import Architecture, Network
 from fedlens.tables.models.shap_weighting import BY_IMPORTANCE, importance_factors
@@ -123,7 +123,8 @@ def train_privately(
     rounds = settings.rounds or 1
     growth = math.sqrt(len(federation.invited) / (federation.trusted + 1))  # the same if a site is lost later
     noise = federation.allot(rounds, least_noise=least_noise) * growth
-    trained, allowed = list(start.weights), _DRIFT / 3 if linear else _DRIFT
+    frozen = frozen_names(start.network(components.network))
+    trained, allowed = [name for name in start.weights if name not in frozen], _DRIFT / 3 if linear else _DRIFT
     if by_record and linear and not task.start.weights:
         if _first_layer_suffices(start.architecture, noise / math.sqrt(rounds) / max(people, 1)):
             start = linear_start(start, federation.seed, _LOUD_GAIN, _LOUD_BIAS[plan.columns.target.task])

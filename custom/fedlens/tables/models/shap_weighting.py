@@ -44,8 +44,10 @@ def importance_factors(predictor: Predictor, rows: Array, reference: Array, size
     """Return the factor of each parameter. The first layer is the first matrix that takes the inputs."""
     weights, schema = predictor.model.weights, predictor.schema
     importance = site_importance(predictor, rows, reference, rng)
-    first = next((name for name, value in weights.items() if value.ndim == 2 and value.shape[1] == schema.inputs), None)
-    return {name: size * (importance[schema.owners] if name == first else importance.sum()) for name in weights}
+    owners = np.append(schema.owners, schema.owners[weights.get("ramp_inputs", np.zeros(0, int))])
+    takers = (name for name, value in weights.items() if value.ndim == 2 and value.shape[1] == len(owners))
+    first = "layers.0.weight" if "ramp_inputs" in weights else next(takers, None)
+    return {name: size * (importance[owners] if name == first else importance.sum()) for name in weights}
 
 
 @dataclass(frozen=True)

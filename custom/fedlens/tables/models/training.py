@@ -1,19 +1,21 @@
 """FedAvg for a network on tables."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from fedlens.arrays import Array, Arrays
 from fedlens.data import TRAIN, VALIDATION, Plan, site_part
 from fedlens.federation import WEIGHTS, Call, Federation, Site, Sum, Update, stage, step
 from fedlens.learning import BY_ROWS, Components, LocalTraining, Trained, TrainingSettings, as_update, drawn_rows
-from fedlens.learning.fedavg import VALIDATION_CELLS, fedavg, validation_answer, validation_means
+from fedlens.learning.fedavg import LEAST_LOSS, VALIDATION_CELLS, fedavg, validation_answer, validation_means
 from fedlens.learning.lone_rows import watching
 from fedlens.tables.columns.agreement import Agreement
 from fedlens.tables.models.model import TableModel
 from fedlens.tables.models.network import Network
 from fedlens.tables.models.rare_rows import effort_on_rows, least_batch, people_by_input
 from fedlens.tables.models.shap_weighting import BY_IMPORTANCE, EXPLAINED_ROWS, importance_factors
+
+BEYOND_CHANCE = 2.5  # in the log-likelihood of all validation rows
 
 
 @step("the change of the weights after training on this site's rows, times its number of rows", ring=WEIGHTS)
@@ -50,6 +52,14 @@ class TrainingTask:
     settings: TrainingSettings
     reference: Array | None = None  # rows against which sites weight their updates by their importances
 
+    def lead(self, loss: float) -> float:
+        """A network leaves the regression that it starts from only for more than chance gives in validation."""
+        counts = self.agreement.counts
+        if not self.start.architecture.starts_as_regression:
+            return 0.0
+        nats = BEYOND_CHANCE * counts.rows_each / max(counts.rows["validation"], 1)
+        return nats if self.agreement.plan.columns.target.classes else 2 * loss * nats
+
     def local(self, pace: float) -> LocalTraining:
         """The default decay is a fixed prior on the weights, without which a small table's model grows too sure."""
         return self.settings.local(self.agreement.plan.columns.target.prior / self.agreement.counts.rows["train"], pace)
@@ -71,4 +81,5 @@ def train_network(federation: Federation, components: Components, *, task: Train
     if plan.holdout.validation and not task.agreement.counts.rows["validation"]:
         federation.progress.note("No site has enough validation rows, so the rate falls and the last round is kept.")
         settings = settings.model_copy(update={"anneal": True})
-    return fedavg(federation, start, settings, components.aggregator, update=update, validate=validate)
+    best_by, aggregator = replace(LEAST_LOSS, lead=task.lead), components.aggregator
+    return fedavg(federation, start, settings, aggregator, update=update, validate=validate, best_by=best_by)

@@ -1,0 +1,61 @@
+"""Linear, logistic or multinomial regression, equal to the fit on pooled rows, with its coefficients' intervals."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Self
+
+from pydantic import model_validator
+
+from fedlens.errors import FedlensError
+from fedlens.learning import Trained
+from fedlens.methods import table_jobs
+from fedlens.methods.base import Job, Outcome
+from fedlens.methods.table_settings import TableNetwork, TableSettings
+from fedlens.tables.models.schedule import TableTraining
+from fedlens.tables.regression.baselines import constant_model
+from fedlens.tables.regression.coefficients import coefficient_table, penalty_note
+from fedlens.tables.regression.newton import fit_regression
+from fedlens.tables.regression.report import coefficients_chapter
+
+
+class Settings(TableSettings):
+    @model_validator(mode="after")
+    def _fits_the_job(self) -> Self:
+        if self.privacy.epsilon:
+            raise ValueError("a regression has no privacy mechanism. For privacy.epsilon, use fedshap_fcm or fedxai_dp")
+        if self.preset:
+            raise ValueError("fedshap_linear follows no paper, and has no preset")
+        if self.network != TableNetwork() or self.training != TableTraining():
+            raise ValueError("fedshap_linear trains no network, so no setting of network or training applies")
+        return self
+
+
+def run(job: Job[Settings]) -> Outcome:
+    if job.components.network is not None or job.inputs.start:
+        raise FedlensError("fedshap_linear fits its own model, so --network and --start do not apply.")
+    start = table_jobs.prepare(job)
+    agreement, schema = start.agreement, start.agreement.plan.columns
+    fit = fit_regression(job.federation, agreement=agreement, precise=True)
+    job.federation.progress.warn(warnings := list(filter(None, [penalty_note(fit)])))
+    start = replace(
+        start, warnings=start.warnings + warnings, baselines={"constant": constant_model(schema, agreement.counts)}
+    )
+    table, sites = coefficient_table(schema, fit), len(job.federation.sites)
+    history = [{"round": number, "sites": sites, "training_loss": loss} for number, loss in enumerate(fit.losses, 1)]
+    grouped = bool(agreement.plan.source.group)
+    presentation = table_jobs.Presentation(
+        output="log_odds" if schema.target.is_margin("log_odds") else "probability",
+        chapters=lambda *_: [coefficients_chapter(schema, table, grouped=grouped)],
+    )
+    outcome = table_jobs.conclude(job, start, Trained(fit.model(schema), len(history), history), presentation)
+    outcome.details.update({"coefficients": table, "penalty": fit.penalty})
+    return outcome
+
+
+METHOD = table_jobs.table_method(
+    "fedshap_linear",
+    Settings,
+    run,
+    stages=partial(table_jobs.table_stages, training=()),
+    defaults={"data": {"validation": 0}},
+)

@@ -1,0 +1,67 @@
+"""The default network for tables: a perceptron that sees each number as ramps between its quantiles, beside a line.
+
+Ramps (Gorishniy et al. 2022) give every stretch of a column the same room, however heavy its tail. The line is the
+regression, which the perceptron starts from and only has to correct.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedlens.arrays import Arrays
+from fedlens.learning.networks import linear_layers, perceptron
+
+_LOG_RATIOS = -9.0, 9.0  # of a prediction to the mean
+
+
+def _fixed(*shape: int, kind: torch.dtype = torch.float32) -> nn.Parameter:
+    return nn.Parameter(torch.zeros(shape, dtype=kind), requires_grad=False)
+
+
+class Ramped(nn.Module):
+    """With a `mean`, which is the target's in its standard deviations, the output is that times an exponential."""
+
+    def __init__(
+        self, inputs: int, ramps: int, hidden: tuple[int, ...], outputs: int, dropout: float, mean: float | None
+    ) -> None:
+        super().__init__()
+        self.layers, self.dropout, self.mean = linear_layers(inputs + ramps, hidden, outputs), dropout, mean
+        self.ramp_inputs, self.ramp_slopes, self.ramp_shifts = (
+            _fixed(ramps, kind=torch.int64),
+            _fixed(ramps),
+            _fixed(ramps),
+        )
+        self.ramp_middles, self.slopes, self.intercepts = _fixed(ramps), _fixed(inputs, outputs), _fixed(outputs)
+        first, last = self.layers[0], self.layers[-1]
+        with torch.no_grad():
+            first.get_parameter("weight")[:, :inputs] *= ((inputs + ramps) / inputs) ** 0.5
+            for parameter in last.parameters():
+                parameter.zero_()
+
+    def forward(self, x: Tensor) -> Tensor:
+        seen = x
+        if len(self.ramp_inputs):
+            ramps = (x.index_select(1, self.ramp_inputs) - self.ramp_middles).mul_(self.ramp_slopes).clamp_(-1, 1)
+            seen = torch.cat([x, ramps.sub_(self.ramp_shifts)], dim=1)
+        margins = perceptron(self.layers, seen, self.dropout * self.training) + self.intercepts.addmm(x, self.slopes)
+        return self.mean * margins.clamp(*_LOG_RATIOS).expm1() if self.mean else margins
+
+
+def ramp_weights(knots: Sequence[Sequence[float]]) -> Arrays:
+    """Each ramp runs from −1 to 1. Its shift is about its mean, since equally many rows lie between all knots."""
+    spans = [
+        (at, own[number], own[number + 1], 1 - (2 * number + 1) / (len(own) - 1))
+        for at, own in enumerate(knots)
+        for number in range(len(own) - 1)
+    ]
+    inputs, starts, ends, shifts = np.array(spans).reshape(-1, 4).T
+    shapes = {"ramp_middles": (starts + ends) / 2, "ramp_slopes": 2 / (ends - starts), "ramp_shifts": shifts}
+    return {"ramp_inputs": inputs.astype(np.int64)} | {name: value.astype(np.float32) for name, value in shapes.items()}
+
+
+def poisson_deviance(margins: Tensor, y: Tensor, mean: float) -> Tensor:
+    """Return each row's loss for a skewed target. Like a squared error, it is least at the right mean."""
+    predicted, true = (margins[:, 0] + mean).clamp_min(1e-6 * mean), (y + mean).clamp_min(0)
+    return 2 * (predicted - true + torch.xlogy(true, true) - true * predicted.log())

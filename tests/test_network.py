@@ -116,3 +116,12 @@ def test_starting_weights_may_be_bfloat16(patients, tmp_path):
     tables, settings = [result.folder.with_name(f"site-{site}.csv") for site in (1, 2)], helpers.NO_AUDIT[2:]
     again = helpers.run(tmp_path, tables, "data.target=outcome", "training.rounds=0", *settings, start=path)
     np.testing.assert_allclose(again.predict(rows), result.predict(rows), atol=0.02)
+
+
+def test_weights_that_were_loaded_after_a_network_was_made_are_kept():
+    from own_network import Small
+
+    given = Small()
+    given.last.requires_grad_(False).weight.fill_(0.125)
+    last = own_network(given, (3,), 1).last.weight
+    assert (last.unique().tolist(), last.requires_grad) == ([0.125], False)

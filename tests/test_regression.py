@@ -115,6 +115,36 @@ def test_no_mean_of_the_exchanges_gives_the_residual_of_someone_alone_in_a_direc
     assert 0.5 < np.sqrt(np.mean(np.square(misses))) < 2
 
 
+def test_the_curvature_does_not_show_one_person_in_two_rare_categories(tmp_path):
+    cells = []
+    for shared in (0, 1):
+        rows = cohort("regression", 900).reset_index(drop=True).assign(u="a", v="a")
+        rows.loc[100:111, "u"], rows.loc[112 - shared : 123 - shared, "v"] = "rare", "rare"
+        federation, agreement, fit = fitted(tmp_path / str(shared), rows, blur=0)
+        point = {"coefficients": fit.coefficients, "basis": np.eye(7), "pooled": np.zeros(7), "scatter": 1.0}
+        cells.append(federation.sum(newton_sums(plan=agreement.plan, **point))["curvature"][-3:])
+        pooled = smf.ols(FORMULA + " + u + v", rows).fit()
+        ours = by_term(coefficient_table(agreement.plan.columns, fit))["estimate"]
+        assert ((ours - pooled.params) / pooled.bse).abs().max() < 0.1
+    np.testing.assert_allclose(cells[0], cells[1], atol=1e-6)
+
+
+@pytest.mark.parametrize(("task", "centre"), [("binary", 50), ("regression", 2010)])
+def test_a_column_beside_its_square_is_well_determined_and_gets_no_penalty(tmp_path, task, centre):
+    rng = np.random.default_rng(0)
+    a = np.round(rng.uniform(-15, 15, 3000))
+    risk = 0.02 * a**2 - 1 + rng.logistic(size=3000)
+    rows = pd.DataFrame(
+        {"person": 0, "a": a + centre, "b": (a + centre) ** 2, "y": (risk > 0) * 1 if task == "binary" else risk}
+    )
+    _, agreement, fit = fitted(tmp_path, rows)
+    pooled, ours = (
+        (smf.logit if task == "binary" else smf.ols)("y ~ a + b", rows).fit(disp=0),
+        coefficient_table(agreement.plan.columns, fit),
+    )
+    assert (fit.penalty, ((by_term(ours)["estimate"] - pooled.params) / pooled.bse).abs().max() < 0.1) == (0, True)
+
+
 @pytest.mark.parametrize("task", ["binary", "regression"])
 def test_the_job_reports_its_coefficients_and_explains_in_closed_form(tmp_path, task):
     rows = cohort(task, 1500).drop(columns="person")
@@ -141,9 +171,11 @@ def test_the_job_reports_its_coefficients_and_explains_in_closed_form(tmp_path, 
     )
 
 
-@pytest.mark.parametrize("setting", ["privacy.epsilon=2", "training.rounds=3", "network.hidden=8"])
+@pytest.mark.parametrize(
+    "setting", ["privacy.epsilon=2", "training.rounds=3", "network.hidden=8", "data.scaling=minmax"]
+)
 def test_a_setting_that_a_regression_cannot_obey_is_refused(tmp_path, setting):
-    with pytest.raises(FedlensError, match=r"no privacy mechanism|trains no network"):
+    with pytest.raises(FedlensError, match=r"no privacy mechanism|trains no network|does not apply"):
         helpers.run(tmp_path, [cohort("binary", 300)], *BRIEF, setting, job="fedshap_linear")
 
 
@@ -161,6 +193,7 @@ def test_a_network_is_shown_beside_the_baselines_and_says_when_it_is_no_better(t
     assert (baselines["constant"]["auroc"], baselines["constant"]["accuracy"]) == pytest.approx(
         (0.5, max(y[tested].mean(), 1 - y[tested].mean())), abs=0.002
     )
+    assert baselines["constant"]["recall"] in (0, 1)
     assert ("no better than a plain regression" in (result.folder / "report.html").read_text()) != bent
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fedlens.errors import FedlensError
 from fedlens.learning import OwnNetwork
+from fedlens.learning.networks import seed_own_network
 
 
 def import_network(name: str | None, code: Sequence[Path]) -> OwnNetwork | None:
@@ -16,6 +17,7 @@ def import_network(name: str | None, code: Sequence[Path]) -> OwnNetwork | None:
         sys.path.append(str(path.resolve().parent))
     if name is None:
         return None
+    seed_own_network()
     try:
         network: OwnNetwork = pkgutil.resolve_name(name)()
     except (ImportError, AttributeError, ValueError, TypeError) as error:

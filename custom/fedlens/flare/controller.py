@@ -27,6 +27,7 @@ from fedlens.flare.persistor import run_folder, server_config
 from fedlens.flare.transport import FlareTransport, reply_message
 from fedlens.flare.wire import NETWORK_ID, READY
 from fedlens.learning import Components
+from fedlens.learning.networks import seed_own_network
 from fedlens.methods import method_named
 from fedlens.methods.base import Job
 from fedlens.methods.running import closing_words, run_method
@@ -49,6 +50,7 @@ class MethodController(Controller):
         self.job, self.aggregator_id = job, aggregator_id
         self.persistor_id, self.explainer_id = persistor_id, explainer_id
         self._simulated = make_sites_resident()
+        seed_own_network()  # NVFLARE makes the components next, and draws nothing from torch itself
 
     def start_controller(self, fl_ctx: FLContext) -> None:
         tidy_after_messages()

@@ -1,7 +1,6 @@
 """Models that are torch modules: the perceptron, users' own networks, and weights as named arrays."""
 
 import copy
-import inspect
 from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
@@ -107,14 +106,16 @@ def own_network(own: OwnNetwork | None, inputs: tuple[int, ...], outputs: int) -
 
 
 def _own_copy(own: OwnNetwork, inputs: tuple[int, ...], outputs: int) -> nn.Module:
-    """A class without arguments is made anew, so that the weights that it draws follow the job's seed."""
     if not isinstance(own, nn.Module):
         return own(inputs[0], outputs)
-    if not inspect.signature(type(own)).parameters:
-        return type(own)()
     with torch.no_grad():
         own.cpu().float().eval()(torch.zeros(2, *inputs))  # a lazy layer cannot be copied before it has a size
     return copy.deepcopy(own)
+
+
+def seed_own_network() -> None:
+    """Call this before a user's network is made. Its weights are kept, so those that it draws must be repeatable."""
+    torch.default_generator.manual_seed(0)
 
 
 def _from_one_logit(outputs: int, _network: nn.Module, _given: object, logits: Tensor) -> Tensor:

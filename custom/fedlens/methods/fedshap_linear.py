@@ -23,6 +23,10 @@ class Settings(TableSettings):
     def _fits_the_job(self) -> Self:
         if self.privacy.epsilon:
             raise ValueError("a regression has no privacy mechanism. For privacy.epsilon, use fedshap_fcm or fedxai_dp")
+        if self.data.scaling != "standard":
+            raise ValueError(
+                "a regression's coefficients are in the columns' own units, so data.scaling does not apply"
+            )
         if self.preset:
             raise ValueError("fedshap_linear follows no paper, and has no preset")
         if self.network != TableNetwork() or self.training != TableTraining():

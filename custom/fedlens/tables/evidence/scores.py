@@ -134,8 +134,10 @@ def score_baseline(federation: Federation, *, study: Study, test: Table | None) 
         constant = not study.predictor.model.weights["slopes"].any()
         (everyone,) = gather_scores(federation, lambda edges: ask(edges=edges), 0 if constant else FINAL)
         sums = everyone.sums
-        if constant and "scores" in sums:  # all its rows have one score, which the blur would spread
-            sums = sums | {"scores": sums["scores"].sum(axis=-1, keepdims=True)}
+        if constant and "scores" in sums:  # all its rows have one score and one class, which the blur would spread
+            confusion = sums["confusion"]
+            confusion = np.outer(confusion.sum(axis=1), np.eye(len(confusion))[confusion.sum(axis=0).argmax()])
+            sums = {"confusion": confusion, "scores": sums["scores"].sum(axis=-1, keepdims=True)}
     return metrics_from(sums, study.plan.columns.target.unit)
 
 

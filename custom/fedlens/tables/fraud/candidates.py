@@ -26,6 +26,7 @@ from fedlens.tables.models.network import Architecture, Network
 from fedlens.tables.models.training import BEYOND_CHANCE, TrainingTask, validation_sums
 
 REGRESSION = "regression"
+_AUPRC_BY_CHANCE = 0.4  # over the root of the positive rows, about an AUPRC's standard error
 _FLATTER = 1.0, 0.87, 0.75, 0.62, 0.5, 0.35, 0.2  # factors on the slope
 
 
@@ -98,9 +99,9 @@ def calibration_line(federation: Federation, *, plan: Plan, candidate: Candidate
 def regression_if_as_good(
     federation: Federation, *, agreement: Agreement, best: Candidate, line: Linear
 ) -> Candidate | None:
-    """Return the regression, unless the probabilities of `best` beat it by more than chance.
+    """Return the regression, unless `best` beats it by more than chance, in its loss or in its AUPRC.
 
-    A network learns a small table's few positive rows by heart, which their ranks in validation do not show.
+    A network learns a small table's few positive rows by heart, and then ranks no better with wrong log-odds.
     """
     plan, shape = agreement.plan, Architecture(inputs=agreement.plan.columns.inputs, outputs=1, hidden=())
     layer = {"layers.0.weight": line.weights["slopes"].T, "layers.0.bias": line.weights["intercepts"]}
@@ -112,7 +113,9 @@ def regression_if_as_good(
     if best.auprc is not None and network < regression - BEYOND_CHANCE * agreement.counts.rows_each:
         return None
     fitted = Trained(model, 1, [{"round": 1, "sites": len(federation.sites)}])
-    return Candidate(REGRESSION, 0.0, fitted, _validation_scores(federation, plan, model))
+    simpler = Candidate(REGRESSION, 0.0, fitted, _validation_scores(federation, plan, model))
+    gain = (best.auprc or 0) - (simpler.auprc or 0)
+    return None if gain * math.sqrt(best.scores[1].sum()) > _AUPRC_BY_CHANCE else simpler
 
 
 @stage("threshold", [held_out_scores, calibration_line], title="Calibrating, and choosing the threshold")

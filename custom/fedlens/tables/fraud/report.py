@@ -51,7 +51,7 @@ def choice_chapter(summary: Summary, schema: Schema) -> Chapter:
         Grid(["Model", "Resampled to", "Validation AUPRC", "Gained by resampling"], rows),
     ]
     if any(tried["network"] == "regression" for tried in fraud["candidates"]):
-        blocks.append("That network's probabilities were no better than a logistic regression's, which took its place.")
+        blocks.append("That network was not clearly better than a logistic regression, which took its place.")
     if rate := settings["fraud"]["rate"]:
         blocks.append(
             f"Probabilities and the threshold are for the stated rate of {100 * rate:g}%. The metrics and the "

@@ -43,7 +43,7 @@ class Ramped(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         seen = x
         if len(self.ramp_inputs):
-            ramps = (x.index_select(1, self.ramp_inputs) - self.ramp_middles).mul_(self.ramp_slopes).clamp_(-1, 1)
+            ramps = (x.index_select(1, self.ramp_inputs) - self.ramp_middles).mul_(self.ramp_slopes).clamp(-1, 1)
             seen = torch.cat([x, ramps.sub_(self.ramp_shifts)], dim=1)
         margins = perceptron(self.layers, seen, self.dropout * self.training) + self.intercepts.addmm(x, self.slopes)
         return self.mean * margins.clamp(*_LOG_RATIOS).expm1() if self.mean else margins

@@ -64,5 +64,6 @@ def penalty_note(fit: Fit) -> str | None:
     return (
         f"The regression {cause}, so it has a ridge penalty: a normal prior of precision {fit.penalty:g} on the "
         "log-odds for one standard deviation or one category, and four times that for a numeric target. Its "
-        "coefficients lie nearer to zero than an unpenalised fit's, and their intervals are approximate."
+        "coefficients lie nearer to zero than an unpenalised fit's: by much for the columns concerned, whose intervals "
+        "then do not hold."
     )

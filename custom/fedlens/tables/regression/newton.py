@@ -19,11 +19,13 @@ _EXCHANGES, _MOST_EXCHANGES = 12, 25  # that a precise fit takes, and that one m
 _STEEPEST_FALL = 8.0  # of the curvature in any direction, from one exchange to the next
 _WIDE = 300  # inputs, beyond which a basis would cost more than all the rest
 # Ridge penalties, as the precision of a normal prior on a coefficient for one standard deviation or one category.
-_NONE, _RIDGE, _WIDE_RIDGE = 1e-3, 1.0, 10.0
-_WILD_ERROR, _WILD_SIZE = 4.0, 8.0  # in log-odds: from there on the rows do not determine a coefficient
+_NONE, _RIDGE, _WIDE_RIDGE = 1e-7, 1.0, 10.0
+_SINGULAR = 300.0  # a standard error from which columns count as collinear; a year and its square stay below it
+_WILD_SIZE = 8.0  # in log-odds: so great a coefficient that is not even twice its error shows separation
 _LOGISTIC_CURVATURE = 0.25  # at most, where a squared error has 1
 _SETTLED = 0.5  # the root mean square of a step, in standard errors
 _STILL = 0.6  # where the outcome is separated, a coefficient grows by about 1 in every step, however wide its error
+_CHANCE = 0.15  # standard errors: a step that the blur could cause
 _UNSEEN = 0.95  # of the least curvature; a direction that only the penalty holds has 1
 _OVERSHOT = 1.05  # times the loss before the step
 
@@ -63,6 +65,8 @@ def _natural_steps(schema: Schema) -> Array:
     for feature, block in schema.blocks:
         if isinstance(feature, Numeric) and feature.whole and feature.high - feature.low == 1:
             steps[block.start] = 1 / feature.scale
+        elif isinstance(feature, Numeric) and feature == feature.min_max_scaled():
+            steps[block.start] = 0.2  # a range has about five standard deviations
     return np.append(1, steps[design_inputs(schema)])
 
 
@@ -126,7 +130,8 @@ class _Newton:
     def is_wild(self, inverse: Array, vector: Array) -> bool:
         """Tell whether the outcome is separated, or columns are collinear."""
         errors = np.sqrt(np.diag(inverse) / (1 if self.classes else _LOGISTIC_CURVATURE))
-        wild = (errors * self.steps > _WILD_ERROR) | (np.abs(vector) * self.steps > _WILD_SIZE)
+        separates = self.classes & (np.abs(vector) * self.steps > _WILD_SIZE) & (np.abs(vector) < 2 * errors)
+        wild = (errors * self.steps > _SINGULAR) | separates
         return bool(wild.reshape(self.count, self.size)[:, 1:].any())
 
     def whiten(self, inverse: Array) -> None:
@@ -168,8 +173,9 @@ def fit_regression(federation: Federation, *, agreement: Agreement, precise: boo
         step, inverse, length = _step(state, sums["score"])
         settled *= state.penalty == penalty
         before = state.objective(sums)
-        short = length < _SETTLED**2 * scatter and np.abs(step * state.steps).max() < _STILL
-        if number > 1 and (settled or (short and (seen or number >= _EXCHANGES / 2))):
+        moving = (np.abs(step * state.steps) > _STILL) & (np.abs(step) > _CHANCE * np.sqrt(np.diag(inverse)))
+        short = length < _SETTLED**2 * scatter and not (state.classes and moving.any())
+        if number > 1 and (settled or (short and (seen or number >= _EXCHANGES))):
             settled += 1
         step = step / max(settled, 1)
         state.vector = state.vector + step
@@ -200,7 +206,11 @@ def _step(state: _Newton, score: Array) -> tuple[Array, Array, float]:
 
 def _robust_covariance(federation: Federation, agreement: Agreement, state: _Newton, inverse: Array) -> Array:
     state.vector, state.basis = federation.once("point", lambda: (state.vector, state.basis))
-    call = score_products(plan=agreement.plan, coefficients=state.coefficients, basis=state.basis)
-    values, vectors = np.linalg.eigh(_symmetric(federation.sum(call)["products"]))
+    products = np.zeros_like(inverse)
+    for _ in range(2):  # the first total shows the sites how few cells any person dominates, so the second is sharper
+        pooled = np.diag(products).copy()
+        call = score_products(plan=agreement.plan, coefficients=state.coefficients, basis=state.basis, pooled=pooled)
+        products = _symmetric(federation.sum(call)["products"])
+    values, vectors = np.linalg.eigh(products)
     bread = inverse @ np.linalg.inv(state.whole_basis).T @ vectors
     return np.asarray((bread * np.abs(values)) @ bread.T + (inverse * state.prior) @ inverse)

@@ -14,8 +14,9 @@ from fedlens.arrays import Array
 from fedlens.data import TRAIN, Categorical, Plan, Schema, Target, row_blocks, site_part
 from fedlens.data.holdout import rows_per_person
 from fedlens.data.site_rows import Part
-from fedlens.federation import COUNTS, Blurred, Measured, Site, Sum, step
+from fedlens.federation import COUNTS, Blurred, Measured, Site, Sum, stage_cache, step
 from fedlens.privacy.cells import dominance
+from fedlens.tables.regression.rare_pairs import RarePairs
 
 
 def design_inputs(schema: Schema) -> Array:
@@ -58,7 +59,7 @@ class _Parts:
 def _blocks(
     schema: Schema, rows: Part, blocks: Iterator[slice], coefficients: Array, basis: Array | None
 ) -> Iterator[tuple[Array, Array, Array, Array]]:
-    """Yield the rows in the basis, their losses, their residuals, and their classes' probabilities."""
+    """Yield the rows with their intercept, their losses, their residuals, and their classes' probabilities."""
     target, inputs = schema.target, design_inputs(schema)
     for block in blocks:
         x = np.insert(rows.x[block][:, inputs], 0, 1, axis=1)
@@ -71,22 +72,34 @@ def _blocks(
         else:
             residuals, fitted = y[:, None] - margins, np.zeros((len(y), 0))
             losses = np.square(residuals[:, 0]) / 2
-        yield x if basis is None else x @ basis, losses, residuals, fitted
+        yield x, losses, residuals, fitted
 
 
-def _curvature(z: Array, fitted: Array) -> tuple[Array, Array]:
-    """Return the Hessian of these rows, and the roots of what each adds to its diagonal."""
-    if not fitted.size:
-        return z.T @ z, z
-    roots = (np.sqrt(fitted * (1 - fitted))[:, :, None] * z[:, None]).reshape(len(z), -1)
-    if fitted.shape[1] == 1:
-        return roots.T @ roots, roots
-    weighted, size = (fitted[:, :, None] * z[:, None]).reshape(len(z), -1), z.shape[1]
+def _by_equation(factors: Array, x: Array) -> Array:
+    return np.asarray(factors[:, :, None] * x[:, None]).reshape(len(x), -1)
+
+
+def _roots(x: Array, fitted: Array) -> Array:
+    """Return the roots of what each row adds to the Hessian's diagonal."""
+    return _by_equation(np.sqrt(fitted * (1 - fitted)), x) if fitted.size else x
+
+
+def _curvature(x: Array, fitted: Array) -> Array:
+    roots, size = _roots(x, fitted), x.shape[1]
+    if fitted.shape[1] < 2:
+        return np.asarray(roots.T @ roots)
+    weighted = _by_equation(fitted, x)
     hessian = -(weighted.T @ weighted)
     for start in range(0, len(hessian), size):
         own = slice(start, start + size)
         hessian[own, own] = roots[:, own].T @ roots[:, own]
-    return hessian, roots
+    return np.asarray(hessian)
+
+
+@stage_cache
+def _rare_pairs(site: Site, plan: Plan) -> RarePairs:
+    schema = plan.columns
+    return RarePairs.among(site_part(site, plan, TRAIN), design_inputs(schema), schema.owners, site.policy.min_group)
 
 
 @step(
@@ -102,21 +115,21 @@ def newton_sums(
     `pooled` is the last Hessian's diagonal, and `scatter` times that is about the score's sum of squares. Where a few
     people make up a cell of the score, its blur is the same in every exchange, so that it cannot be averaged away.
     """
-    rows = site_part(site, plan, TRAIN)
+    rows, pairs = site_part(site, plan, TRAIN), _rare_pairs(site, plan)
     loss, score, diagonal, hessian = _Parts(), _Parts(), _Parts(), np.zeros((coefficients.size,) * 2)
-    for z, losses, residuals, fitted in _blocks(plan.columns, rows, row_blocks(rows.x), coefficients, basis):
-        curvature, roots = _curvature(z, fitted)
-        hessian += curvature
+    for x, losses, residuals, fitted in _blocks(plan.columns, rows, row_blocks(rows.x), coefficients, basis):
+        z = x if basis is None else x @ basis
+        hessian += _curvature(x - pairs.usual, fitted)
         loss.add(losses)
-        score.add((residuals[:, :, None] * z[:, None]).reshape(len(z), -1))
-        diagonal.add(roots)
+        score.add(_by_equation(residuals, z))
+        diagonal.add(_roots(z, fitted))
     each, upper, sizes = (
         math.sqrt(rows_per_person(rows.persons)),
         np.triu_indices(len(hessian)),
         diagonal.one_person(pooled),
     )
     lasting = each * score.dominant(scatter * pooled) * site.mechanism.lasting_blur("score", len(hessian))
-    sums = {"loss": loss.total, "score": score.total + lasting, "curvature": hessian[upper]}
+    sums = {"loss": loss.total, "score": score.total + lasting, "curvature": pairs.released(hessian, basis)}
     one_person = {
         "loss": each * loss.one_person(),
         "score": each * score.typical,
@@ -126,18 +139,22 @@ def newton_sums(
 
 
 @step("the products of each person's part in a regression's gradient, summed", {"products": Measured("pairs")}, COUNTS)
-def score_products(site: Site, *, plan: Plan, coefficients: Array, basis: Array | None) -> Sum:
-    """They give intervals that allow for one person's several rows (Liang and Zeger 1986)."""
-    rows = site_part(site, plan, TRAIN)
+def score_products(site: Site, *, plan: Plan, coefficients: Array, basis: Array | None, pooled: Array) -> Sum:
+    """They give intervals that allow for one person's several rows (Liang and Zeger 1986).
+
+    `pooled` is their diagonal over all sites, as far as it is known.
+    """
+    rows, pairs = site_part(site, plan, TRAIN), _rare_pairs(site, plan)
     rows = rows[np.argsort(rows.persons, kind="stable")]
     cuts = np.unique(rows.persons.searchsorted([rows.persons[block.start] for block in row_blocks(rows.x)]))
     blocks = list(map(slice, cuts, [*cuts[1:], len(rows)]))
     sizes, products = _Parts(), np.zeros((coefficients.size,) * 2)
     terms = _blocks(plan.columns, rows, iter(blocks), coefficients, basis)
-    for block, (z, _, residuals, _) in zip(blocks, terms, strict=True):
-        scores = (residuals[:, :, None] * z[:, None]).reshape(len(z), -1)
-        by_person = np.add.reduceat(scores, np.unique(rows.persons[block], return_index=True)[1])
+    for block, (x, _, residuals, _) in zip(blocks, terms, strict=True):
+        firsts = np.unique(rows.persons[block], return_index=True)[1]
+        by_person = np.add.reduceat(_by_equation(residuals, x - pairs.usual), firsts)
         products += by_person.T @ by_person
-        sizes.add(by_person)
-    upper, one_person = np.triu_indices(len(products)), sizes.one_person()
-    return Sum({"products": products[upper]}, rows.people, {"products": np.outer(one_person, one_person)[upper]})
+        sizes.add(np.add.reduceat(_by_equation(residuals, x if basis is None else x @ basis), firsts))
+    each = sizes.one_person(pooled)
+    one_person = np.outer(each, each)[np.triu_indices(len(products))]
+    return Sum({"products": pairs.released(products, basis)}, rows.people, {"products": one_person})

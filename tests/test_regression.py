@@ -14,8 +14,9 @@ import helpers
 from fedlens.data import TEST
 from fedlens.errors import FedlensError
 from fedlens.tables.regression.coefficients import coefficient_table
+from fedlens.tables.regression.design import design_inputs
 from fedlens.tables.regression.newton import fit_regression
-from fedlens.tables.regression.sums import design_inputs, newton_sums
+from fedlens.tables.regression.sums import newton_sums
 
 FORMULA = "y ~ age + income + ward"
 BRIEF = ["data.target=y", *helpers.NO_AUDIT[2:]]
@@ -105,7 +106,7 @@ def test_no_mean_of_the_exchanges_gives_the_residual_of_someone_alone_in_a_direc
     plan, basis, misses = agreement.plan, np.eye(7), []
     first, second = plan.columns.features[-2:]
     basis[:, -1] = [second.centre - first.centre, 0, 0, 0, 0, -first.scale, second.scale]
-    point = {"coefficients": np.zeros((7, 1)), "basis": basis, "pooled": np.zeros(7), "scatter": 1.0}
+    point = {"coefficients": np.zeros((7, 1)), "basis": basis, "pooled": np.zeros(7), "scatter": 1.0, "sites": 3}
     theirs = plan.columns.target.numeric.standardise(rows["y"][1])
     for seed in range(8):
         federation.begin("test", "default", seed)
@@ -115,18 +116,33 @@ def test_no_mean_of_the_exchanges_gives_the_residual_of_someone_alone_in_a_direc
     assert 0.5 < np.sqrt(np.mean(np.square(misses))) < 2
 
 
-def test_the_curvature_does_not_show_one_person_in_two_rare_categories(tmp_path):
-    cells = []
-    for shared in (0, 1):
-        rows = cohort("regression", 900).reset_index(drop=True).assign(u="a", v="a")
-        rows.loc[100:111, "u"], rows.loc[112 - shared : 123 - shared, "v"] = "rare", "rare"
-        federation, agreement, fit = fitted(tmp_path / str(shared), rows, blur=0)
-        point = {"coefficients": fit.coefficients, "basis": np.eye(7), "pooled": np.zeros(7), "scatter": 1.0}
-        cells.append(federation.sum(newton_sums(plan=agreement.plan, **point))["curvature"][-3:])
-        pooled = smf.ols(FORMULA + " + u + v", rows).fit()
-        ours = by_term(coefficient_table(agreement.plan.columns, fit))["estimate"]
-        assert ((ours - pooled.params) / pooled.bse).abs().max() < 0.1
-    np.testing.assert_allclose(cells[0], cells[1], atol=1e-6)
+def test_no_mean_of_the_curvatures_shows_one_person_in_two_rare_categories(tmp_path):
+    rows = cohort("regression", 1800).reset_index(drop=True).assign(u="a", v="a")
+    rows.loc[100:129, "u"], rows.loc[129:158, "v"] = "rare", "rare"
+    federation, agreement, fit = fitted(tmp_path, rows)
+    point, misses = {"coefficients": fit.coefficients, "pooled": np.full(7, 1e9), "scatter": 1.0, "sites": 3}, []
+    for seed in range(8):
+        federation.begin("test", "default", seed)
+        rng, cells = np.random.default_rng(seed), []
+        for _ in range(12):  # the gate's blur is small in a basis that magnifies the rare categories
+            basis = np.linalg.qr(rng.normal(size=(7, 7)))[0] * np.array([1, 1, 1, 1, 1, 9, 9])[:, None]
+            hessian, back = np.zeros((7, 7)), np.linalg.inv(basis)
+            hessian[np.triu_indices(7)] = federation.sum(newton_sums(plan=agreement.plan, basis=basis, **point))[
+                "curvature"
+            ]
+            cells.append((back.T @ (hessian + np.triu(hessian, 1).T) @ back)[5, 6])
+        misses.append(np.mean(cells) - 1)
+    assert (fit.penalty, 0.4 < np.sqrt(np.mean(np.square(misses))) < 1.5) == (0, True)
+
+
+def test_gusto_with_its_collinear_columns_settles_at_the_ridge_fit_across_its_regions(real_data, tmp_path):
+    rows = pd.read_csv(real_data / "tabular/gusto.csv.gz")
+    tables = [own for _, own in rows.groupby("regl")]
+    federation, agreement = helpers.agreed(tmp_path, tables, target="day30", drop="regl", validation=0, test=0)
+    schema, fit = agreement.plan.columns, fit_regression(federation, agreement=agreement, precise=False)
+    x = schema.encode(schema.table(rows))
+    pooled = LogisticRegression(solver="newton-cholesky").fit(x, rows["day30"]).predict_proba(x)
+    assert (fit.penalty, np.abs(fit.model(schema).predictor(schema).predict(x) - pooled).mean() < 0.001) == (1, True)
 
 
 @pytest.mark.parametrize(("task", "centre"), [("binary", 50), ("regression", 2010)])

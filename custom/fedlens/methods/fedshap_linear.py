@@ -40,6 +40,10 @@ def run(job: Job[Settings]) -> Outcome:
     start = table_jobs.prepare(job)
     agreement, schema = start.agreement, start.agreement.plan.columns
     fit = fit_regression(job.federation, agreement=agreement, precise=True)
+    if not fit:
+        raise FedlensError(
+            "The regression did not settle. Merge rare categories, or leave out columns that repeat others."
+        )
     job.federation.progress.warn(warnings := list(filter(None, [penalty_note(fit)])))
     start = replace(
         start, warnings=start.warnings + warnings, baselines={"constant": constant_model(schema, agreement.counts)}

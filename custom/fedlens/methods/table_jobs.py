@@ -158,8 +158,10 @@ def with_baselines(job: Job[T], start: Start) -> Start:
     baselines = {"constant": constant_model(schema, agreement.counts)}
     if problem := too_large(agreement):
         federation.progress.note(f"{problem} It is left out as a baseline.")
+    elif fit := fit_regression(federation, agreement=agreement, precise=False):
+        baselines["regression"] = fit.model(schema)
     else:
-        baselines["regression"] = fit_regression(federation, agreement=agreement, precise=False).model(schema)
+        federation.progress.note("The regression did not settle. It is left out as a baseline.")
     return replace(start, baselines=baselines)
 
 

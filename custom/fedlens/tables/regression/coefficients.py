@@ -7,8 +7,8 @@ from fedlens.data import Categorical, Numeric, Schema
 from fedlens.data.targets import Regression
 from fedlens.reading.cells import spelling
 from fedlens.results.summary import Coefficient
+from fedlens.tables.regression.design import design_inputs
 from fedlens.tables.regression.newton import Fit
-from fedlens.tables.regression.sums import design_inputs
 
 INTERCEPT, MISSING = "(intercept)", "(missing)"
 
@@ -59,7 +59,9 @@ def penalty_note(fit: Fit) -> str | None:
     if not fit.penalty:
         return None
     cause = (
-        "has very many coefficients" if fit.penalty > 1 else "has columns that are collinear or separate the outcome"
+        "has very many coefficients"
+        if fit.penalty > 1
+        else "has columns that are collinear, too rare or separate the outcome"
     )
     return (
         f"The regression {cause}, so it has a ridge penalty: a normal prior of precision {fit.penalty:g} on the "

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedlens.arrays import Array, Arrays
-from fedlens.data import Numeric, Schema
+from fedlens.data import Schema
 from fedlens.errors import FedlensError
 from fedlens.federation import Federation, stage
 from fedlens.tables.columns.agreement import Agreement
 from fedlens.tables.models.linear import Linear
-from fedlens.tables.regression.sums import design_inputs, equations, newton_sums, score_products
+from fedlens.tables.regression.design import crossed_flags, design_inputs, equations, natural_steps
+from fedlens.tables.regression.sums import newton_sums, score_products
 
 MAX_COEFFICIENTS = 2000
 PEOPLE_EACH = 3  # for each coefficient, as DataSHIELD asks: with fewer, the sums come close to being the rows
@@ -26,7 +27,10 @@ _LOGISTIC_CURVATURE = 0.25  # at most, where a squared error has 1
 _SETTLED = 0.5  # the root mean square of a step, in standard errors
 _STILL = 0.6  # where the outcome is separated, a coefficient grows by about 1 in every step, however wide its error
 _CHANCE = 0.15  # standard errors: a step that the blur could cause
+_FEIGNED, _FEW_PEOPLE = 3.0, 50  # people: what one blurred count could feign, and the flags for which that matters
+_AT_DOUBT = 0.7  # where the doubt is so much of a direction's curvature, the sums do not show that direction
 _UNSEEN = 0.95  # of the least curvature; a direction that only the penalty holds has 1
+_LOSS_BLUR = 25.0  # times the usual blur: what a few far values may add to the summed loss
 _OVERSHOT = 1.05  # times the loss before the step
 
 
@@ -59,17 +63,6 @@ def too_large(agreement: Agreement) -> str | None:
     return None
 
 
-def _natural_steps(schema: Schema) -> Array:
-    """Return, for the intercept and each design input, the step that counts as one: for a 0/1 number, from 0 to 1."""
-    steps = np.ones(schema.inputs)
-    for feature, block in schema.blocks:
-        if isinstance(feature, Numeric) and feature.whole and feature.high - feature.low == 1:
-            steps[block.start] = 1 / feature.scale
-        elif isinstance(feature, Numeric) and feature == feature.min_max_scaled():
-            steps[block.start] = 0.2  # a range has about five standard deviations
-    return np.append(1, steps[design_inputs(schema)])
-
-
 class _Newton:
     """The state between exchanges. Vectors and matrices go equation by equation, in the columns' own basis."""
 
@@ -77,7 +70,9 @@ class _Newton:
         schema, counts = agreement.plan.columns, agreement.counts
         self.size, self.count = 1 + len(design_inputs(schema)), equations(schema.target)
         self.classes, self.rows = bool(schema.target.classes), counts.rows["train"]
-        self.steps = np.tile(_natural_steps(schema), self.count)
+        self.steps = np.tile(natural_steps(schema), self.count)
+        self.flags = np.tile(crossed_flags(schema).any(axis=0), self.count)
+        self.people, self.doubt = counts.people, np.zeros(self.size * self.count)
         self.basis = np.eye(self.size) if self.size <= _WIDE else None
         self.penalty = _NONE if self.size <= _WIDE else _WIDE_RIDGE
         self.vector = np.zeros(self.count * self.size)  # the curvature is greatest there, so steps do not overshoot
@@ -121,18 +116,31 @@ class _Newton:
             least = np.eye(len(hessian)) * blur * math.sqrt(len(hessian)) * np.mean(np.diag(hessian)) / self.rows
         else:
             least = basis.T @ self.hessian @ basis / _STEEPEST_FALL
+        if self.basis is not None and blur:
+            inverse_basis = np.linalg.inv(basis)
+            self.doubt = self._doubt(inverse_basis.T @ hessian @ inverse_basis)
+            least = least + (basis.T * self.doubt) @ basis
         penalty = (basis.T * self.prior) @ basis
         values, vectors = eigh(hessian + penalty, least + penalty)
         root = np.linalg.solve(basis.T, (least + penalty) @ vectors)
         self.hessian = (root * np.maximum(values, 1)) @ root.T - np.diag(self.prior)
         return self.basis is None or np.sum(values < _UNSEEN) == 0
 
+    def _doubt(self, hessian: Array) -> Array:
+        """Return, for each flag, the curvature that the blur of its counts could feign. It grows with the rare ones."""
+        weights = np.abs(np.diag(hessian))[:: self.size].repeat(self.size) / self.people
+        one_person = weights * self.steps**2 * self.flags
+        in_people = (hessian / np.sqrt(np.outer(one_person, one_person) + 1e-300))[np.ix_(self.flags, self.flags)]
+        rare = int(np.sum(np.linalg.eigvalsh(in_people) < _FEW_PEOPLE))
+        return np.asarray(_FEIGNED * math.sqrt(max(rare, 1)) * one_person)
+
     def is_wild(self, inverse: Array, vector: Array) -> bool:
         """Tell whether the outcome is separated, or columns are collinear."""
         errors = np.sqrt(np.diag(inverse) / (1 if self.classes else _LOGISTIC_CURVATURE))
         separates = self.classes & (np.abs(vector) * self.steps > _WILD_SIZE) & (np.abs(vector) < 2 * errors)
         wild = (errors * self.steps > _SINGULAR) | separates
-        return bool(wild.reshape(self.count, self.size)[:, 1:].any())
+        unseen = np.linalg.eigvalsh(inverse * np.sqrt(np.outer(self.doubt, self.doubt)))[-1] > _AT_DOUBT
+        return bool(unseen or wild.reshape(self.count, self.size)[:, 1:].any())
 
     def whiten(self, inverse: Array) -> None:
         """Choose the basis in which the curvature, for each row, is near the identity."""
@@ -149,8 +157,11 @@ def _symmetric(upper: Array) -> Array:
 
 
 @stage("regression", [newton_sums, score_products], title="Fitting the regression")
-def fit_regression(federation: Federation, *, agreement: Agreement, precise: bool) -> Fit:
-    """A `precise` fit goes on after it has settled, with ever shorter steps, and has intervals for repeated people."""
+def fit_regression(federation: Federation, *, agreement: Agreement, precise: bool) -> Fit | None:
+    """Return None if the fit does not settle.
+
+    A `precise` one goes on after it has settled, with ever shorter steps, and has intervals for repeated people.
+    """
     if problem := too_large(agreement):
         raise FedlensError(f"{problem} Merge categories, or leave columns out with data.drop.")
     plan, state, losses = agreement.plan, _Newton(agreement), list[float]()
@@ -160,14 +171,18 @@ def fit_regression(federation: Federation, *, agreement: Agreement, precise: boo
         federation.begin_round(number)
         state.vector, state.basis, pooled = federation.once("point", lambda: (state.vector, state.basis, state.pooled))
         call = newton_sums(
-            plan=plan, coefficients=state.coefficients, basis=state.basis, pooled=pooled, scatter=scatter
+            plan=plan,
+            coefficients=state.coefficients,
+            basis=state.basis,
+            pooled=pooled,
+            scatter=scatter,
+            sites=len(federation.sites),
         )
         sums = federation.sum(call)
         losses.append(max(float(sums["loss"]), 0) / state.rows)
         scatter = 1.0 if state.classes else 2 * losses[-1]
-        if state.classes and state.objective(sums) > _OVERSHOT * before + 4 * blur and number < _MOST_EXCHANGES:
-            step /= 2
-            state.vector = state.vector - step
+        if state.objective(sums) > _OVERSHOT * before + _LOSS_BLUR * blur:
+            state.vector, step = state.vector - 0.75 * step, 0.25 * step
             continue
         penalty, seen = state.penalty, state.measure(sums["curvature"], blur)
         step, inverse, length = _step(state, sums["score"])
@@ -182,6 +197,8 @@ def fit_regression(federation: Federation, *, agreement: Agreement, precise: boo
         state.whiten(inverse)
         if settled and (not precise or (number >= _EXCHANGES and settled > 1)):
             break
+    if not settled:
+        return None
     people = agreement.counts.people
     freedom = people - 1 if plan.source.group else state.rows - len(state.vector)
     covariance = inverse * (1 if state.classes else scatter * state.rows / freedom)
@@ -209,7 +226,13 @@ def _robust_covariance(federation: Federation, agreement: Agreement, state: _New
     products = np.zeros_like(inverse)
     for _ in range(2):  # the first total shows the sites how few cells any person dominates, so the second is sharper
         pooled = np.diag(products).copy()
-        call = score_products(plan=agreement.plan, coefficients=state.coefficients, basis=state.basis, pooled=pooled)
+        call = score_products(
+            plan=agreement.plan,
+            coefficients=state.coefficients,
+            basis=state.basis,
+            pooled=pooled,
+            sites=len(federation.sites),
+        )
         products = _symmetric(federation.sum(call)["products"])
     values, vectors = np.linalg.eigh(products)
     bread = inverse @ np.linalg.inv(state.whole_basis).T @ vectors

@@ -11,23 +11,12 @@ import numpy as np
 import torch
 
 from fedlens.arrays import Array
-from fedlens.data import TRAIN, Categorical, Plan, Schema, Target, row_blocks, site_part
+from fedlens.data import TRAIN, Plan, Schema, row_blocks, site_part
 from fedlens.data.holdout import rows_per_person
 from fedlens.data.site_rows import Part
-from fedlens.federation import COUNTS, Blurred, Measured, Site, Sum, stage_cache, step
+from fedlens.federation import COUNTS, Blurred, Measured, Site, Sum, step
 from fedlens.privacy.cells import dominance
-from fedlens.tables.regression.rare_pairs import RarePairs
-
-
-def design_inputs(schema: Schema) -> Array:
-    """Return the inputs that get a coefficient: all but each categorical feature's first, which is its reference."""
-    references = [block.start for feature, block in schema.blocks if isinstance(feature, Categorical)]
-    return np.setdiff1d(np.arange(schema.inputs), references)
-
-
-def equations(target: Target) -> int:
-    """Of several classes, the first is the reference."""
-    return max(target.outputs - 1, 1)
+from fedlens.tables.regression.design import crossed_flags, design_inputs, natural_steps
 
 
 class _Parts:
@@ -59,7 +48,7 @@ class _Parts:
 def _blocks(
     schema: Schema, rows: Part, blocks: Iterator[slice], coefficients: Array, basis: Array | None
 ) -> Iterator[tuple[Array, Array, Array, Array]]:
-    """Yield the rows with their intercept, their losses, their residuals, and their classes' probabilities."""
+    """Yield the rows in the basis, their losses, their residuals, and their classes' probabilities."""
     target, inputs = schema.target, design_inputs(schema)
     for block in blocks:
         x = np.insert(rows.x[block][:, inputs], 0, 1, axis=1)
@@ -72,34 +61,40 @@ def _blocks(
         else:
             residuals, fitted = y[:, None] - margins, np.zeros((len(y), 0))
             losses = np.square(residuals[:, 0]) / 2
-        yield x, losses, residuals, fitted
+        yield x if basis is None else x @ basis, losses, residuals, fitted
 
 
-def _by_equation(factors: Array, x: Array) -> Array:
-    return np.asarray(factors[:, :, None] * x[:, None]).reshape(len(x), -1)
-
-
-def _roots(x: Array, fitted: Array) -> Array:
-    """Return the roots of what each row adds to the Hessian's diagonal."""
-    return _by_equation(np.sqrt(fitted * (1 - fitted)), x) if fitted.size else x
-
-
-def _curvature(x: Array, fitted: Array) -> Array:
-    roots, size = _roots(x, fitted), x.shape[1]
-    if fitted.shape[1] < 2:
-        return np.asarray(roots.T @ roots)
-    weighted = _by_equation(fitted, x)
+def _curvature(z: Array, fitted: Array) -> tuple[Array, Array]:
+    """Return the Hessian of these rows, and the roots of what each adds to its diagonal."""
+    if not fitted.size:
+        return z.T @ z, z
+    roots = (np.sqrt(fitted * (1 - fitted))[:, :, None] * z[:, None]).reshape(len(z), -1)
+    if fitted.shape[1] == 1:
+        return roots.T @ roots, roots
+    weighted, size = (fitted[:, :, None] * z[:, None]).reshape(len(z), -1), z.shape[1]
     hessian = -(weighted.T @ weighted)
     for start in range(0, len(hessian), size):
         own = slice(start, start + size)
         hessian[own, own] = roots[:, own].T @ roots[:, own]
-    return np.asarray(hessian)
+    return hessian, roots
 
 
-@stage_cache
-def _rare_pairs(site: Site, plan: Plan) -> RarePairs:
-    schema = plan.columns
-    return RarePairs.among(site_part(site, plan, TRAIN), design_inputs(schema), schema.owners, site.policy.min_group)
+def _blur_of_counts(site: Site, plan: Plan, products: Array, basis: Array | None, people: int, sites: int) -> Array:
+    """Return this site's share of one person's blur for each product of two flags, in the basis.
+
+    One person may be alone in two rare categories, and the gate's blur, which is drawn in the basis, is far smaller
+    than their part in that cell. Half of this one lasts, so that the exchanges cannot be averaged. `products` are the
+    sums in the basis, which show a person's usual weight.
+    """
+    if basis is None:
+        return np.zeros_like(products)
+    count, name = len(products) // len(basis), str(site.rng.integers(2**63))
+    draws = sum(site.mechanism.lasting_blur(one, products.size) for one in ("pairs", name)) / math.sqrt(2 * sites)
+    noise = np.triu(np.reshape(draws, products.shape), 1) * np.tile(crossed_flags(plan.columns), (count, count))
+    intercepts = np.kron(np.eye(count), np.linalg.inv(basis)[:, :1])
+    weights = np.abs(np.diag(intercepts.T @ products @ intercepts)) / people
+    into_basis = np.kron(np.diag(np.sqrt(weights)), natural_steps(plan.columns)[:, None] * basis)
+    return np.asarray(into_basis.T @ (noise + noise.T) @ into_basis)
 
 
 @step(
@@ -108,28 +103,29 @@ def _rare_pairs(site: Site, plan: Plan) -> RarePairs:
     COUNTS,
 )
 def newton_sums(
-    site: Site, *, plan: Plan, coefficients: Array, basis: Array | None, pooled: Array, scatter: float
+    site: Site, *, plan: Plan, coefficients: Array, basis: Array | None, pooled: Array, scatter: float, sites: int
 ) -> Sum:
     """`coefficients` are `(1 + inputs, equations)`. `curvature` is the Hessian's upper triangle.
 
     `pooled` is the last Hessian's diagonal, and `scatter` times that is about the score's sum of squares. Where a few
     people make up a cell of the score, its blur is the same in every exchange, so that it cannot be averaged away.
     """
-    rows, pairs = site_part(site, plan, TRAIN), _rare_pairs(site, plan)
+    rows = site_part(site, plan, TRAIN)
     loss, score, diagonal, hessian = _Parts(), _Parts(), _Parts(), np.zeros((coefficients.size,) * 2)
-    for x, losses, residuals, fitted in _blocks(plan.columns, rows, row_blocks(rows.x), coefficients, basis):
-        z = x if basis is None else x @ basis
-        hessian += _curvature(x - pairs.usual, fitted)
+    for z, losses, residuals, fitted in _blocks(plan.columns, rows, row_blocks(rows.x), coefficients, basis):
+        curvature, roots = _curvature(z, fitted)
+        hessian += curvature
         loss.add(losses)
-        score.add(_by_equation(residuals, z))
-        diagonal.add(_roots(z, fitted))
+        score.add((residuals[:, :, None] * z[:, None]).reshape(len(z), -1))
+        diagonal.add(roots)
     each, upper, sizes = (
         math.sqrt(rows_per_person(rows.persons)),
         np.triu_indices(len(hessian)),
         diagonal.one_person(pooled),
     )
     lasting = each * score.dominant(scatter * pooled) * site.mechanism.lasting_blur("score", len(hessian))
-    sums = {"loss": loss.total, "score": score.total + lasting, "curvature": pairs.released(hessian, basis)}
+    hessian += _blur_of_counts(site, plan, hessian, basis, rows.people, sites)
+    sums = {"loss": loss.total, "score": score.total + lasting, "curvature": hessian[upper]}
     one_person = {
         "loss": each * loss.one_person(),
         "score": each * score.typical,
@@ -139,22 +135,24 @@ def newton_sums(
 
 
 @step("the products of each person's part in a regression's gradient, summed", {"products": Measured("pairs")}, COUNTS)
-def score_products(site: Site, *, plan: Plan, coefficients: Array, basis: Array | None, pooled: Array) -> Sum:
+def score_products(
+    site: Site, *, plan: Plan, coefficients: Array, basis: Array | None, pooled: Array, sites: int
+) -> Sum:
     """They give intervals that allow for one person's several rows (Liang and Zeger 1986).
 
     `pooled` is their diagonal over all sites, as far as it is known.
     """
-    rows, pairs = site_part(site, plan, TRAIN), _rare_pairs(site, plan)
+    rows = site_part(site, plan, TRAIN)
     rows = rows[np.argsort(rows.persons, kind="stable")]
     cuts = np.unique(rows.persons.searchsorted([rows.persons[block.start] for block in row_blocks(rows.x)]))
     blocks = list(map(slice, cuts, [*cuts[1:], len(rows)]))
     sizes, products = _Parts(), np.zeros((coefficients.size,) * 2)
     terms = _blocks(plan.columns, rows, iter(blocks), coefficients, basis)
-    for block, (x, _, residuals, _) in zip(blocks, terms, strict=True):
-        firsts = np.unique(rows.persons[block], return_index=True)[1]
-        by_person = np.add.reduceat(_by_equation(residuals, x - pairs.usual), firsts)
+    for block, (z, _, residuals, _) in zip(blocks, terms, strict=True):
+        scores = (residuals[:, :, None] * z[:, None]).reshape(len(z), -1)
+        by_person = np.add.reduceat(scores, np.unique(rows.persons[block], return_index=True)[1])
         products += by_person.T @ by_person
-        sizes.add(np.add.reduceat(_by_equation(residuals, x if basis is None else x @ basis), firsts))
-    each = sizes.one_person(pooled)
-    one_person = np.outer(each, each)[np.triu_indices(len(products))]
-    return Sum({"products": pairs.released(products, basis)}, rows.people, {"products": one_person})
+        sizes.add(by_person)
+    products += _blur_of_counts(site, plan, products, basis, rows.people, sites)
+    upper, one_person = np.triu_indices(len(products)), sizes.one_person(pooled)
+    return Sum({"products": products[upper]}, rows.people, {"products": np.outer(one_person, one_person)[upper]})

@@ -58,11 +58,7 @@ def coefficient_table(schema: Schema, fit: Fit) -> list[Coefficient]:
 def penalty_note(fit: Fit) -> str | None:
     if not fit.penalty:
         return None
-    cause = (
-        "has very many coefficients"
-        if fit.penalty > 1
-        else "has columns that are collinear, too rare or separate the outcome"
-    )
+    cause = "has very many inputs" if fit.wide else "has columns that are collinear, too rare or separate the outcome"
     return (
         f"The regression {cause}, so it has a ridge penalty: a normal prior of precision {fit.penalty:g} on the "
         "log-odds for one standard deviation or one category, and four times that for a numeric target. Its "

@@ -24,7 +24,7 @@ _NONE, _RIDGE, _WIDE_RIDGE = 1e-7, 1.0, 10.0
 _SINGULAR = 300.0  # a standard error from which columns count as collinear; a year and its square stay below it
 _WILD_SIZE = 8.0  # in log-odds: so great a coefficient that is not even twice its error shows separation
 _LOGISTIC_CURVATURE = 0.25  # at most, where a squared error has 1
-_SETTLED = 0.5  # the root mean square of a step, in standard errors
+_SETTLED, _BLURRED_STEP = 0.5, 1.5  # the root mean square of a step, in standard errors
 _STILL = 0.6  # where the outcome is separated, a coefficient grows by about 1 in every step, however wide its error
 _CHANCE = 0.15  # standard errors: a step that the blur could cause
 _FEIGNED, _FEW_PEOPLE = 3.0, 50  # people: what one blurred count could feign, and the flags for which that matters
@@ -43,6 +43,10 @@ class Fit:
     penalty: float  # 0 if there is none
     freedom: int  # the degrees of freedom of an interval
     losses: list[float]  # for each row, by exchange
+
+    @property
+    def wide(self) -> bool:
+        return len(self.coefficients) > _WIDE
 
     def model(self, schema: Schema) -> Linear:
         table = np.zeros((1 + schema.inputs, schema.target.outputs))
@@ -74,7 +78,7 @@ class _Newton:
         self.flags = np.tile(crossed_flags(schema).any(axis=0), self.count)
         self.people, self.doubt = counts.people, np.zeros(self.size * self.count)
         self.basis = np.eye(self.size) if self.size <= _WIDE else None
-        self.penalty = _NONE if self.size <= _WIDE else _WIDE_RIDGE
+        self.penalty = _NONE if self.size <= _WIDE else _WIDE_RIDGE if self.classes else _RIDGE
         self.vector = np.zeros(self.count * self.size)  # the curvature is greatest there, so steps do not overshoot
         self.hessian = np.zeros((len(self.vector),) * 2)  # the latest, without the penalty
 
@@ -190,7 +194,10 @@ def fit_regression(federation: Federation, *, agreement: Agreement, precise: boo
         before = state.objective(sums)
         moving = (np.abs(step * state.steps) > _STILL) & (np.abs(step) > _CHANCE * np.sqrt(np.diag(inverse)))
         short = length < _SETTLED**2 * scatter and not (state.classes and moving.any())
-        if number > 1 and (settled or (short and (seen or number >= _EXCHANGES))):
+        # With many coefficients for the people, the blur alone keeps steps about a standard error long.
+        if number > 1 and (
+            settled or (short and seen) or (number >= _EXCHANGES and length < _BLURRED_STEP**2 * scatter)
+        ):
             settled += 1
         step = step / max(settled, 1)
         state.vector = state.vector + step

@@ -9,10 +9,9 @@ from typing import Any, TypeVar
 from fedlens.arrays import Array
 from fedlens.data import Output
 from fedlens.errors import FedlensError
-from fedlens.evaluation.metrics import Metrics
 from fedlens.explain.game import Background
 from fedlens.explain.shapley import ShapleySettings
-from fedlens.federation import Federation, Stage
+from fedlens.federation import Stage
 from fedlens.learning import Trained
 from fedlens.methods.base import Demo, Inputs, Job, Method, Outcome
 from fedlens.methods.table_settings import TableSettings
@@ -42,7 +41,7 @@ from fedlens.tables.models.network import Architecture, Network
 from fedlens.tables.models.private_training import train_privately
 from fedlens.tables.models.start import ramped_network, with_given_weights
 from fedlens.tables.models.training import TrainingTask, train_network, validation_sums
-from fedlens.tables.regression.baselines import constant_model, no_better
+from fedlens.tables.regression.baselines import constant_model, no_better, score_baselines
 from fedlens.tables.regression.newton import fit_regression, too_large
 from fedlens.tables.result import TableCard, TableResult, table_files
 from fedlens.tables.wording import Wording
@@ -212,12 +211,8 @@ def conclude(job: Job[T], start: Start, trained: Trained[Any], presentation: Pre
     study = Study(plan, predictor, output, rows=counts.rows.get("train", 0), people=people, public=start.public)
     scores = score_model(federation, study=study, groups=start.subgroups, test=start.test)
     wording, headline = Wording(schema), presentation.headline or target.headline
-    baselines = _baseline_metrics(federation, start, study) if scores.overall["metrics"] else {}
-    verdict = no_better(scores.overall["metrics"], baselines, next(name for name in headline if name != "accuracy"))
-    started_as_regression = isinstance(trained.model, Network) and trained.model.architecture.starts_as_regression
-    if "regression" in baselines and started_as_regression and trained.best_round == 1 and not verdict:
-        verdict = "The model is no better than a plain regression: no round after the first improved on it."
-    if verdict:
+    baselines = score_baselines(federation, study, start.baselines, start.test) if scores.overall["metrics"] else {}
+    if verdict := no_better(trained, scores.overall["metrics"], baselines, headline):
         federation.progress.say(verdict)
     doubts = list(map(wording.glossed, doubt_scores(federation, plan=plan, scores=scores, counts=counts)))
     federation.progress.warn(doubts)
@@ -249,17 +244,6 @@ def conclude(job: Job[T], start: Start, trained: Trained[Any], presentation: Pre
     if baselines:
         outcome.details["baselines"] = baselines
     return outcome
-
-
-def _baseline_metrics(federation: Federation, start: Start, study: Study) -> dict[str, Metrics]:
-    """The baselines decide at the model's own threshold."""
-    found = {}
-    for name, model in start.baselines.items():
-        predictor = model.model_copy(update={"threshold": study.predictor.model.threshold}).predictor(
-            study.plan.columns
-        )
-        found[name] = score_baseline(federation, study=replace(study, predictor=predictor), test=start.test)
-    return found
 
 
 def split(settings: TableSettings, cut: Cut, inputs: Inputs) -> tuple[dict[str, Path], Inputs]:

@@ -164,17 +164,20 @@ def test_weight_updates_show_no_row_of_a_rare_category(tmp_path, optimiser, usua
     updates = [one for one in transcript_of(tmp_path, tables, *settings, until="scores") if one.step == "weight_update"]
     plan = last_plan(updates)
     (x, y, _), column = encoded(plan, tables, TRAIN), plan.columns.blocks[plan.columns.names.index("ward")][1].stop - 1
-    x, y, agreement = x[x[:, column] >= 1], y[x[:, column] >= 1], []
-    for update in updates:
-        # Which units a row switches on pins the row down, and the signs give its label.
-        signs = np.sign(first_layer_gradients(Network(**update.asked["model"]), x, y, column))
+    trained = x[x[:, column] >= 1], y[x[:, column] >= 1]
+    others = plan.columns.table(helpers.patients(len(trained[1]), 77).assign(ward=rare))
+    strangers = plan.columns.encode(others), plan.columns.target.values(others)
+
+    def agreement(update, rows):
+        """Which units a row switches on pins the row down, and the signs give its label."""
+        signs = np.sign(first_layer_gradients(Network(**update.asked["model"]), *rows, column))
         change = update.seen["rows*layers.0.weight"][:, column]
-        if signs.any():  # which it is not while the last layer is still zero
-            agreement.append(
-                np.max(np.sum(signs == np.sign(change), axis=1, where=signs != 0) / np.count_nonzero(signs, 1))
-            )
-    assert (len(x) > 20, len(agreement) >= 24) == (True, True)
-    assert max(agreement) < 0.8
+        return np.max(np.sum(signs == np.sign(change), axis=1, where=signs != 0) / np.count_nonzero(signs, 1))
+
+    # In the first round the last layer is zero. People of one category resemble each other, trained on or not.
+    own, chance = ([agreement(update, rows) for update in updates[1:]] for rows in (trained, strangers))
+    assert len(trained[1]) > 20
+    assert (max(own) < 0.85, np.mean(own) < np.mean(chance) + 0.02) == (True, True)
 
 
 def test_weight_updates_show_no_row_with_a_rare_outcome(tmp_path):

@@ -4,6 +4,7 @@ import io
 import zipfile
 from functools import cached_property
 
+import lightgbm
 import numpy as np
 import pandas as pd
 from PIL import Image
@@ -17,12 +18,14 @@ from fedlens.recommender.item_vectors import embed
 from fedlens.simulation.demo import demo_images
 
 JOBS = list(METHODS)
-WITH_NETWORKS = [job for job in JOBS if job != "fedshap_linear"]
+WITH_ROUNDS = [job for job in JOBS if job not in ("fedshap_linear", "validate_model")]
 IDENTIFIER, RARE, EXTREME, STRAY = "Zq7-unique-4471", "Xylotomy", 987654.321, "Wv3-stray-text"
 SITES = ["site-1", "site-2", "site-3"]
 SETTINGS = {
     "fedshap_fcm": ["data.target=outcome", *helpers.QUICK],
     "fedshap_linear": ["data.target=outcome", *helpers.QUICK[2:]],
+    "fedshap_trees": ["data.target=outcome", "training.rounds=4", "trees.depth=3", *helpers.QUICK[2:]],
+    "validate_model": ["data.target=outcome", "data.positive=ill", *helpers.QUICK[2:]],
     "fedxai_dp": ["data.target=outcome", "privacy.epsilon=8", *helpers.QUICK],
     "fraud_fedavg": [
         "data.target=outcome",
@@ -40,7 +43,17 @@ SETTINGS = {
 
 
 def fitting_stage(job):
-    return "training" if job in WITH_NETWORKS else "regression"
+    return {"fedshap_linear": "regression", "validate_model": "patterns"}.get(job, "training")
+
+
+def lightgbm_file(path):
+    """A model of `helpers.patients` that was trained elsewhere."""
+    rows = helpers.patients(800, 99).astype({"ward": "category", "smoker": "category"})
+    known = lightgbm.Dataset(rows.drop(columns=["patient_id", "outcome"]), rows["outcome"] == "ill")
+    lightgbm.train({"objective": "binary", "num_leaves": 6, "verbose": -1, "num_threads": 1}, known, 30).save_model(
+        path
+    )
+    return path
 
 
 def planted_image():
@@ -56,7 +69,7 @@ def plain_catalogue(count=120):
 class Case:
     def __init__(self, job, folder):
         self.job, self.folder, self.settings = job, folder, SETTINGS[job]
-        self.inputs = {}
+        self.inputs = {"model": lightgbm_file(folder / "model.txt")} if job == "validate_model" else {}
         write = {"fedshap_gan": self._images, "ears_xtsk": self._users}.get(job, self._table)
         self.files = [write(folder / name, number, False) for number, name in enumerate(SITES)]
         self.broken = write(folder / "broken", 0, True)

@@ -96,8 +96,8 @@ def test_explanations_pass_identifiers_on_and_stay_text_in_a_spreadsheet(patient
     assert f"age is {rows['age'].iloc[0]}, which" in " ".join(answer.filter(like="reason").iloc[0])
     with pytest.raises(FedlensError, match="part of the input"):
         helpers.cli("explain", result.folder, tmp_path / "new.csv", "--out", tmp_path / "new.csv")
-    with pytest.raises(FedlensError, match="--top does not apply"):
-        helpers.cli("explain", result.folder, tmp_path / "new.csv", "--out", tmp_path / "why.csv", "--top", 3)
+    with pytest.raises(FedlensError, match="--method does not apply"):
+        helpers.cli("explain", result.folder, tmp_path / "new.csv", "--out", tmp_path / "why.csv", "--method", "lime")
 
 
 def test_a_write_that_fails_leaves_what_was_there(tmp_path):

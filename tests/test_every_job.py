@@ -83,7 +83,7 @@ class KilledError(BaseException):
 
 
 def test_a_run_that_is_killed_again_and_again_resumes_to_the_same_result(case, tmp_path):
-    configs, attempts = helpers.configs_for(tmp_path, case.files), 0
+    configs, attempts = helpers.configs_for(tmp_path, case.files, site_figures=True), 0
     while not (tmp_path / "out").exists():
         attempts, steps = attempts + 1, []
 
@@ -112,7 +112,7 @@ def test_the_result_has_the_documented_keys_and_every_site_has_a_copy(case):
     summary = case.result.summary
     assert Summary.__required_keys__ <= summary.keys() <= Summary.__annotations__.keys()
     assert TypeAdapter(Summary).dump_python(TypeAdapter(Summary).validate_python(summary), mode="json") == summary
-    assert (summary["format"], summary["sites"]) == (2, {})
+    assert (summary["format"], list(summary["sites"])) == (2, cases.SITES if case.repeatable else [])
     for site in cases.SITES:
         (copy,) = (case.folder / "in-process/out.run/sites" / site / "results").iterdir()
         assert fedlens.load(copy).summary == summary
@@ -129,10 +129,11 @@ def test_explain_evaluate_and_check_work_on_a_sites_data(case, tmp_path):
     assert pd.read_parquet(tmp_path / "why.parquet")["prediction"].notna().all()
     assert "<svg" in (tmp_path / "why.html").read_text()
     assert 0 <= json.loads(helpers.cli("evaluate", folder, rows, stream="stdout"))["accuracy"] <= 1
-    assert "would release" in helpers.cli("check", case.files[1], "--job", case.job, *helpers.as_flags(case.settings))
+    flags = case.flags if case.job == "validate_model" else helpers.as_flags(case.settings)
+    assert "would release" in helpers.cli("check", case.files[1], "--job", case.job, *flags)
 
 
-@pytest.mark.parametrize("case", cases.WITH_NETWORKS, indirect=True)
+@pytest.mark.parametrize("case", cases.WITH_ROUNDS, indirect=True)
 def test_without_rounds_a_job_explains_an_earlier_result(case, tmp_path):
     again = helpers.run(
         tmp_path, case.files, *case.settings, "training.rounds=0", job=case.job, start=case.result.folder

@@ -13,15 +13,19 @@ from fedlens.arrays import pack, unpack
 from fedlens.data.features import Numeric
 from fedlens.data.schema import Schema
 from fedlens.data.targets import Binary, Multiclass, Regression
+from fedlens.explain.forest import Node, forest_of
 from fedlens.explain.game import Background
 from fedlens.explain.shapley import ShapleySettings
 from fedlens.learning.fedavg import Trained
 from fedlens.learning.model import FAMILIES
-from fedlens.methods import METHODS, fedshap_fcm, table_jobs
+from fedlens.methods import METHODS, fedshap_fcm
+from fedlens.methods.table_conclusion import conclude
+from fedlens.methods.table_start import prepare
 from fedlens.results.result import Card
 from fedlens.tables.models.linear import Linear
 from fedlens.tables.models.model import Predictor, TableModel
 from fedlens.tables.models.ramps import ramp_weights
+from fedlens.tables.trees.model import Trees
 
 
 class LinePredictor(Predictor):
@@ -56,6 +60,15 @@ def ramped(schema):
     return model.with_weights(model.weights | fixed)
 
 
+def trees(schema):
+    """Stumps that step up along the first column, for the last output."""
+    age, last = schema.features[0], schema.target.outputs - 1
+    leaves = [Node(value=0.0), Node(value=0.1)]
+    cuts = np.linspace(age.low, age.high, 30)
+    stumps = [(last, [Node(feature=0, children=(1, 2), threshold=cut), *leaves], 0) for cut in cuts]
+    return Trees(weights=forest_of(np.zeros(last + 1), stumps)._asdict())
+
+
 def network(schema, **shape):
     return helpers.network(schema.inputs, outputs=schema.target.outputs, hidden=(9,), **shape)
 
@@ -65,7 +78,7 @@ TARGETS = {
     "multiclass": Multiclass(name="ward", classes=("east", "north", "south")),
     "regression": Regression(name="pulse", numeric=Numeric(name="pulse", low=50, high=90, centre=70, scale=9)),
 }
-MODELS = [(make, task) for make in (line, linear, network, ramped) for task in TARGETS]
+MODELS = [(make, task) for make in (line, linear, network, ramped, trees) for task in TARGETS]
 MODELS += [(partial(network, kind=kind), "binary") for kind in ("cnn", "lstm", "autoencoder", "stacked")]
 
 
@@ -85,6 +98,9 @@ def test_the_contract_covers_every_family():
     assert {tag for tag, family in FAMILIES.items() if issubclass(family, TableModel)} == {
         "network",
         "linear",
+        "trees",
+        "outside trees",  # test_validate.py holds these two against their own libraries
+        "onnx",
         "a line",
     }
 
@@ -97,14 +113,19 @@ def test_a_model_is_the_same_after_the_wire_and_after_the_disk(predictor, rows):
 
 
 def test_margins_are_calibrated_and_do_not_depend_on_the_batch(predictor, rows):
-    np.testing.assert_allclose(predictor.margin(rows), 0.7 * predictor.raw_margin(rows) + 0.2, atol=1e-6)
+    np.testing.assert_allclose(
+        predictor.margin(rows), 0.7 * predictor.raw_margin(predictor.inputs(rows)) + 0.2, atol=1e-6
+    )
     np.testing.assert_allclose(predictor.margin(rows[3:4]), predictor.margin(rows)[3:4], atol=1e-6)
     assert predictor.margin(rows[:0]).shape == (0, predictor.schema.target.outputs)
 
 
 def test_the_gradient_is_the_margins_slope(predictor, rows):
     last, nudge = np.full(len(rows), predictor.schema.target.outputs - 1), np.float32(1e-3) * np.sign(rows - 0.1)
-    rise = (predictor.raw_margin(rows + nudge) - predictor.raw_margin(rows - nudge))[:, -1]
+    if isinstance(predictor.model, Trees):  # they move in steps
+        nudge = np.sign(nudge)
+    above, below = (predictor.raw_margin(predictor.inputs(moved)) for moved in (rows + nudge, rows - nudge))
+    rise = (above - below)[:, -1]
     assert np.abs(rise).max() > 1e-5
     np.testing.assert_allclose(
         2 * (predictor.gradient(rows, last) * nudge).sum(1), rise, atol=0.05 * np.abs(rise).max()
@@ -126,8 +147,8 @@ def test_an_unknown_family_or_one_for_other_data_is_refused(tag):
 @pytest.mark.parametrize("settings", [[], ["privacy.epsilon=50", "privacy.audit=0.2"]], ids=["exact", "private"])
 def test_a_family_without_torch_is_scored_audited_stored_and_reported(tmp_path, monkeypatch, settings):
     def run(job):
-        start = table_jobs.prepare(job)
-        return table_jobs.conclude(job, start, Trained(line(start.agreement.plan.columns)))
+        start = prepare(job)
+        return conclude(job, start, Trained(line(start.agreement.plan.columns)))
 
     monkeypatch.setitem(METHODS, "fedshap_fcm", replace(fedshap_fcm.METHOD, run=run))
     tables = [helpers.patients(1500, seed) for seed in range(2)]

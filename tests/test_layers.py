@@ -23,7 +23,7 @@ LAYERS = [
     ["data"],
     ["reading", "federation"],
     ["privacy"],
-    ["hardware", "config", "files", "progress"],
+    ["hardware", "compiled", "config", "files", "progress"],
     ["arrays", "errors"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}

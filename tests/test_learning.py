@@ -104,6 +104,10 @@ def test_summed_class_metrics_equal_scikit_learns(classes):
         for name in ("precision", "recall", "f1")
     }
     expected |= {"accuracy": np.mean(probabilities.argmax(1) == y), "auroc": metrics.roc_auc_score(truth, scores)}
+    others = [(y != at, probabilities.argmax(1) != at) for at in range(classes == 2, classes)]
+    expected["specificity"] = np.mean([metrics.recall_score(*pair) for pair in others])
+    expected["npv"] = np.mean([metrics.precision_score(*pair) for pair in others])
+    expected |= {"flag_rate": probabilities.argmax(1).mean()} if classes == 2 else {}
     assert found == pytest.approx(
         expected | {"auprc": metrics.average_precision_score(truth, scores)}, abs=0.002 if classes == 2 else 0.006
     )
@@ -195,5 +199,5 @@ def test_test_rows_less_their_subgroups_are_not_a_few_people(tmp_path, tables):
     rows.to_csv(path := tmp_path / "test.csv", index=False)
     groups = helpers.run(tmp_path, tables, *QUICK, "report.subgroup=ward", test=path).summary["subgroups"]
     sizes = [group["rows"] for group in groups.values() if group["rows"]]
-    assert len(sizes) == 2
+    assert len(sizes) == 3
     assert not 0 < len(rows) - sum(sizes) < 5, "the rest must not be a few people either"

@@ -77,7 +77,7 @@ def commands(page):
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("fedlens ")]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, *sorted(helpers.ROOT.glob("docs/examples/*.md"))], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
         path = page.parent / target if target else page
@@ -101,6 +101,7 @@ def desk(tmp_path_factory, prepared):
     }.items():
         part.to_csv(folder / f"{name}.csv", index=False)
     rows.rename(columns={"outcome": "Class"}).assign(Time=range(900)).to_csv(folder / "cards.csv", index=False)
+    cases.lightgbm_file(folder / "model.txt")
     generated_catalogue(30).to_parquet(folder / "items.parquet")
     shutil.copy(helpers.ROOT / "tests/own_network.py", folder)
     for number, (image, label) in enumerate(zip(*demo_images(DemoShare(0, 3)), strict=True)):

@@ -80,7 +80,8 @@ def test_the_server_listens_on_loopback_only(federation):
     assert {link.laddr.ip for link in listening} <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
-@pytest.mark.parametrize("job", cases.WITH_NETWORKS)
+# The other jobs send nothing of another kind, and run in NVFLARE's simulator.
+@pytest.mark.parametrize("job", ["fedshap_fcm", "fedshap_trees", "fedxai_dp", "ears_xtsk", "validate_model"])
 def test_a_job_gives_the_result_that_it_gives_in_process_and_the_server_keeps_no_secret(
     federation, prepared, job, tmp_path
 ):

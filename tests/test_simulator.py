@@ -30,7 +30,7 @@ QUICK = {
 }
 
 
-@pytest.mark.parametrize("job", cases.JOBS)
+@pytest.mark.parametrize("job", [job for job in cases.JOBS if job != "validate_model"])  # it runs provisioned
 def test_nvflare_agrees_with_the_run_in_process_and_keeps_no_secret(prepared, job, tmp_path):
     """A failing run and a successful one start at once, in a folder with a space and an accent."""
     case, folder = prepared(job), tmp_path / "my résults"

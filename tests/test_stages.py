@@ -25,6 +25,8 @@ from fedlens.tables.models.network import NetworkPredictor
 AFTER_TRAINING = {
     "fedshap_fcm": ["report.subgroup=ward", "explain.importance_rows=30", "background.size=6", "background.method=fcm"],
     "fedshap_linear": ["report.subgroup=ward", "background.size=6"],
+    "fedshap_trees": ["report.subgroup=ward", "background.size=6"],
+    "validate_model": ["report.subgroup=ward,smoker", "background.size=6", "threshold.sensitivity=0.9"],
     "fedxai_dp": ["explain.evaluations=500", "background.size=6", "background.method=sketch"],
     "fraud_fedavg": ["report.subgroup=ward", "lime.samples=200", "threshold.cost=5", "background.frequencies=64"],
     "fedshap_gan": ["explain.samples=32", "background.size=60", "background.method=moments", "gan.rounds=1"],

@@ -21,6 +21,7 @@ from fedlens.errors import FedlensError, SitesLost
 from fedlens.federation.steps import STEPS
 from fedlens.federation.transcript import Transcript
 from fedlens.methods import METHODS
+from fedlens.tables.evidence.outcomes import Groups, Scored
 from fedlens.tables.evidence.scores import held_out_scores
 from fedlens.tables.models.network import Network
 
@@ -103,7 +104,9 @@ def test_the_command_writes_every_exchange_and_mixes_no_two_runs(tmp_path):
         helpers.cli(*words, "--overwrite", "--transcript", tmp_path / "out/seen")
     helpers.cli(*words, "--overwrite", "--transcript", tmp_path / "seen", "--set", "federation.secure=false")
     assert len(list(tmp_path.glob("seen/*.npz"))) == len(unmasked := read(tmp_path / "seen"))
-    assert {"rows", "site-1/rows", "site-2/rows"} <= unmasked[-1].seen.keys()
+    assert {"rows", "site-1/rows", "site-2/rows"} <= next(
+        one for one in unmasked if one.step == "importance_sums"
+    ).seen.keys()
 
 
 @pytest.mark.parametrize("job", sorted(set(cases.JOBS) - {"fedxai_dp"}))
@@ -139,7 +142,7 @@ def test_everyone_less_the_subgroups_gives_no_salary(tmp_path):
             if holdout.parts(fedlens.reading.Table(tables[0]), "site-1")[row] == TEST:
                 break
         exchanges = transcript_of(tmp_path / str(seed), tables, *settings, until="sketch")
-        sums = next(one for one in exchanges if one.stage == "scores").seen["products"].reshape(4, -1)
+        sums = next(one for one in exchanges if one.step == "held_out_scores").seen["products"].reshape(4, -1)
         salary = last_plan(exchanges).columns.target.numeric.standardise(tables[0]["salary"][row])
         misses.append((sums[0] - sums[1:].sum(axis=0))[1] - salary)
     assert np.sqrt(np.mean(np.square(misses))) > 1, "the guess must be worse than the mean salary"
@@ -204,9 +207,9 @@ def test_a_sum_that_one_person_dominates_does_not_give_their_value(tmp_path):
     federation = helpers.federation_of(tmp_path, [rows[:200].assign(outcome=np.append(6000.0, np.zeros(199)))])
     model = helpers.network(plan.columns.inputs, hidden=())
     for _ in range(20):
-        sums = federation.sum(held_out_scores(plan=plan, model=model, groups=None, part=TEST, edges=None))["products"][
-            0
-        ]
+        sums = federation.sum(
+            held_out_scores(scored=Scored(plan=plan, model=model, part=TEST), groups=Groups(), edges=None)
+        )["products"][0]
         zero, theirs = plan.columns.target.numeric.standardise(np.array([0.0, 6000.0]))
         misses += [(sums[1] - 199 * zero) / theirs - 1, (sums[2] + sums[3] - 199 * zero**2) / theirs**2 - 1]
     assert np.sqrt(np.mean(np.square(misses))) > 0.6
@@ -220,7 +223,10 @@ def test_a_count_that_comes_in_every_round_does_not_average_out(tmp_path):
         federation = helpers.federation_of(tmp_path / str(job), [rows])
         federation.begin("test", "default", job)
         models = (helpers.network(plan.columns.inputs, seed, hidden=()) for seed in range(60))
-        calls = (held_out_scores(plan=plan, model=model, groups=None, part=VALIDATION, edges=None) for model in models)
+        calls = (
+            held_out_scores(scored=Scored(plan=plan, model=model, part=VALIDATION), groups=Groups(), edges=None)
+            for model in models
+        )
         misses.append(np.mean([federation.sum(call)["above"][0, 1, 0] for call in calls]) - ill)
     assert np.std(misses) > 0.4
 
@@ -237,11 +243,11 @@ def test_a_category_that_too_few_training_people_have_gets_no_input(tmp_path):
 def test_hardly_a_test_row_is_alone_between_two_scores(tmp_path):
     tables = [helpers.patients(1000, seed) for seed in range(3)]
     exchanges = transcript_of(tmp_path, tables, "data.target=outcome", "training.rounds=10", until="sketch")
-    scored = [one for one in exchanges if one.stage == "scores"]
+    scored = [one for one in exchanges if (one.stage, one.step) == ("scores", "held_out_scores")]
     assert np.sum(numbers(scored) == 1) == 0
-    plan = last_plan(scored)
+    plan = last_plan(exchanges)
     x, y, _ = encoded(plan, tables, TEST)
-    bins = bins_of(Network(**scored[0].asked["model"]).predictor(plan.columns).margin(x)[:, 0])
+    bins = bins_of(Network(**scored[0].asked["scored"]["model"]).predictor(plan.columns).margin(x)[:, 0])
     for label in (0, 1):
         edges = np.unique(np.concatenate([one.asked["edges"][0, label] for one in scored[1:]]))
         assert np.sum(np.bincount(edges.searchsorted(bins[y == label], "right")) == 1) < 0.05 * np.sum(y == label)

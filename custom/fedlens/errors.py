@@ -38,6 +38,10 @@ REASONS = {
     "unknown_step": "has no step '{}'. Install the same fedlens version as the server",
     "no_gate": "refuses to run: fedlens.flare.gate.GateFilter must be the last result filter of every task",
     "network": "cannot use the job's network. Its client config needs the same network component as the server's",
+    "no_extra": "lacks a library that this model needs. Install it there with: pip install 'fedlens[{}]'",
+    "not_whole": "has a blank or a fraction in '{}', which the ONNX model takes as whole numbers",
+    "model_failed": "gets no prediction from the ONNX model for some rows, as at a blank or a category that it does "
+    "not know. The details are in errors.log in that site's fedlens state folder",
     "policy": "refuses the job because of '{}' in its policy. Only its administrator can change that",
     "no_mechanism": "refuses step '{}', which has no privacy mechanism of the kind that the job promises",
     "undeclared": "refuses step '{}', which does not declare what one person adds to its cells. See "

@@ -1,12 +1,18 @@
 """Which device computes, and with how many threads."""
 
 import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from typing import TypeVar
 
 import threadpoolctl
 import torch
 
 from fedlens.arrays import Array
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 def device() -> torch.device:
@@ -20,6 +26,21 @@ def tensor(array: Array) -> torch.Tensor:
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def threads() -> int:
+    return torch.get_num_threads()
+
+
+def in_threads(work: Callable[[T], R], parts: Iterable[T]) -> list[R]:
+    """Run compiled code on each of `parts`, with as many threads as torch has. The results keep their order."""
+    parts = list(parts)
+    return list(map(work, parts) if min(threads(), len(parts)) < 2 else _pool(threads()).map(work, parts))
+
+
+@cache
+def _pool(size: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(size)
 
 
 @cache

@@ -1,10 +1,10 @@
-"""The default network and the regression on real tables, beside pooled LightGBM and a pooled regression.
+"""The default network or boosted trees on real tables, beside pooled LightGBM and a pooled regression.
 
-All are scored on the same outside rows. The peers learn from the rows that trained the network, and LightGBM stops
-early on its validation rows. Give names of tables to run only those.
+All are scored on the same outside rows. The peers learn from the rows that trained the model, and LightGBM stops
+early on its validation rows. For trees, the explanations of outside rows are held against those of all training rows.
 """
 
-import sys
+import argparse
 import time
 from pathlib import Path
 
@@ -14,7 +14,7 @@ import pandas as pd
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.metrics import r2_score, roc_auc_score
 
-from common import publish, reopened, run_job, scratch
+from common import publish, relative_error, reopened, run_job, scratch
 from fedlens.cli.sites import SiteOptions
 from fedlens.data import TRAIN, VALIDATION
 from fedlens.reading import read_table
@@ -25,8 +25,8 @@ BRIEF = ["background.audit=false", "background.method=sketch", "background.size=
 BRIEF += ["background.frequencies=128", "explain.importance_rows=1"]
 
 
-def federated(table: RealTable, rows: pd.DataFrame, split: str, settings: list[str], folder: Path):
-    """Return the main job's result, and the sites' files by name."""
+def federated(job: str, table: RealTable, rows: pd.DataFrame, split: str, settings: list[str], folder: Path):
+    """Return the job's result, and the sites' files by name."""
     if table.site and split == "skewed":
         files = {f"site-{site}": folder / f"{site}.csv" for site in rows[table.site].unique()}
         for site, own in rows.groupby(table.site):
@@ -35,18 +35,18 @@ def federated(table: RealTable, rows: pd.DataFrame, split: str, settings: list[s
     else:
         rows.drop(columns=table.site or []).to_csv(folder / "rows.csv", index=False)
         where = SiteOptions(folder / "rows.csv", SITES, split, policy=["site_figures=false"])
-        files = {path.stem: path for path in reopened("fedshap_fcm", where.data, SITES, split, settings, folder)[1]}
-    return run_job("fedshap_fcm", folder / "out", where, *settings), files
+        files = {path.stem: path for path in reopened(job, where.data, SITES, split, settings, folder)[1]}
+    return run_job(job, folder / "out", where, *settings), files
 
 
-def measure(name: str, split: str, seed: int, changes: tuple[str, ...] = ()) -> dict[str, float]:
+def measure(job: str, name: str, split: str, seed: int, changes: tuple[str, ...] = ()) -> dict[str, float]:
     table = TABLES[name]
     rows, outside = table.divided(seed)
     settings = [f"seed={seed}", f"data.target={table.target}", *BRIEF, *changes]
     settings += [f"data.group={table.group}"] if table.group else []
     with scratch() as folder:
         started = time.perf_counter()
-        result, files = federated(table, rows, split, settings, folder)
+        result, files = federated(job, table, rows, split, settings, folder)
         seconds, schema = time.perf_counter() - started, result.schema
         tables = {site: read_table(path, schema.reading, [table.target]) for site, path in files.items()}
     parts = np.concatenate([result.card.plan.holdout.parts(one, site) for site, one in tables.items()])
@@ -56,6 +56,10 @@ def measure(name: str, split: str, seed: int, changes: tuple[str, ...] = ()) -> 
     train, validation, scored = parts == TRAIN, parts == VALIDATION, parts == -1
 
     cells = pd.concat(map(result.readable, everyone), ignore_index=True).set_axis(range(len(schema.features)), axis=1)
+    explained = {}
+    if job == "fedshap_trees":
+        pooled = result.attribute(outside[:300], background=cells[train].set_axis(schema.names, axis=1)).values
+        explained["relative error"] = relative_error(result.attribute(outside[:300]).values, pooled)
     cells = cells.astype(dict.fromkeys(cells.select_dtypes(exclude="number"), "category"))
     boosting = lightgbm.train(
         {"objective": "binary" if result.classes else "l2", "learning_rate": 0.05, "verbose": -1, "num_threads": 1},
@@ -69,19 +73,23 @@ def measure(name: str, split: str, seed: int, changes: tuple[str, ...] = ()) -> 
     score, own = roc_auc_score if result.classes else r2_score, result.predict(outside)
     return {
         "rows": len(rows) + len(outside),
-        "network": score(y[scored], own[:, 1] if result.classes else own),
+        "model": score(y[scored], own[:, 1] if result.classes else own),
         "LightGBM": score(y[scored], boosting.predict(cells[scored])),
         "regression": score(y[scored], x[scored] @ line.coef_.ravel() + line.intercept_),
         "best round": result.summary["best_round"],
         "seconds": seconds,
+        **explained,
     }
 
 
 if __name__ == "__main__":
-    found = []
-    for name in sys.argv[1:] or TABLES:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", nargs="*", default=list(TABLES))
+    parser.add_argument("--job", choices=["fedshap_fcm", "fedshap_trees"], default="fedshap_fcm")
+    chosen, found = parser.parse_args(), []
+    for name in chosen.tables:
         for split in ("iid", "skewed"):
-            means = pd.DataFrame([measure(name, split, seed) for seed in SEEDS]).mean()
+            means = pd.DataFrame([measure(chosen.job, name, split, seed) for seed in SEEDS]).mean()
             found.append({"table": name, "tuned on": TABLES[name].tuned_on, "sites": split, **means})
             print(found[-1], flush=True)
-    publish("models", found)
+    publish(f"models_{chosen.job}", found)

@@ -1,4 +1,4 @@
-"""`fedlens explain` and `fedlens evaluate`."""
+"""The commands on a result: `fedlens explain`, `predict`, `evaluate` and `drift`."""
 
 import json
 import sys
@@ -13,8 +13,9 @@ from fedlens.methods import load_result
 from fedlens.report.page import REPORT, render
 from fedlens.results.folder import SUMMARY
 from fedlens.results.result import Options
-from fedlens.results.summary import demo_notice
+from fedlens.results.summary import Summary, demo_notice
 from fedlens.results.table_files import check_suffix, write_table
+from fedlens.tables.result import TableResult
 
 
 def explain_file(
@@ -23,10 +24,7 @@ def explain_file(
     check_suffix(out)
     result = load_result(folder, network)
     page, beside = out.with_suffix(".html"), out.with_name(f"{out.stem}_maps")
-    read = [rows, *rows.glob("*"), *(folder / name for name in [SUMMARY, REPORT, *result.summary["files"]])]
-    for written in [out, beside, page] if report else [out, beside]:
-        if written.resolve() in {path.resolve() for path in read}:
-            raise FedlensError(f"That would overwrite {written}, which is part of the input. Choose another --out.")
+    _spare_the_input([out, beside, page] if report else [out, beside], folder, result.summary, rows)
     with row_bar("Explaining") as advance:
         answer = result.explain_file(rows, options, advance)
     write_table(answer.table, out)
@@ -45,6 +43,35 @@ def evaluate_file(folder: Path, rows: Path, options: Options, network: OwnNetwor
     scores = result.evaluate_file(rows, options)
     print(json.dumps(scores.figures, indent=2))
     _warn(scores.warnings)
+
+
+def predict_file(folder: Path, rows: Path, out: Path, options: Options, network: OwnNetwork | None) -> None:
+    check_suffix(out)
+    result = _of_a_table(folder, network, "predict")
+    _spare_the_input([out], folder, result.summary, rows)
+    table, warnings = result.predict_file(rows, options)
+    write_table(table, out)
+    print(*demo_notice(result.summary), f"Scored {len(table):,} rows: {out}", sep="\n")
+    _warn(warnings)
+
+
+def drift_file(folder: Path, rows: Path, options: Options, network: OwnNetwork | None) -> None:
+    found = _of_a_table(folder, network, "drift").drift_file(rows, options)
+    print(json.dumps(found, indent=2))
+    _warn(found["moved"])
+
+
+def _of_a_table(folder: Path, network: OwnNetwork | None, command: str) -> TableResult:
+    if not isinstance(result := load_result(folder, network), TableResult):
+        raise FedlensError(f"`fedlens {command}` is for tables, and {folder} is a result of {result.summary['job']}.")
+    return result
+
+
+def _spare_the_input(written: Sequence[Path], folder: Path, summary: Summary, rows: Path) -> None:
+    read = [rows, *rows.glob("*"), *(folder / name for name in [SUMMARY, REPORT, *summary["files"]])]
+    for path in written:
+        if path.resolve() in {one.resolve() for one in read}:
+            raise FedlensError(f"That would overwrite {path}, which is part of the input. Choose another --out.")
 
 
 def _warn(warnings: Sequence[str]) -> None:

@@ -36,7 +36,8 @@ Start = Annotated[Path | None, Option(help="An earlier result, or a safetensors 
 Public = Annotated[Path | None, Option(help="Rows that are not secret, for the columns' scale; or a catalogue.")]
 Network = Annotated[str | None, Option(metavar="MODULE.CLASS", help="Your own torch network.")]
 Code = Annotated[list[Path] | None, Option(help="A Python file with that network; may be repeated.")]
-Threshold = Annotated[float | None, Option(help="For fraud_fedavg: flag from this probability on.")]
+ModelFile = Annotated[Path | None, Option(help="For validate_model: a result, or an XGBoost, LightGBM or ONNX file.")]
+Threshold = Annotated[float | None, Option(help="For two classes: flag from this probability on.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is already at --out.")]
 
 
@@ -52,7 +53,12 @@ def fedlens(_version: Annotated[bool, Option("--version", callback=_show_version
 
 
 def _chosen(
-    target: str | None, positive: str | None, dictionary: Path | None, preset: str | None, seed: int | None
+    target: str | None,
+    positive: str | None,
+    dictionary: Path | None,
+    preset: str | None,
+    seed: int | None,
+    threshold: float | None = None,
 ) -> dict[str, Any]:
     from fedlens.reading.dictionary_file import read_dictionary
 
@@ -60,7 +66,8 @@ def _chosen(
         return {name: value for name, value in options.items() if value is not None}
 
     entries = dictionary and [entry.model_dump(mode="json") for entry in read_dictionary(dictionary)]
-    return given(preset=preset, seed=seed, data=given(target=target, positive=positive, dictionary=entries) or None)
+    data = given(target=target, positive=positive, dictionary=entries) or None
+    return given(preset=preset, seed=seed, data=data, threshold=given(value=threshold) or None)
 
 
 @app.command()
@@ -80,6 +87,8 @@ def run(
     test: Annotated[Path | None, Option(help="Score on these rows, in place of held-out ones.")] = None,
     public: Public = None,
     start: Start = None,
+    model: ModelFile = None,
+    threshold: Threshold = None,
     network: Network = None,
     code: Code = None,
     policy: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="The simulated sites' policy.")] = None,
@@ -98,13 +107,15 @@ def run(
     from fedlens.methods.running import closing_words
 
     method = method_named(job)
-    chosen = method.chosen(_chosen(target, positive, dictionary, preset, seed), settings or ())
+    chosen = method.chosen(_chosen(target, positive, dictionary, preset, seed, threshold), settings or ())
     if data:
         sites, split = sites or method.simulation[0], split or Split(method.simulation[1])
+    elif model and not site:
+        raise FedlensError("Give the rows that score the model with --data, or with --site for each site.")
     elif not site:
         chosen = merged(method.demo.settings, chosen)
     where = SiteOptions(data, sites, split.value if split else None, site or (), policy or ())
-    simulation = Simulation(method, chosen, where, Inputs(start, public, test), network, code or (), transcript)
+    simulation = Simulation(method, chosen, where, Inputs(start, public, test, model), network, code or (), transcript)
     with closing(Display()) as display:
         simulate(simulation, out, display.show, in_process=in_process, resume=resume, overwrite=overwrite)
     print("\n".join(closing_words(out)))
@@ -115,11 +126,13 @@ def explain(
     result: ResultFolder,
     rows: Annotated[Path, Argument(help="The rows to explain.")],
     out: Annotated[Path, Option(help="A .csv, .parquet or .json file to write.")],
-    output: Annotated[str | None, Option(help="What to explain: probability or log_odds.")] = None,
+    output: Annotated[
+        str | None, Option(help="What to explain: probability, log_odds or, for several classes, margin.")
+    ] = None,
     method: Annotated[str | None, Option(help="For fraud_fedavg: lime or shap. [default: shap]")] = None,
     threshold: Threshold = None,
     settings: Reading = None,
-    top: Annotated[int | None, Option(min=1, help="For ears_xtsk: items for each user. [default: 10]")] = None,
+    top: Annotated[int | None, Option(min=1, help="Reasons for a row, up to 4; or a user's items.")] = None,
     report: Annotated[bool, Option("--report", help="Also plot these rows, in an .html file beside --out.")] = False,
     network: Network = None,
     code: Code = None,
@@ -138,6 +151,9 @@ def evaluate(
     result: ResultFolder,
     rows: Annotated[Path, Argument(help="Rows that have the target.")],
     threshold: Threshold = None,
+    subgroup: Annotated[
+        list[str] | None, Option(help="A column to break metrics down by. [default: the job's]")
+    ] = None,
     settings: Reading = None,
     network: Network = None,
     code: Code = None,
@@ -147,7 +163,42 @@ def evaluate(
     from fedlens.cli.own_network import import_network
     from fedlens.results.result import Options
 
-    evaluate_file(result, rows, Options(threshold=threshold, set=settings), import_network(network, code or ()))
+    options = Options(threshold=threshold, subgroup=subgroup, set=settings)
+    evaluate_file(result, rows, options, import_network(network, code or ()))
+
+
+@app.command()
+def predict(
+    result: ResultFolder,
+    rows: Annotated[Path, Argument(help="The rows to score.")],
+    out: Annotated[Path, Option(help="A .csv, .parquet or .json file to write.")],
+    threshold: Threshold = None,
+    settings: Reading = None,
+    network: Network = None,
+    code: Code = None,
+) -> None:
+    """Predictions for a table's new rows, without explanations."""
+    from fedlens.cli.explain import predict_file
+    from fedlens.cli.own_network import import_network
+    from fedlens.results.result import Options
+
+    predict_file(result, rows, out, Options(threshold=threshold, set=settings), import_network(network, code or ()))
+
+
+@app.command()
+def drift(
+    result: ResultFolder,
+    rows: Annotated[Path, Argument(help="New rows, with or without the target.")],
+    settings: Reading = None,
+    network: Network = None,
+    code: Code = None,
+) -> None:
+    """How a table's new rows differ from those that trained the model, as JSON."""
+    from fedlens.cli.explain import drift_file
+    from fedlens.cli.own_network import import_network
+    from fedlens.results.result import Options
+
+    drift_file(result, rows, Options(set=settings), import_network(network, code or ()))
 
 
 @app.command()
@@ -159,6 +210,7 @@ def check(
     settings: Settings = None,
     job: Annotated[str, Option(help="The job that will read it.")] = "fedshap_fcm",
     public: Public = None,
+    model: ModelFile = None,
     kit: Annotated[Path | None, Option(help="The site's startup kit, for its policy and spent budget.")] = None,
     write_dictionary: Annotated[Path | None, Option(help="Draft a data dictionary from the file.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the file at --write-dictionary.")] = False,
@@ -171,7 +223,8 @@ def check(
     method = method_named(job)
     chosen = method.chosen(_chosen(target, positive, dictionary, None, None), settings or ())
     if not write_dictionary or write_draft(method, chosen, path, write_dictionary, kit, overwrite=overwrite):
-        check_file(method, chosen, path, kit, Inputs(public=public))
+        method.check_inputs(inputs := Inputs(public=public, model=model))
+        check_file(method, chosen, path, kit, inputs)
 
 
 @app.command()
@@ -189,6 +242,8 @@ def export(
     no_custom: Annotated[bool, Option("--no-custom", help="For sites that forbid bring-your-own-code.")] = False,
     public: Public = None,
     start: Start = None,
+    model: ModelFile = None,
+    threshold: Threshold = None,
     network: Network = None,
     code: Code = None,
     overwrite: Overwrite = False,
@@ -201,9 +256,13 @@ def export(
     from fedlens.methods.base import Inputs
 
     method = method_named(job)
-    values = full_settings(method, method.chosen(_chosen(target, positive, dictionary, preset, seed), settings or ()))
+    values = full_settings(
+        method, method.chosen(_chosen(target, positive, dictionary, preset, seed, threshold), settings or ())
+    )
     names = [check_site_name(name.strip()) for name in sites.split(",") if name.strip()]
-    inputs = Inputs(start=start, public=public)
+    method.check_inputs(inputs := Inputs(start=start, public=public, model=model))
+    if method.check_model and not model:
+        raise FedlensError(f"{job} needs the model to validate. Give it with --model.")
     folder = JobFolder(job, values, names, gpus, custom=not no_custom, network=network, code=code or (), inputs=inputs)
     export_job(folder, out, overwrite)
 

@@ -44,6 +44,9 @@ def simulate(
     settings = method.configured(simulation.chosen)
     network = import_network(simulation.network, simulation.code)
     inputs = Inputs(*(_existing(path) for path in vars(simulation.inputs).values()))
+    method.check_inputs(inputs)
+    if inputs.model and inputs.model.is_relative_to(out.resolve()):
+        raise FedlensError(f"The result would replace {out}, which holds the model. Choose another --out.")
     _check_out(out, overwrite)
     out = out.resolve()
     state = out.with_name(out.name + ".run")

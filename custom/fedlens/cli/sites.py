@@ -45,8 +45,8 @@ class SiteOptions:
         return files
 
     def configs(self, files: dict[str, Path] | None, dataset: str, state: Path) -> dict[str, SiteConfig]:
-        """Without `files` the sites hold demo data. Sites cut from one table publish their figures."""
-        values = {"site_figures": not self.named}
+        """Without `files` the sites hold demo data."""
+        values: dict[str, object] = {}
         for text in self.policy:
             values = merged(values, assignment(Policy, text))
         policy = simulated_policy(validated(Policy, values))

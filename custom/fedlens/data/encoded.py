@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fedlens.arrays import Array, slices
+from fedlens.reading import Table
 
 _BLOCK_CELLS = 1 << 20
 
@@ -15,12 +16,15 @@ class Encoded:
     """Indexing by rows gives the network's inputs, float32 `(rows, inputs)`.
 
     `compact` has the numeric inputs, whose positions are `numeric`. Then, for each categorical feature, it has the
-    position of the input that is 1, or -1 if none is.
+    position of the input that is 1, or -1 if none is. The rows are those at `positions` in `table`, where a model
+    that takes cells as they are finds them.
     """
 
     compact: Array
     numeric: Array
     inputs: int
+    table: Table
+    positions: Array
 
     def __len__(self) -> int:
         return len(self.compact)
@@ -40,7 +44,10 @@ class Encoded:
         return len(self), self.inputs
 
     def among(self, rows: Array | slice) -> "Encoded":
-        return replace(self, compact=self.compact[rows])
+        return replace(self, compact=self.compact[rows], positions=self.positions[rows])
+
+    def as_read(self) -> Table:
+        return self.table.with_rows(self.table.frame.iloc[self.positions])
 
 
 def row_blocks(x: Encoded | Array, most: int = 4096) -> Iterator[slice]:

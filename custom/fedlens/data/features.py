@@ -36,6 +36,10 @@ class Numeric(Section):
         return 1 + self.missing + len(self.piles)
 
     @property
+    def is_flag(self) -> bool:
+        return self.whole and self.high - self.low == 1
+
+    @property
     def limits(self) -> tuple[float, float]:
         """Values are clipped a whole range beyond the range, so that no outlier can dominate a sum."""
         return 2 * self.low - self.high, 2 * self.high - self.low

@@ -37,16 +37,20 @@ class Holdout(Section):
     # anew unless the table is `coarse`, when all are, and numbers in the time column are never dates.
     format: Literal[1, 2] = 1
     coarse: bool = False
+    fold: int = 0  # in cross-validation, by how many test parts the hold-out is turned
+    without: str | None = None  # the site that takes no part, so that it can score the model
 
     def parts(self, table: Table, site: str = "") -> Array:
         """Return TRAIN, VALIDATION or TEST for each row."""
+        if not self.validation and not self.test:
+            return np.full(len(table), TRAIN)
         if self.time:
             moments, _ = times(table, self.time, numbers_as_dates=self.format > 1)  # a row without one trains
             return np.where(moments >= self.cuts[1], TEST, np.where(moments >= self.cuts[0], VALIDATION, TRAIN))
         hashes = _label_hashes(table, self.group) if self.group else np.zeros(len(table), np.uint64)
         if (unknown := hashes == 0).any():
             hashes[unknown] = self._by_content(table if unknown.all() else table.with_rows(table.frame[unknown]), site)
-        return parts_by(uniform_draws(hashes, self.seed), self.validation, self.test)
+        return parts_by((uniform_draws(hashes, self.seed) - self.fold * self.test) % 1, self.validation, self.test)
 
     def _by_content(self, table: Table, site: str) -> Array:
         """Where the hold-out is stable, rows are copies only if no step can tell them apart.
@@ -101,6 +105,11 @@ def persons(table: Table, group: str | None) -> Array:
         return np.arange(len(table))
     hashes = _label_hashes(table, group)
     return np.where(hashes == 0, len(table) + np.arange(len(table)), pd.factorize(hashes)[0])
+
+
+def persons_if_named(table: Table, group: str | None) -> Array:
+    """Return `persons` for new rows, whose file need not have the column that names them."""
+    return persons(table, group if group and group in table else None)
 
 
 def one_row_each(persons: Array, rng: Rng) -> Array:

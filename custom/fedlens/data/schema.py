@@ -50,7 +50,7 @@ class Schema(Section):
                 compact[:, start : start + feature.width] = feature.encode(table, lenient)
         for position, (feature, block) in enumerate(categorical, len(numeric)):
             compact[:, position] = feature.places(table, block.start)
-        return Encoded(compact, numeric, self.inputs)
+        return Encoded(compact, numeric, self.inputs, table, np.arange(len(table)))
 
     def decode(self, encoded: Array) -> pd.DataFrame:
         """Return the valid rows, in the user's units, that are nearest to `encoded`."""
@@ -63,6 +63,10 @@ class Schema(Section):
 
     def table(self, rows: pd.DataFrame) -> Table:
         return Table(rows, self.reading)
+
+    def as_read(self, rows: Encoded | Array) -> Table:
+        """Return the cells of real rows, or those that synthetic ones are stored with."""
+        return rows.as_read() if isinstance(rows, Encoded) else self.table(self.decode(rows))
 
     def valid(self, encoded: Array) -> Array:
         """`encoded` as it will be once it has been stored in the user's units and read again."""

@@ -73,6 +73,7 @@ def score_cells(
 ) -> Sum:
     """The first group is everyone. `edges` is `(groups, curves, edges)`, or None in the call for the totals.
 
+    The server asks only for `subgroups` that are large enough over all sites, so a site adds even a few rows to one.
     Where the same rows of two classes are scored round after round, the `lasting` blur stretches each class's counts.
     """
     groups = [np.ones(len(persons), bool), *subgroups]
@@ -86,7 +87,7 @@ def score_cells(
             counts[index] = len(ranked) - np.sort(ranked).searchsorted(asked[index])
     values: dict[str, Any] = {"above": above}
     one_person = {"above": np.maximum(above, 1) / np.maximum(people_above, 1)}
-    people = np.array([count_people(persons[group]) for group in groups])
+
     # The rows beyond each person's first tell how many people are above, without counting the same thing twice.
     values["further_rows"], one_person["further_rows"] = above - people_above, one_person["above"]
     if edges is None:
@@ -98,7 +99,7 @@ def score_cells(
         values["above"] = above * stretch[:, None]
         if edges is None:
             values[scored.kind] = values[scored.kind] * np.repeat(stretch, 2)
-    return Sum(values, people, one_person, behind={"rows": people[0]})
+    return Sum(values, count_people(persons), one_person)
 
 
 def _summed(terms: Any, persons: Array) -> tuple[Array, Array]:

@@ -22,7 +22,7 @@ class Source(Section):
     """How every site reads its file."""
 
     reading: Reading
-    target: str
+    target: str  # empty where a model is only explained
     group: str | None = None
 
     def with_codes(self, names: Collection[str]) -> "Source":
@@ -71,7 +71,9 @@ def site_table(site: Site, source: Source) -> Table:
         raise Refusal("wrong_group", detail=f"This site's config asks for data.group={required}.")
     if promise and promise.unit == "person" and not source.group:
         raise Refusal("wrong_group")
-    return read_table(site.path, source.reading, [source.target], private=site.mechanism.bounded)
+    return read_table(
+        site.path, source.reading, [source.target] if source.target else [], private=site.mechanism.bounded
+    )
 
 
 @site_cache
@@ -96,8 +98,13 @@ def _assigned_parts(site: Site, source: Source, holdout: Holdout, target: Target
             raise Refusal("no_mechanism", "a hold-out that parts a person's rows")
         holdout = holdout.model_copy(update={"stable": True})  # whatever the server asks
     table = site_table(site, source)
-    y = target.values(table, lenient=site.mechanism.bounded)
-    return np.where(np.isnan(y), -1, holdout.parts(table, site.name))
+    return np.where(np.isnan(site_outcomes(site, source, target)), -1, holdout.parts(table, site.name))
+
+
+def site_outcomes(site: Site, source: Source, target: Target) -> Array:
+    """Without a target in the files, every row counts, as one of the first class."""
+    table = site_table(site, source)
+    return target.values(table, lenient=site.mechanism.bounded) if source.target else np.zeros(len(table))
 
 
 def site_part(site: Site, plan: Plan, part: int) -> Part:
@@ -108,6 +115,6 @@ def site_part(site: Site, plan: Plan, part: int) -> Part:
 def _encoded_parts(site: Site, plan: Plan) -> list[Part]:
     """Under differential privacy stray text counts as missing, since a refusal would tell of one row."""
     table, parts, lenient = site_table(site, plan.source), site_parts(site, plan), site.mechanism.bounded
-    x, y = plan.columns.encode_compactly(table, lenient), plan.columns.target.values(table, lenient)
+    x, y = plan.columns.encode_compactly(table, lenient), site_outcomes(site, plan.source, plan.columns.target)
     rows = Part(x, y, site_persons(site, plan.source))
     return [rows[parts == number] for number in (TRAIN, VALIDATION, TEST)]

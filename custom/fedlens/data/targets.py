@@ -23,13 +23,13 @@ from fedlens.data.features import Numeric
 from fedlens.data.labels import nearly_equal
 from fedlens.data.score_cells import ScoredRows
 from fedlens.data.score_estimates import confusion_from, nearest_counts, products_from
-from fedlens.data.score_sums import class_sums, logit, outcome_terms, value_sums
-from fedlens.errors import FedlensError
+from fedlens.data.score_sums import class_sums, logit, memberships, outcome_terms, value_sums
+from fedlens.errors import FedlensError, quoted
 from fedlens.reading import NO_OUTCOME, Table, label_key, positions
 from fedlens.reading.cells import key
 
 Task = Literal["binary", "multiclass", "regression"]
-Output = Literal["probability", "log_odds"]
+Output = Literal["probability", "log_odds", "margin"]
 RULE = re.compile(r"(>=|<=|>|<)\s*([-+]?\d*\.?\d+(?:[eE][-+]?\d+)?)")
 
 _COMPARISONS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
@@ -44,7 +44,7 @@ class Target(Section):
     task: Task
     classes: tuple[str, ...] = ()
 
-    headline: ClassVar[tuple[str, ...]] = ("accuracy", "auroc")  # the metrics that a report opens with
+    headline: ClassVar[tuple[str, ...]] = ("auroc", "accuracy")  # the metrics that a report opens with
     explainable: ClassVar[tuple[Output, ...]] = ("probability", "log_odds")
     prior: ClassVar[float] = 1.0  # the default weight decay, times the number of rows
     loss_scale: ClassVar[float] = 1.0  # so that one learning rate suits every loss
@@ -65,13 +65,15 @@ class Target(Section):
     def output_name(self, output: Output, index: int, name: str, classes: Sequence[str]) -> str:
         return f"{output.replace('_', '-')} of {classes[index - self.outputs]}"
 
-    def is_margin(self, output: Output) -> bool:
-        """Tell whether `output` is the one margin itself, up to its scale."""
-        return self.outputs == 1 and output == self.explainable[-1]
+    @property
+    def margin_output(self) -> Output:
+        """The output that is the model's margin itself, up to its scale."""
+        return self.explainable[-1]
 
     def check_output(self, output: str) -> None:
         if output not in self.explainable:
-            raise FedlensError(f"This model has no output '{output}'. A classifier has probability and log_odds.")
+            others = f" It has {quoted(self.explainable)}." if self.classes else " Only a classifier has a choice."
+            raise FedlensError(f"This model has no output '{output}'.{others}")
 
     def values(self, table: Table, lenient: bool = False) -> Array:
         """Return each row's `y`, or NaN where it is missing or no class."""
@@ -93,6 +95,11 @@ class Target(Section):
 
     def tensor(self, y: Array) -> Tensor:
         return hardware.tensor(y.astype(np.float32))
+
+    def derivatives(self, margins: Array, y: Array) -> tuple[Array, Array]:
+        """Return the gradient and the curvature of each row's loss in each of its margins."""
+        fitted = self.predictions(margins)[:, -self.outputs :]
+        return fitted - memberships(y, self.outputs), fitted * (1 - fitted)
 
     def validation_sums(self, margins: Array, y: Array) -> dict[str, float]:
         loss = self.losses(hardware.tensor(margins).float(), self.tensor(y)).double().sum().item()
@@ -131,6 +138,8 @@ class Binary(Target):
     positive: tuple[str, ...] = ()
     negative: tuple[str, ...] = ()
     literal: bool = False  # `positive` is labels, even if it reads as a rule
+
+    headline = ("auroc", "calibration_slope", "observed_expected")
 
     @property
     def is_rule(self) -> bool:
@@ -179,7 +188,11 @@ class Binary(Target):
 
 
 class Multiclass(Target):
+    """The margins are one score for each class. The difference of two is the log-odds between those classes."""
+
     task: Literal["multiclass"] = "multiclass"
+
+    explainable = ("probability", "log_odds", "margin")
 
     @property
     def outputs(self) -> int:
@@ -189,6 +202,8 @@ class Multiclass(Target):
         return f"which of {len(classes)} classes “{name}” is"
 
     def link(self, margins: Tensor, output: Output) -> Tensor:
+        if output == "margin":
+            return margins
         if output == "probability":
             return margins.softmax(dim=1)
         own_class = torch.eye(self.outputs, dtype=torch.bool, device=margins.device)
@@ -238,6 +253,10 @@ class Regression(Target):
 
     def tensor(self, y: Array) -> Tensor:
         return super().tensor(self.numeric.standardise(y))
+
+    def derivatives(self, margins: Array, y: Array) -> tuple[Array, Array]:
+        """They are those of half the squared error."""
+        return margins - self.numeric.standardise(y)[:, None], np.ones_like(margins)
 
     def _right_answers(self, margins: Array, y: Array) -> dict[str, float]:
         return {}

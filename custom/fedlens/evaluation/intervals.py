@@ -1,4 +1,4 @@
-"""Metrics with 95% intervals, by redrawing the summed statistics and their noise. Rows count as independent."""
+"""Metrics with 95% intervals, by redrawing the summed statistics and their noise. `repeats` widens them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,8 +20,9 @@ from fedlens.evaluation.metrics import (
 )
 
 Intervals = dict[str, tuple[float, float]]
+Z = 1.959964  # standard errors in half a 95% interval
 _DRAWS = 800
-_UNBOUNDED = ("rmse", "mae")
+_SIGNED, _ABOVE_ONE = ("r2", "calibration_slope"), ("rmse", "mae", "calibration_slope", "observed_expected", "brier")
 _BINS, _FEWEST_BINS = 625, 32  # of the redrawn histograms: over all outputs, and for each
 
 
@@ -58,11 +59,12 @@ def intervals(sums: Arrays, scale: float = 1.0, noisy: Noisy | None = None) -> I
             bias = np.nan_to_num(redrawn[name] - estimates[name]).mean()
             low, high = low - 2 * max(bias, 0), high - 2 * min(bias, 0)
             high += gains.get(name, 0) / 2
-            found[name] = (
-                float(low if name == "r2" else max(low, 0)),
-                float(high if name in _UNBOUNDED else min(high, 1)),
-            )
+            found[name] = within_limits(name, low, high)
     return found
+
+
+def within_limits(name: str, low: float, high: float) -> tuple[float, float]:
+    return float(low if name in _SIGNED else max(low, 0)), float(high if name in _ABOVE_ONE else min(high, 1))
 
 
 def _resampled_values(sums: Arrays, draws: Arrays, scale: float, rng: Rng) -> Arrays:

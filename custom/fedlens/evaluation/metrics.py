@@ -47,13 +47,17 @@ def class_metrics(sums: Arrays) -> Arrays:
 def decision_metrics(confusion: Array) -> Arrays:
     """Return the positive class's metrics, or means over several classes that occur. Leading axes are kept."""
     right, true, predicted = np.diagonal(confusion, axis1=-2, axis2=-1), confusion.sum(-1), confusion.sum(-2)
+    rows = true.sum(-1, keepdims=True)
     totals = {"precision": predicted, "recall": true, "f1": (true + predicted) / 2}
     by_class = {name: ratio(right, total) for name, total in totals.items()}
     if confusion.shape[-1] == 2:
         metrics = {name: values[..., 1] for name, values in by_class.items()}
+        metrics |= {"specificity": by_class["recall"][..., 0], "npv": by_class["precision"][..., 0]}
+        metrics["flag_rate"] = ratio(predicted, rows)[..., 1]
     else:
-        occurs = true + predicted > 0
-        metrics = {name: ratio(np.nan_to_num(values).sum(-1), occurs.sum(-1)) for name, values in by_class.items()}
+        occurs, neither = true + predicted > 0, rows - true - predicted + right
+        by_class |= {"specificity": ratio(neither, rows - true), "npv": ratio(neither, rows - predicted)}
+        metrics = {name: ratio(np.nansum(values * occurs, -1), occurs.sum(-1)) for name, values in by_class.items()}
     return {"accuracy": ratio(right.sum(-1), true.sum(-1)), **metrics}
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fedlens import hardware
 from fedlens.arrays import Array, slices
+from fedlens.data.encoded import Encoded
 
 Function = Callable[[Tensor], Tensor]
 """From `(rows, inputs)` to `(rows, outputs)`."""
@@ -28,6 +29,21 @@ class Background:
     @classmethod
     def evenly(cls, points: Array) -> "Background":
         return cls(points, np.full(len(points), 1 / len(points)))
+
+    @property
+    def rows(self) -> Encoded | Array:
+        return self.points
+
+
+@dataclass(frozen=True)
+class RealRows(Background):
+    """A background whose rows keep their cells, for a model that reads more of them than the encoding holds."""
+
+    encoded: Encoded
+
+    @property
+    def rows(self) -> Encoded:
+        return self.encoded
 
 
 class Game:

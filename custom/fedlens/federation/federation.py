@@ -72,11 +72,21 @@ class Federation:
         self._transport, self._journal, self._settings = transport, journal, settings
         self._transcript, self._policies = transcript, dict[str, Message]()
         self.progress, self.invited = progress, sorted(sites)
-        self.masked = settings.secure and len(sites) > 1
+        self.masked, self._resting = settings.secure and len(sites) > 1, ""
 
     @property
     def sites(self) -> list[str]:
-        return [site for site in self.invited if site not in self.record.tally.lost]
+        return [site for site in self.invited if site not in self.record.tally.lost and site != self._resting]
+
+    @property
+    def publishing(self) -> list[str]:
+        """The sites whose policy lets their own figures be published."""
+        return [site for site in self.sites if self._policies[site]["site_figures"]]
+
+    @property
+    def fewest_sites(self) -> int:
+        """The strictest of the sites' policies on how many a sum must hide them among."""
+        return int(max(policy["min_sites"] for policy in self._policies.values()))
 
     @property
     def min_group(self) -> int:
@@ -146,6 +156,15 @@ class Federation:
         finally:
             self.position = outer
 
+    @contextmanager
+    def without(self, site: str) -> Iterator[None]:
+        """Leave a site out of the stages within. Their arguments must tell that, since they key the journal."""
+        self._resting = site
+        try:
+            yield
+        finally:
+            self._resting = ""
+
     def allows(self, step: Step[...]) -> bool:
         """Tell whether the sites run `step` under this job's protection."""
         return self.protection in step.under
@@ -200,9 +219,9 @@ class Federation:
         """Return every site's own answer to a `Header` or `Labels` step."""
         return self._journalled(call, lambda message: self._answers(call, message, self.sites))
 
-    def figures(self, call: Call) -> dict[str, Any]:
-        """Return the answers to a `Figures` step, from the sites whose policy publishes them."""
-        willing = [site for site in self.sites if self._policies[site]["site_figures"]]
+    def figures(self, call: Call, only: str | None = None) -> dict[str, Any]:
+        """Return the answers to a `Figures` step, from the sites whose policy publishes them, or from `only` one."""
+        willing = [site for site in self.publishing if only in (None, site)]
         if not willing or not self.allows(call.step):
             return {}
         return self._journalled(call, lambda message: self._answers(call, message, willing))
@@ -262,7 +281,7 @@ class Federation:
             except SitesLost as loss:
                 remaining = len(self.sites) - len(loss.sites)
                 floor = max(self._settings.min_sites or len(self.invited), 2 if self.masked else 1, self.trusted + 1)
-                if not training or remaining < max(floor, *(policy["min_sites"] for policy in self._policies.values())):
+                if not training or remaining < max(floor, self.fewest_sites):
                     raise
                 where = Loss(stage=self.position.title, round=self.position.round)
                 self.record.tally.lost |= dict.fromkeys(loss.sites, where)

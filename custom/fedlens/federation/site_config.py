@@ -27,8 +27,11 @@ class SiteConfig(Section):
 
 
 def simulated_policy(policy: Policy) -> Policy:
-    """A simulation has all sites on one machine. Unless told otherwise, it takes any number, and a seed repeats it."""
-    usual = {"min_sites": 1, "seeded_blur": True}
+    """Return the policy of a simulated site, whose user has all the files.
+
+    Unless told otherwise, any number of sites will do, a seed repeats the run, and the site publishes its figures.
+    """
+    usual = {"min_sites": 1, "seeded_blur": True, "site_figures": True}
     return policy.model_copy(update={name: usual[name] for name in usual.keys() - policy.model_fields_set})
 
 

@@ -23,7 +23,6 @@ from fedlens.flare.gate import PENDING, GateFilter
 from fedlens.flare.internals import configured_filters, tidy_after_messages
 from fedlens.flare.wire import NETWORK_ID, PING_TOPIC, READY, unwrap, wrap
 from fedlens.methods import DEMOS
-from fedlens.privacy.policy import Policy
 
 
 class SiteExecutor(Executor):
@@ -69,7 +68,7 @@ def _config(local: Path, name: str, state: Path, simulated: bool) -> SiteConfig:
     """The simulator gives all sites the same local/ folder, so there fedlens.NAME.json comes first."""
     own = local / f"fedlens.{name}.json"
     path = own if simulated and own.exists() else local / CONFIG_FILE
-    config = read_site_config(path) if path.exists() else SiteConfig(state=state, policy=Policy(site_figures=simulated))
+    config = read_site_config(path) if path.exists() else SiteConfig(state=state)
     if config.threads:
         hardware.limit_threads(config.threads)
     return config.model_copy(update={"policy": simulated_policy(config.policy)}) if simulated else config

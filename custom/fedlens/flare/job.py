@@ -13,7 +13,7 @@ from fedlens.methods.base import Inputs, Method
 from fedlens.results.folder import SUMMARY, read_result, to_json
 
 SETTINGS_FILE, EVENTS_FILE = "settings.json", "progress.jsonl"
-_START, _START_WEIGHTS, _PUBLIC = "start", "start.safetensors", "public"
+_START, _START_WEIGHTS, _PUBLIC, _MODEL = "start", "start.safetensors", "public", "model"
 
 CONTROLLER = "fedlens.flare.controller.MethodController"
 SERVER_COMPONENTS = {
@@ -92,16 +92,19 @@ class JobFolder:
         return [{"id": NETWORK_ID, "path": self.network, "args": {}}] if self.network else []
 
     def _inputs(self) -> Files:
-        files, start, public = {}, self.inputs.start, self.inputs.public
-        if start and start.is_dir():
-            # What the result lists, and so none of the private files in a site's copy.
-            names = [SUMMARY, *read_result(start)[1]]
-            files = {f"{_START}/{name}": (start / name).read_bytes() for name in names}
-        elif start:
-            files[_START_WEIGHTS] = start.read_bytes()
+        files, start, public, model = Files(), self.inputs.start, self.inputs.public, self.inputs.model
+        if start:
+            files |= _result_files(start, _START) if start.is_dir() else {_START_WEIGHTS: start.read_bytes()}
+        if model:
+            files |= _result_files(model, _MODEL) if model.is_dir() else {f"{_MODEL}.{model.name}": model.read_bytes()}
         if public and public.is_dir():
             raise FedlensError(f"--public takes one file, and {public} is a folder.")
         return files | ({f"{_PUBLIC}.{public.name}": public.read_bytes()} if public else {})
+
+
+def _result_files(folder: Path, name: str) -> Files:
+    """Return what the result lists, and so none of the private files in a site's copy."""
+    return {f"{name}/{file}": (folder / file).read_bytes() for file in [SUMMARY, *read_result(folder)[1]]}
 
 
 def full_settings(method: Method[Any], chosen: Mapping[str, Any]) -> dict[str, Any]:
@@ -124,4 +127,4 @@ def read_settings(config: Path) -> dict[str, Any]:
 
 def job_inputs(config: Path, test: Path | None) -> Inputs:
     start = next((config / name for name in (_START, _START_WEIGHTS) if (config / name).exists()), None)
-    return Inputs(start, next(config.glob(f"{_PUBLIC}.*"), None), test)
+    return Inputs(start, next(config.glob(f"{_PUBLIC}.*"), None), test, next(config.glob(f"{_MODEL}*"), None))

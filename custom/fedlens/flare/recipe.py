@@ -48,6 +48,7 @@ class FedlensRecipe(Recipe):
             entries = [entry.model_dump(mode="json") for entry in read_dictionary(Path(dictionary))]
             settings = merged(settings or {}, {"data": {"dictionary": entries}})
         values = full_settings(method, merged({} if data else method.demo.settings, settings or {}))
+        method.check_inputs(inputs or Inputs())
         self._dataset = values["data"]["dataset"]
         self._data = {site: Path(path).resolve() for site, path in (data or {}).items()}
         super().__init__(_FolderJob(JobFolder(job, values, inputs=inputs or Inputs())))

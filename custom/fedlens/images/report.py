@@ -12,11 +12,12 @@ from fedlens.explain.expected_gradients import Maps
 from fedlens.report.drawing import drawing, short
 from fedlens.report.page import Block, Chapter, Grid, Page, Plot
 from fedlens.report.performance_plots import calibration_plot, history_plots, ranking_plots
-from fedlens.report.words import METRICS, counted, figure
+from fedlens.report.words import counted, figure
 from fedlens.results import chapters
 from fedlens.results.summary import Summary, TriedMethod
 
 _RED, _BLUE = np.array([200, 55, 79]), np.array([31, 111, 178])
+_SHOWN = ("accuracy", "auroc", "auprc", "precision", "recall", "f1")
 
 
 def _rgb(image: Array) -> Array:
@@ -76,7 +77,7 @@ def image_page(summary: Summary, sums: Arrays, samples: Mapping[str, Array], pro
         "These are synthetic images, which are no one's data. A site draws its own with fedlens explain.",
         _heat_maps(summary, probes, maps),
     ]
-    by_site = chapters.sites_chapter(summary, list(METRICS))
+    by_site = chapters.sites_chapter(summary, _SHOWN)
     own = [_performance(summary, sums), by_site, Chapter("What drives it", *drivers), _backgrounds(summary, samples)]
     return chapters.whole_page(summary, "A federated image classifier", opening, _HEADLINE, own)
 
@@ -105,7 +106,7 @@ def _performance(summary: Summary, sums: Arrays) -> Chapter:
         least = summary["privacy"]["min_group"]
         blocks = [
             "Metrics with 95% intervals, on images that neither trained the model nor chose its round.",
-            chapters.metrics_grid("Group", {"Everyone": chapters.overall_group(summary)}, list(METRICS), "image"),
+            chapters.metrics_grid("Group", {"Everyone": chapters.overall_group(summary)}, _SHOWN, "image"),
             ranking_plots(sums["scores"], summary["classes"], least) + calibration_plot(sums["scores"], least),
         ]
     return Chapter("How good the model is", *blocks, history_plots(summary["history"], summary["best_round"]))

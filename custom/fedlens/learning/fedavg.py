@@ -18,6 +18,7 @@ from fedlens.learning.networks import OwnNetwork, is_batch_statistic
 from fedlens.learning.optimisers import ServerOptimiser, first_moments, server_step
 
 M = TypeVar("M", bound=Model)
+M_co = TypeVar("M_co", bound=Model, covariant=True)
 
 BY_ROWS = "rows"
 _STALL = 5  # rounds without a better one
@@ -78,8 +79,8 @@ History = list[dict[str, int | float]]
 
 
 @dataclass(frozen=True)
-class Trained(Generic[M]):
-    model: M
+class Trained(Generic[M_co]):
+    model: M_co
     best_round: int = 0
     history: History = field(default_factory=list)
     kept: Arrays = field(default_factory=dict)  # what validation has put aside

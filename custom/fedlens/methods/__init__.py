@@ -6,13 +6,31 @@ from typing import Any
 
 from fedlens.errors import FedlensError, suggestion
 from fedlens.learning import OwnNetwork
-from fedlens.methods import ears_xtsk, fedshap_fcm, fedshap_gan, fedshap_linear, fedxai_dp, fraud_fedavg
+from fedlens.methods import (
+    ears_xtsk,
+    fedshap_fcm,
+    fedshap_gan,
+    fedshap_linear,
+    fedshap_trees,
+    fedxai_dp,
+    fraud_fedavg,
+    validate_model,
+)
 from fedlens.methods.base import AnyResult, Method
 from fedlens.results.folder import read_result
 
 METHODS: dict[str, Method[Any]] = {
     module.METHOD.name: module.METHOD
-    for module in (fedshap_fcm, fedshap_linear, fedshap_gan, fedxai_dp, ears_xtsk, fraud_fedavg)
+    for module in (
+        fedshap_fcm,
+        fedshap_linear,
+        fedshap_trees,
+        fedshap_gan,
+        fedxai_dp,
+        ears_xtsk,
+        fraud_fedavg,
+        validate_model,
+    )
 }
 
 DEMOS = {name: method.demo.write for name, method in METHODS.items()}

@@ -43,6 +43,11 @@ class JobSettings(Section):
         return str(dict(self)["data"].dataset)
 
     @property
+    def determining(self) -> dict[str, Any]:
+        """The settings that a resumed job must share: all but the server's patience and what follows training."""
+        return self.model_dump(exclude={"federation", *self.after_training})
+
+    @property
     def promise(self) -> Promise | None:
         return None
 
@@ -52,11 +57,12 @@ S = TypeVar("S", bound=JobSettings)
 
 @dataclass(frozen=True)
 class Inputs:
-    """Files that the server has. The first two travel in the job folder; `test` exists in simulations only."""
+    """Files that the server has. They travel in the job folder, but for `test`, which only a simulation has."""
 
     start: Path | None = None
     public: Path | None = None
     test: Path | None = None
+    model: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -107,6 +113,18 @@ class Method(Generic[S]):
     public_part: Callable[[Sequence[Path], Path], Path | None] = lambda _paths, _folder: None
     aggregator: Callable[[S], Aggregator] = lambda _settings: RowMean()
     simulation: tuple[int, Split] = (2, "iid")  # into how many sites `--data` is split by default, and how
+    check_model: Callable[[Path], object] | None = None  # for a job that takes --model: it raises if that is unusable
+
+    def check_inputs(self, inputs: Inputs) -> None:
+        if not self.check_model:
+            if inputs.model:
+                raise FedlensError(f"--model is for validate_model. {self.name} takes an earlier result with --start.")
+        elif inputs.start or inputs.test or inputs.public:
+            raise FedlensError(
+                f"{self.name} scores --model on the sites' rows, and takes no --start, --test or --public."
+            )
+        elif inputs.model:
+            self.check_model(inputs.model)
 
     def steps(self, settings: S) -> list[Step[...]]:
         """List all that the job may ask of a site."""

@@ -10,11 +10,14 @@ from fedlens.errors import FedlensError
 from fedlens.learning import Trained
 from fedlens.methods import table_jobs
 from fedlens.methods.base import Job, Outcome
+from fedlens.methods.table_conclusion import Presentation, conclude
 from fedlens.methods.table_settings import TableNetwork, TableSettings
+from fedlens.methods.table_start import Start, prepare
+from fedlens.tables.models.linear import Linear
 from fedlens.tables.models.schedule import TableTraining
 from fedlens.tables.regression.baselines import constant_model
 from fedlens.tables.regression.coefficients import coefficient_table, penalty_note
-from fedlens.tables.regression.newton import fit_regression
+from fedlens.tables.regression.newton import Fit, fit_regression
 from fedlens.tables.regression.report import coefficients_chapter
 
 
@@ -34,28 +37,31 @@ class Settings(TableSettings):
         return self
 
 
-def run(job: Job[Settings]) -> Outcome:
-    if job.components.network is not None or job.inputs.start:
-        raise FedlensError("fedshap_linear fits its own model, so --network and --start do not apply.")
-    start = table_jobs.prepare(job)
-    agreement, schema = start.agreement, start.agreement.plan.columns
-    fit = fit_regression(job.federation, agreement=agreement, precise=True)
+def _fit(job: Job[Settings], start: Start, *, precise: bool) -> tuple[Start, Trained[Linear], Fit]:
+    agreement, schema, sites = start.agreement, start.agreement.plan.columns, len(job.federation.sites)
+    fit = fit_regression(job.federation, agreement=agreement, precise=precise)
     if not fit:
         raise FedlensError(
             "The regression did not settle. Merge rare categories, or leave out columns that repeat others."
         )
-    job.federation.progress.warn(warnings := list(filter(None, [penalty_note(fit)])))
-    start = replace(
-        start, warnings=start.warnings + warnings, baselines={"constant": constant_model(schema, agreement.counts)}
-    )
-    table, sites = coefficient_table(schema, fit), len(job.federation.sites)
     history = [{"round": number, "sites": sites, "training_loss": loss} for number, loss in enumerate(fit.losses, 1)]
-    grouped = bool(agreement.plan.source.group)
-    presentation = table_jobs.Presentation(
-        output="log_odds" if schema.target.is_margin("log_odds") else "probability",
+    start = replace(start, baselines={"constant": constant_model(schema, agreement.counts)})
+    return start, Trained(fit.model(schema), len(history), history), fit
+
+
+def run(job: Job[Settings]) -> Outcome:
+    if job.components.network is not None or job.inputs.start:
+        raise FedlensError("fedshap_linear fits its own model, so --network and --start do not apply.")
+    start, trained, fit = _fit(job, prepare(job), precise=True)
+    job.federation.progress.warn(warnings := list(filter(None, [penalty_note(fit)])))
+    schema, grouped = start.agreement.plan.columns, bool(start.agreement.plan.source.group)
+    table = coefficient_table(schema, fit)
+    presentation = Presentation(
+        output=schema.target.margin_output if schema.target.outputs == 1 else "probability",
         chapters=lambda *_: [coefficients_chapter(schema, table, grouped=grouped)],
     )
-    outcome = table_jobs.conclude(job, start, Trained(fit.model(schema), len(history), history), presentation)
+    start = replace(start, warnings=start.warnings + warnings)
+    outcome = conclude(job, start, trained, presentation, refit=lambda other: _fit(job, other, precise=False)[:2])
     outcome.details.update({"coefficients": table, "penalty": fit.penalty})
     return outcome
 
@@ -64,6 +70,6 @@ METHOD = table_jobs.table_method(
     "fedshap_linear",
     Settings,
     run,
-    stages=partial(table_jobs.table_stages, training=()),
+    stages=partial(table_jobs.table_stages, training=[fit_regression]),
     defaults={"data": {"validation": 0}},
 )

@@ -1,5 +1,7 @@
 """FedXAI-DP: differentially private training, in which sites count more for the features that matter more to them."""
 
+from functools import partial
+
 from pydantic import Field
 
 from fedlens.arrays import seeded
@@ -7,7 +9,9 @@ from fedlens.config import Section
 from fedlens.learning.fedavg import Aggregator
 from fedlens.methods import table_jobs
 from fedlens.methods.base import AVERAGED_ADAM, Job, Outcome
+from fedlens.methods.table_conclusion import conclude
 from fedlens.methods.table_settings import TableSettings
+from fedlens.methods.table_start import prepare
 from fedlens.tables.models.shap_weighting import EXPLAINED_ROWS, ShapWeighted
 
 
@@ -37,7 +41,7 @@ def run(job: Job[Settings]) -> Outcome:
             "Each site's whole update is clipped and noised, as in the paper. Unlike there, sites count equally, and "
             "importances come from the noised model on public rows, so that nothing leaves outside the guarantee."
         )
-    start, reference = table_jobs.with_baselines(job, table_jobs.prepare(job)), None
+    start, reference = prepare(job), None
     if job.settings.aggregation.shap_weight and job.federation.trusted:
         job.federation.progress.note(
             "The sites share the privacy noise, which protects only a plain sum, so importances do not weight the mean."
@@ -46,7 +50,8 @@ def run(job: Job[Settings]) -> Outcome:
         rng, schema = seeded("reference", job.settings.seed), start.agreement.plan.columns
         rows = schema.random_rows(EXPLAINED_ROWS, rng) if start.public is None else start.public
         reference = rng.permutation(rows)[:EXPLAINED_ROWS]
-    return table_jobs.conclude(job, start, table_jobs.train(job, start, reference))
+    fit = partial(table_jobs.fit, job, reference=reference)
+    return conclude(job, *fit(start), refit=fit)
 
 
 def aggregator(settings: Settings) -> Aggregator:

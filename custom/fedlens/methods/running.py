@@ -10,6 +10,7 @@ from fedlens import __version__
 from fedlens.files import Files, digest
 from fedlens.methods.base import Job, JobSettings, Method, Outcome
 from fedlens.report.page import REPORT, render
+from fedlens.report.words import percent
 from fedlens.results.chapters import trust_sentence
 from fedlens.results.folder import FORMAT, SUMMARY, checksums, read_result, to_json
 from fedlens.results.summary import Summary, demo_notice
@@ -18,10 +19,9 @@ from fedlens.results.summary import Summary, demo_notice
 def run_method(method: Method[Any], job: Job[Any], save: Callable[[Files], None]) -> Summary:
     """The server saves last, so its result never stands for a job that failed."""
     federation, settings, inputs = job.federation, job.settings, job.inputs
-    # How patiently the server waits may change between a failure and its resumption, as may all that follows training.
-    determining = settings.model_dump(exclude={"federation", *settings.after_training})
-    files_given = [path and digest(path) for path in (inputs.start, inputs.public)]
-    given = [determining, files_given, inputs.test is not None, job.components.network is not None]
+    method.check_inputs(inputs)
+    files_given = [path and digest(path) for path in (inputs.start, inputs.public, inputs.model)]
+    given = [settings.determining, files_given, inputs.test is not None, job.components.network is not None]
     federation.begin(method.name, settings.dataset, settings.seed, settings.promise, given)
     if federation.demo:
         federation.progress.note(f"This is a demo, since no data is configured. It runs on {method.demo.description}.")
@@ -52,8 +52,8 @@ def _summary(name: str, job: Job[JobSettings], outcome: Outcome) -> Summary:
         "metrics": scores.overall["metrics"],
         "intervals": scores.overall["intervals"],
         "noised_metrics": scores.noised,
-        "subgroup": scores.subgroup,
-        "subgroups": scores.subgroups,
+        "subgroup": next(iter(scores.subgroups), None),
+        "subgroups": next(iter(scores.subgroups.values()), {}),
         "sites": scores.sites,
         "best_round": outcome.trained.best_round,
         "history": outcome.trained.history,
@@ -83,7 +83,7 @@ def closing_words(folder: Path) -> list[str]:
     """Return what a run ends with: its metrics, its top features and where the result is."""
     summary = read_result(folder)[0]
     shown = {name: value for name, value in summary["metrics"].items() if value is not None}
-    lines = ["No metrics: there were too few test rows, or none."]
+    lines = ["No metrics: there were too few test rows with an outcome, or none."]
     if shown:
         noised = " (with privacy noise; the report has intervals)" if summary["noised_metrics"] else ""
         figures = ", ".join(f"{name} {value:.4g}" for name, value in shown.items())
@@ -92,7 +92,7 @@ def closing_words(folder: Path) -> list[str]:
         labels = summary.get("labels", {})
         lines.append(f"Top features: {', '.join(f'{labels.get(name, name)} ({value:.3g})' for name, value in top)}")
     if (error := summary["fidelity"]["relative_error"]) is not None:
-        lines.append(f"Explanations are {error:.1%} from those of pooled data.")
+        lines.append(f"Explanations are {percent(error)} from those of pooled data.")
     if (privacy := summary["privacy"])["epsilon"]:
         lines.append(f"Private for each {privacy['unit']} at ε = {privacy['epsilon']:g}, δ = {privacy['delta']:g}.")
         lines[-1] += trust_sentence(summary)

@@ -4,8 +4,9 @@ from typing import Any, ClassVar, Self
 
 from pydantic import Field, model_validator
 
-from fedlens.config import Section, merged
+from fedlens.config import Section, Several, merged
 from fedlens.data.targets import Task
+from fedlens.evaluation.decisions import ThresholdSettings
 from fedlens.explain.shapley import ShapleySettings
 from fedlens.methods.base import JobSettings
 from fedlens.privacy.budget import PrivacySettings
@@ -28,7 +29,9 @@ class TableNetwork(NetworkSettings):
 
 
 class ReportSettings(Section):
-    subgroup: str | None = Field(None, description="A column by which metrics are broken down.")
+    subgroup: Several[str] | None = Field(None, description="The columns by which metrics are broken down.")
+    folds: int | None = Field(None, ge=2, le=20, description="Score by cross-validation with so many folds.")
+    leave_site_out: bool = Field(False, description="Also train without each site in turn, and score the model there.")
 
 
 class TableSettings(JobSettings):
@@ -40,9 +43,10 @@ class TableSettings(JobSettings):
     explain: ExplainSettings = ExplainSettings()
     privacy: PrivacySettings = PrivacySettings()
     report: ReportSettings = ReportSettings()
+    threshold: ThresholdSettings = ThresholdSettings()
 
     private_rounds: ClassVar[int] = 150  # the default under differential privacy
-    after_training: ClassVar[tuple[str, ...]] = ("background", "explain", "report")
+    after_training: ClassVar[tuple[str, ...]] = ("background", "explain", "report", "threshold")
 
     @model_validator(mode="before")
     @classmethod
@@ -53,20 +57,29 @@ class TableSettings(JobSettings):
         except (KeyError, TypeError, ValueError):  # there is none, or the field's own validation will name the fault
             return values
         for role, section in {"target": "data", "group": "data", "time": "data", "subgroup": "report"}.items():
-            name = next((entry.name for entry in dictionary if role in entry.roles), None)
+            names = [entry.name for entry in dictionary if role in entry.roles]
             unscored = role == "subgroup" and values.get("privacy", {}).get("epsilon")
-            if name and not unscored and values.get(section, {}).get(role) is None:
-                values = merged(values, {section: {role: name}})
+            if names and not unscored and values.get(section, {}).get(role) is None:
+                values = merged(values, {section: {role: names if role == "subgroup" else names[0]}})
         return values
 
     @model_validator(mode="after")
     def _has_mechanisms(self) -> Self:
         if self.privacy.epsilon and self.background.method == "fcm":
             raise ValueError("background.method=fcm has no privacy mechanism. With privacy.epsilon, use sketch")
-        for name, value in {"report.subgroup": self.report.subgroup, "data.time": self.data.time}.items():
+        blurred = {f"report.{name}": value for name, value in self.report} | {"data.time": self.data.time}
+        for name, value in (blurred | {"a rule for the threshold": self.threshold.rule}).items():
             if self.privacy.epsilon and value:
                 raise ValueError(f"{name} has no privacy mechanism. With privacy.epsilon, leave it out")
+        if self.report.folds and self.data.time:
+            raise ValueError("report.folds would train on later rows than it scores. With data.time, leave it out")
+        if self.report.folds and self.data.validation + 1 / self.report.folds > 0.9:
+            raise ValueError("data.validation and report.folds leave less than a tenth of the rows for training")
         return self
+
+    @property
+    def subgroups(self) -> list[str]:
+        return list(dict.fromkeys(self.report.subgroup or ()))
 
     @property
     def promise(self) -> Promise | None:

@@ -42,7 +42,11 @@ class Policy(Section):
 
     min_group: int = Field(5, ge=2, description="The fewest people that a statistic, category or point describes.")
     min_sites: int = Field(3, ge=1, description="The fewest sites in a masked sum. At 1, sums may go unmasked.")
-    site_figures: bool = Field(False, description="Whether this site's own size and metrics may be published.")
+    site_figures: bool = Field(
+        False,
+        description="Whether this site's own size, metrics and drift may be published, and a job may train without "
+        "it to compare. A simulated site allows that.",
+    )
     require_dp: bool = Field(False, description="Refuse jobs without differential privacy.")
     budget: Budget | None = Field(None, description="The total for each data set, over all jobs. Implies require_dp.")
     trusted_sites: int = Field(

@@ -6,7 +6,7 @@ from typing import Literal
 from fedlens.config import Section
 
 Type = Literal["numeric", "categorical", "text", "date", "identifier", "list"]
-Role = Literal["feature", "target", "group", "time", "subgroup", "drop"]
+Role = Literal["feature", "target", "group", "time", "subgroup", "barred", "drop"]
 _SPECIAL = r"-[0-9]+|9+[5-9]|7{2,}|8{2,}"  # codes such as -1 and 999 alone explain a quantity, and are no categories
 
 

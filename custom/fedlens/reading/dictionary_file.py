@@ -79,8 +79,8 @@ def _entry(row: Mapping[str, str]) -> Entry:
         if role not in get_args(Role):
             hint = suggestion(role, get_args(Role)).rstrip("?") or f" Use one of {quoted(get_args(Role))}"
             raise ValueError(f"has the role '{role}'.{hint}")
-    if len(roles) > 1 and not set(roles) <= {"feature", "subgroup"}:
-        raise ValueError(f"has the roles {quoted(roles)}. Only feature and subgroup go together")
+    if len(roles) > 1 and not set(roles) <= {"feature", "subgroup", "barred"}:
+        raise ValueError(f"has the roles {quoted(roles)}. Only feature, subgroup and barred go together")
     words = {heading: " ".join(row[heading].split()) for heading in ("name", "label", "unit", "reason")}
     values, ends, kind = _codes(row["values"]), _range(row["range"]), _TYPES.get(key(row["type"]))
     # Codebooks call a coded answer an integer, as that is how it is stored.

@@ -88,7 +88,7 @@ def _rules(rules: RuleBase) -> Chapter:
     with drawing(3.9, 2.7) as fixed:
         fixed.axes.plot((cosines + 1) / 2, fixed_memberships(cosines))
         labels = [f"{name}: {output}" for name, (_, output) in FIXED_RULES.items()]
-        fixed.axes.figure.legend(labels, loc="outside upper center", ncols=3, fontsize=8)
+        fixed.axes.figure.legend(labels, loc="outside upper center", ncols=3)
         fixed.axes.set(xlabel="similarity", ylabel="membership")
     plots = [Plot(fixed.svg, "The paper's three rules, with their outputs. They restate the similarity.")]
     for name in dict.fromkeys(name for rule in rules.rules for name in rule.conditions):
@@ -96,7 +96,7 @@ def _rules(rules: RuleBase) -> Chapter:
         with drawing(3.9, 2.7) as canvas:
             margin = (high - low) / 5
             canvas.axes.plot([low - margin, low, high, high + margin], [[1, 0], [1, 0], [0, 1], [0, 1]])
-            canvas.axes.figure.legend(["low", "high"], loc="outside upper center", ncols=2, fontsize=8)
+            canvas.axes.figure.legend(["low", "high"], loc="outside upper center", ncols=2)
             canvas.axes.set(xlabel=name, ylabel="membership")
             canvas.axes.locator_params(nbins=5)
         plots.append(Plot(canvas.svg, f"Membership functions of the {name}."))

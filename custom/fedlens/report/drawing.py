@@ -16,7 +16,7 @@ _STYLE: Any = {
     "svg.hashsalt": "fedlens",
     "text.parse_math": False,
     "axes.formatter.use_mathtext": False,
-    "font.size": 10,
+    "font.size": 9.5,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": GREY,

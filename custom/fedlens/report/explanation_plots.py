@@ -1,4 +1,4 @@
-"""Plots of Shapley values: importance, beeswarm, decision and waterfall."""
+"""Plots of Shapley values: importance, beeswarm, decision, waterfall and dependence."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from fedlens.arrays import Array
 from fedlens.report.drawing import BLUE, GREY, RED, drawing, short
 from fedlens.report.page import Plot
 
-_FEATURES, _ROWS = 14, 400
+_FEATURES, _ROWS, _CATEGORIES = 14, 400, 10
 _SHADES = LinearSegmentedColormap.from_list("low to high", [BLUE, "#8c5aa6", RED]).with_extremes(bad=GREY)
 
 
@@ -23,14 +23,15 @@ class Explained:
     base: float
     output: str  # what is explained, in words
     kind: str  # what the rows are, in words
-    fact: Callable[[int, object], str]  # a cell of the feature at some position, in words
+    labels: list[str]  # of the features, without their units
+    cell: Callable[[int, object], str]  # a cell of the feature at some position, in words
 
 
 def importance_plot(importance: Mapping[str, float], measure: str) -> Plot:
     top = dict(list(importance.items())[:20])
     with drawing(8, 0.7 + 0.27 * len(top)) as canvas:
         bars = canvas.axes.barh(range(len(top)), list(top.values()), color=BLUE, height=0.68)
-        canvas.axes.bar_label(bars, fmt="%.3g", padding=3, fontsize=8.5)
+        canvas.axes.bar_label(bars, fmt="%.3g", padding=3)
         canvas.axes.set_yticks(range(len(top)), map(short, top))
         canvas.axes.set(xlabel=measure, ylim=(len(top) - 0.4, -0.6))
         canvas.axes.margins(x=0.09)
@@ -45,6 +46,32 @@ def explanation_plots(explained: Explained) -> list[Plot]:
     highest = int(explained.values.sum(axis=1).argmax())
     of_all = [_beeswarm(explained, rows, values, order), _decision(explained, values, order)]
     return [*of_all, _waterfall(explained, highest)]
+
+
+def dependence_plot(explained: Explained, feature: int, partner: int | None = None) -> Plot:
+    """Draw a feature's values against its cells, shaded by those of the `partner` if they are numbers."""
+    column, values = explained.rows.iloc[:, feature], explained.values[:, feature]
+    caption, colours = f"{column.name}.", np.array([BLUE] * len(values))
+    if partner is not None and pd.api.types.is_numeric_dtype(other := explained.rows.iloc[:, partner]):
+        colours = _SHADES(other.rank(pct=True).to_numpy())
+        caption += f" Colour is {other.name}, from blue for low to red for high."
+    with drawing(3.9, 2.9) as canvas:
+        if pd.api.types.is_numeric_dtype(column) and column.nunique() > 2:
+            canvas.axes.scatter(column, values, 16, colours, linewidths=0)
+            canvas.axes.set(xlabel=short(str(column.name)), ylabel="Shapley value")
+            canvas.axes.axhline(0, color=GREY, linewidth=0.8, zorder=0)
+            caption += " Rows that lack it are not drawn." if column.isna().any() else ""
+        else:
+            labels = pd.Series([explained.cell(feature, cell) for cell in column.astype(object)])
+            common = labels.isin(labels.value_counts().index[:_CATEGORIES]).to_numpy()
+            order = pd.Series(values[common]).groupby(labels[common].to_numpy()).mean().sort_values().index
+            canvas.axes.scatter(
+                values[common], order.get_indexer(pd.Index(labels[common])), 16, colours[common], linewidths=0
+            )
+            canvas.axes.set_yticks(range(len(order)), [short(label, 20) for label in order])
+            canvas.axes.set(xlabel="Shapley value", ylim=(-0.6, len(order) - 0.4))
+            canvas.axes.axvline(0, color=GREY, linewidth=0.8, zorder=0)
+    return Plot(canvas.svg, caption)
 
 
 def _with_rest(values: Array, names: list[str], order: Array) -> tuple[Array, list[str]]:
@@ -94,12 +121,12 @@ def _decision(explained: Explained, values: Array, order: Array) -> Plot:
 
 def _waterfall(explained: Explained, row: int) -> Plot:
     cells = explained.rows.astype(object).iloc[row]
-    labels = [explained.fact(position, cell) for position, cell in enumerate(cells)]
+    labels = [f"{short(explained.labels[at])} = {short(explained.cell(at, cell))}" for at, cell in enumerate(cells)]
     values, names = _with_rest(explained.values[row], labels, np.argsort(-np.abs(explained.values[row])))
     ends = explained.base + values[::-1].cumsum()[::-1]
     with drawing(8, 0.9 + 0.3 * len(names)) as canvas:
         bars = canvas.axes.barh(range(len(names)), values, 0.68, ends - values, color=np.where(values > 0, RED, BLUE))
-        canvas.axes.bar_label(bars, [f"{value:+.3g}" for value in values], padding=3, fontsize=8.5)
+        canvas.axes.bar_label(bars, [f"{value:+.3g}" for value in values], padding=3)
         canvas.axes.axvline(explained.base, color=GREY, linewidth=0.8, zorder=0)
         canvas.axes.set_yticks(range(len(names)), names)
         canvas.axes.use_sticky_edges = False

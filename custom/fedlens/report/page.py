@@ -1,5 +1,6 @@
 """A report as data, and as one HTML file that opens offline. Everything but our own drawings is escaped."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -23,6 +24,7 @@ class Grid:
     rows: Sequence[Sequence[str]]
     numeric_from: int | None = 1  # the first column that is aligned as numbers
     folded: str = ""  # a label under which the table starts closed
+    notes: bool = False  # whether the first column's cells have a note on their second line
 
 
 Block = str | Grid | Sequence[Plot]
@@ -31,6 +33,10 @@ Block = str | Grid | Sequence[Plot]
 class Chapter:
     def __init__(self, title: str, *blocks: Block) -> None:
         self.title, self.blocks = title, blocks
+
+    @property
+    def anchor(self) -> str:
+        return re.sub(r"\W+", "-", self.title.lower())
 
 
 @dataclass(frozen=True)

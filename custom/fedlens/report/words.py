@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 
 METRICS = {"accuracy": "Accuracy", "auroc": "AUROC", "auprc": "AUPRC", "precision": "Precision", "recall": "Recall"}
+METRICS |= {"specificity": "Specificity", "npv": "NPV", "flag_rate": "Flagged", "brier": "Brier score"}
+METRICS |= {"calibration_slope": "Calibration slope", "observed_expected": "Observed / expected"}
 METRICS |= {"f1": "F1", "r2": "R²", "rmse": "RMSE", "mae": "MAE", "ndcg_at_10": "NDCG@10", "recall_at_10": "Recall@10"}
 
 
@@ -31,8 +33,16 @@ def figure(value: float | None) -> str:
     return f"{value:.3f}" if 0.01 <= abs(value) < 10 or not value else f"{value:.3g}"
 
 
-def span(interval: Sequence[float] | None) -> str:
-    return f"{figure(interval[0])} to {figure(interval[1])}" if interval else ""
+def percent(share: float) -> str:
+    return f"{share:.2%}" if 0 < share < 0.01 else f"{share:.1%}"
+
+
+def span(interval: Sequence[float] | None, *, brief: bool = False) -> str:
+    if interval and brief and interval[0] >= 0 and max(interval) < 10 and interval[1] - interval[0] >= 0.02:
+        return f"{interval[0]:.2f}–{interval[1]:.2f}"
+    return (
+        f"{figure(interval[0])}{'–' if brief and interval[0] >= 0 else ' to '}{figure(interval[1])}" if interval else ""
+    )
 
 
 def listed(items: Sequence[str]) -> str:

@@ -1,16 +1,18 @@
 """The parts of a report that every job has, written from its results.json."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from fedlens.evaluation.intervals import GroupMetrics
-from fedlens.evaluation.metrics import Metrics
 from fedlens.federation.journal import Release
 from fedlens.privacy.budget import SCORES
 from fedlens.report.page import Block, Chapter, Grid, Page
-from fedlens.report.words import METRICS, counted, figure, listed, span
+from fedlens.report.words import METRICS, counted, figure, listed, percent, span
 from fedlens.results.summary import Summary, demo_notice
+
+_ROOMY = 5  # metrics in a table whose intervals have room for all their digits
 
 
 def subtitle(summary: Summary) -> str:
@@ -26,7 +28,7 @@ def metric_tiles(summary: Summary, names: Sequence[str]) -> list[tuple[str, str,
 
 def evidence_tiles(summary: Summary) -> list[tuple[str, str, str]]:
     privacy, error = summary["privacy"], summary["fidelity"]["relative_error"]
-    tiles = [] if error is None else [("Explanation error", f"{error:.1%}", "against pooled data")]
+    tiles = [] if error is None else [("Explanation error", percent(error), "against pooled data")]
     if privacy["epsilon"]:
         return [*tiles, ("Privacy", f"ε = {privacy['epsilon']:g}", f"for each {privacy['unit']}")]
     seen = "Sums only" if privacy["secure_aggregation"] else "Unmasked"
@@ -34,16 +36,19 @@ def evidence_tiles(summary: Summary) -> list[tuple[str, str, str]]:
 
 
 def trained_on(summary: Summary) -> str:
-    return "was trained on" if summary["history"] else "that was trained earlier is explained here with"
+    return "was trained on" if summary["history"] else "that was trained earlier is examined here on"
 
 
 def quality_sentence(summary: Summary, names: Sequence[str]) -> str:
     tiles = metric_tiles(summary, names)
     if not tiles:
-        return "It was not scored: there were too few test rows, or none."
+        return "It was not scored: there were too few test rows with an outcome, or none."
     reached = [f"{label} {value} ({interval})" if interval else f"{label} {value}" for label, value, interval in tiles]
-    rows = counted(summary["rows"]["scored"], f"test {summary['scored_unit']}", about=summary["noised_metrics"])
-    return f"On {rows} it reached {listed(reached)}, with 95% intervals."
+    unit = (
+        summary["scored_unit"] if "folds" in summary or "model_sha256" in summary else f"test {summary['scored_unit']}"
+    )
+    rows = counted(summary["rows"]["scored"], unit, about=summary["noised_metrics"])
+    return f"On {rows} it reached {listed(reached)}, with {'95% intervals' if len(tiles) > 1 else 'its 95% interval'}."
 
 
 def fidelity_sentence(summary: Summary) -> str:
@@ -51,8 +56,8 @@ def fidelity_sentence(summary: Summary) -> str:
     if fidelity["relative_error"] is None:
         return "Every site gets the same explanations. How far they are from those of pooled data was not measured."
     return (
-        f"Every site gets the same explanations, and they are about {fidelity['relative_error']:.1%} away from those "
-        "that pooling all training data would give."
+        f"Every site gets the same explanations, and they are about {percent(fidelity['relative_error'])} away from "
+        "those that pooling all training data would give."
     )
 
 
@@ -88,11 +93,12 @@ def metrics_grid(first: str, groups: Mapping[str, GroupMetrics], order: Sequence
     names = [name for name in order if any(name in group["metrics"] for group in groups.values())]
     rows = []
     for label, group in groups.items():
+        spans = (span(group["intervals"].get(name), brief=len(names) > _ROOMY) for name in names)
         cells = [
-            f"{figure(group['metrics'].get(name))}\n{span(group['intervals'].get(name))}".strip() for name in names
+            f"{figure(group['metrics'].get(name))}\n{ends}".strip() for name, ends in zip(names, spans, strict=True)
         ]
         rows.append([label, f"{group['rows']:,.0f}" if group["metrics"] else "too few", *cells])
-    return Grid([first, f"Test {unit}s", *(METRICS[name] for name in names)], rows)
+    return Grid([first, f"{unit.title()}s", *(METRICS[name] for name in names)], rows)
 
 
 def site_group(figures: Mapping[str, Any], prefix: str = "") -> GroupMetrics:
@@ -109,18 +115,23 @@ def overall_group(summary: Summary) -> GroupMetrics:
 
 def sites_chapter(summary: Summary, order: Sequence[str], more: Sequence[Block] = ()) -> Chapter:
     if not summary["sites"]:
-        return Chapter("By site", "No site publishes its own figures. Each finds them in its copy of this report.")
+        return Chapter("By site")
     groups = {site: site_group(figures) for site, figures in in_order(summary["sites"]).items()}
     return Chapter("By site", metrics_grid("Site", groups, order, summary["scored_unit"]), *more)
 
 
-def in_order(sites: Mapping[str, Metrics]) -> dict[str, Metrics]:
+def in_order(sites: Mapping[str, Any]) -> dict[str, Any]:
     """Sort the sites so that site-2 comes before site-10."""
-    return dict(sorted(sites.items(), key=lambda item: (len(item[0]), item[0])))
+    return dict(sorted(sites.items(), key=lambda item: re.sub(r"\d+", lambda number: number[0].zfill(9), item[0])))
 
 
 def whole_page(
-    summary: Summary, title: str, opening: Sequence[str], headline: Sequence[str], own: Sequence[Chapter]
+    summary: Summary,
+    title: str,
+    opening: Sequence[str],
+    headline: Sequence[str],
+    own: Sequence[Chapter],
+    worries: Sequence[str] = (),
 ) -> Page:
     """Return a job's report, around its `opening` sentences and its `own` chapters."""
     notes: list[Block] = [note for note in summary["notes"] if note not in demo_notice(summary)]
@@ -132,9 +143,9 @@ def whole_page(
         title,
         subtitle(summary),
         [*opening, privacy_sentence(summary)],
-        [chapter for chapter in chapters if chapter.blocks],
+        [chapter for chapter in chapters if any(chapter.blocks)],
         [*metric_tiles(summary, headline), *evidence_tiles(summary)],
-        [*demo_notice(summary), *summary["warnings"], *lost_sites(summary)],
+        [*demo_notice(summary), *worries, *summary["warnings"], *lost_sites(summary)],
     )
 
 
@@ -163,6 +174,8 @@ def privacy_chapter(summary: Summary) -> Chapter:
         )
     if privacy.get("blur") == "seeded":
         blocks.append("The blur came from the seed, as in a simulation, so whoever knows the seed could remove it.")
+    if not summary["sites"]:
+        blocks.append("No site's own figures are published. Each finds them in its copy of this report.")
     if len(summary["participation"]) == 2:
         blocks.append("With two sites, each could subtract its own share from a total and learn the other's.")
     return Chapter("What left the sites", *blocks)
@@ -182,8 +195,10 @@ def repeat_chapter(summary: Summary) -> Chapter:
         for site, loss in losses.items()
     ]
     versions = ", ".join(f"{name} {version}" for name, version in summary["versions"].items())
+    checksum = [f"The model's file has the SHA-256 {summary['model_sha256']}."] if "model_sha256" in summary else []
     return Chapter(
         "Repeating the run",
+        *checksum,
         f"The same data and settings give the same result, privacy noise aside. Versions: {versions}.",
         Grid(["Setting", "Value"], list(_setting_rows(summary["settings"])), None, folded="All settings"),
         Grid(["Site", "Took part"], sites, None, folded="Who took part"),

@@ -14,6 +14,7 @@ from fedlens.results.chapters import metrics_grid, site_group
 from fedlens.results.folder import to_json
 
 DELIVERY = "nothing: the site stores its copy of the result"
+_SHOWN = [name for name in METRICS if name not in ("f1", "npv", "flag_rate", "brier")]  # as many as fit the page
 
 
 def store_copy(site: Site, files: Files, metrics: Metrics, background_error: float | None = None) -> None:
@@ -36,7 +37,7 @@ def _own_chapter(name: str, metrics: Metrics, background_error: float | None, re
     ]
     models = {"The federated model": site_group(metrics), "This site's model alone": site_group(metrics, "alone_")}
     if scored := {label: group for label, group in models.items() if group["metrics"]}:
-        blocks.append(metrics_grid("On this site's test rows", scored, list(METRICS)))
+        blocks.append(metrics_grid("On this site's test rows", scored, _SHOWN))
     if background_error is not None:
         blocks.append(
             f"With its own rows as the background, this site's explanations would be {background_error:.1%} away "

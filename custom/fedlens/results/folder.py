@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 
 from fedlens.errors import FedlensError
@@ -22,8 +23,14 @@ def checksums(files: Files) -> dict[str, str]:
 
 
 def write_result(folder: Path, files: Files) -> None:
+    """The user's own files in the folder stay. Those of an earlier result go, as they belong to another model."""
+    earlier: list[str] = []
+    with suppress(FedlensError):
+        earlier = [Path(name).name for name in read_result(folder)[1]]
     try:
         write_folder(folder, files)
+        for name in set(earlier) - files.keys():
+            (folder / name).unlink(missing_ok=True)
     except OSError as error:
         raise FedlensError(f"Cannot write the result to {folder}: {error.strerror}. Mend that and resume.") from None
 

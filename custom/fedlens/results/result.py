@@ -68,6 +68,7 @@ class Options:
     method: str | None = None
     threshold: float | None = None
     top: int | None = None
+    subgroup: Sequence[str] | None = None
     set: Sequence[str] | None = None  # KEY=VALUE, for how the file is read
 
     def allow(self, job: str, *names: str) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from typing_extensions import TypedDict
 
 from fedlens.arrays import Array, Arrays
+from fedlens.evaluation.comparisons import Gap, Pooled
 from fedlens.evaluation.intervals import GroupMetrics, Intervals
 from fedlens.evaluation.metrics import Metrics
 from fedlens.federation.journal import Loss, Release
@@ -42,6 +43,7 @@ class TriedMethod(TypedDict):
 
 class Fidelity(TypedDict):
     relative_error: float | None
+    background_error: NotRequired[float | None]  # where explanations do without the background, what its error is
     background_size: NotRequired[int]
     probes: NotRequired[int]
     tried: NotRequired[list[TriedSize] | dict[str, TriedMethod]]  # for tables, or for images
@@ -74,7 +76,55 @@ class Coefficient(TypedDict):
     outcome: NotRequired[str]  # of several classes, the one that is compared with the first
 
 
+class Interaction(TypedDict):
+    features: list[str]
+    strength: float  # the mean size of their Shapley interaction index
+
+
+class CohortCell(TypedDict):
+    missing: float
+    mean: NotRequired[float]
+    sd: NotRequired[float]
+    shares: NotRequired[dict[str, float]]  # of all rows, by category
+
+
+class CohortFeature(TypedDict):
+    overall: CohortCell
+    by_outcome: dict[str, CohortCell]
+
+
+class Cohort(TypedDict):
+    rows: int
+    outcomes: dict[str, int]
+    features: dict[str, CohortFeature]
+
+
+class Decision(TypedDict):
+    threshold: float
+    rule: str  # where it comes from, in words
+    confusion: NotRequired[list[list[int]]]  # the true class, then the predicted one
+
+
+class Breakdown(TypedDict):
+    groups: dict[str, GroupMetrics]
+    gaps: dict[str, Gap]
+
+
+class LeftOut(TypedDict):
+    sites: dict[str, Metrics]
+    pooled: dict[str, Pooled]
+
+
 class JobDetails(TypedDict, total=False):
+    cohort: Cohort
+    decision: Decision
+    by_subgroup: dict[str, Breakdown]  # by column
+    between_sites: dict[str, Pooled]  # by metric
+    left_out: LeftOut
+    folds: int
+    drift: dict[str, Any]
+    model_sha256: str  # of the file that was validated, or of a result's results.json
+    interactions: list[Interaction]
     baselines: dict[str, Metrics]
     coefficients: list[Coefficient]
     penalty: float
@@ -107,7 +157,7 @@ class Summary(DataSummary, TrainingSummary, JobDetails):
     metrics: Metrics
     intervals: Intervals
     noised_metrics: bool
-    subgroup: str | None  # the column
+    subgroup: str | None  # the first of the columns in `by_subgroup`
     subgroups: dict[str, GroupMetrics]
     sites: dict[str, Metrics]
     importance: dict[str, float]  # the greatest first
@@ -128,8 +178,7 @@ class Scores:
     overall: GroupMetrics
     sites: dict[str, Metrics] = field(default_factory=dict)
     noised: bool = False
-    subgroup: str | None = None
-    subgroups: dict[str, GroupMetrics] = field(default_factory=dict)
+    subgroups: dict[str, dict[str, GroupMetrics]] = field(default_factory=dict)  # by column, then by name
 
 
 def data_summary(task: str, rows: dict[str, int], unit: str, classes: Sequence[str] = ()) -> DataSummary:

@@ -6,10 +6,13 @@ import numpy as np
 import pandas as pd
 
 from fedlens.arrays import Array
+from fedlens.explain.forest import Node, forest_of
 from fedlens.federation.site import DemoShare
 from fedlens.files import write_folder
 from fedlens.recommender.catalogue import generated_catalogue, genres_of
 from fedlens.recommender.generator import generate_users
+from fedlens.tables.outside.models import Column
+from fedlens.tables.outside.tree_files import TreesFile
 
 CANCER_TARGET = "diagnosis"
 CANCER = "the Wisconsin breast cancer table that scikit-learn ships (Wolberg, Mangasarian and Street)"
@@ -51,6 +54,28 @@ def _write_rows(table: pd.DataFrame, path: Path, share: DemoShare) -> Path:
 
 def write_cancer_rows(path: Path, share: DemoShare) -> Path:
     return _write_rows(outside_rows()[2] if share.private else cancer_table(), path, share)
+
+
+def write_unseen_cancer_rows(path: Path, share: DemoShare) -> Path:
+    return _write_rows(outside_rows()[2], path, share)
+
+
+def demo_trees() -> TreesFile:
+    """Return scikit-learn's boosted trees, trained on the rows of the cancer table that no demo site holds."""
+    from sklearn.ensemble import GradientBoostingClassifier
+
+    rows = pd.concat(outside_rows()[:2])
+    x, y = rows.drop(columns=CANCER_TARGET), rows[CANCER_TARGET] == "malignant"
+    model = GradientBoostingClassifier(n_estimators=60, min_samples_leaf=10, init="zero", random_state=0).fit(x, y)
+    trees = []
+    for tree in (estimator.tree_ for estimator in model.estimators_[:, 0]):
+        children, values = zip(tree.children_left, tree.children_right, strict=True), tree.value.ravel()
+        splits = zip(
+            model.learning_rate * values, tree.feature, children, np.nextafter(tree.threshold, np.inf), strict=True
+        )
+        nodes = [Node(value, 0, max(feature, -1), pair, threshold) for value, feature, pair, threshold in splits]
+        trees.append((0, nodes, 0))
+    return TreesFile("scikit-learn", "binary", [Column(name=name) for name in x.columns], forest_of(np.zeros(1), trees))
 
 
 def write_card_rows(path: Path, share: DemoShare) -> Path:

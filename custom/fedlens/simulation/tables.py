@@ -10,7 +10,6 @@ import pandas as pd
 from fedlens.arrays import Array, seeded
 from fedlens.data.copies import look_alike
 from fedlens.data.holdout import one_row_each, persons
-from fedlens.errors import FedlensError
 from fedlens.privacy.policy import Policy
 from fedlens.reading import Table, read_table
 from fedlens.reading.typed_files import store_rows
@@ -26,10 +25,8 @@ SHARD_ROWS = 50
 
 def split_into_sites(cut: Cut, data: DataSettings, *, with_shard: bool) -> dict[str, Path]:
     """Write each site's file and, if asked, the `SHARD` beside them."""
-    if data.target is None:
-        raise FedlensError("Name the column to predict with --target.")
-    table = read_table(cut.path, data.reading, [data.target])
-    target, group = table.resolve(data.target), data.group and table.resolve(data.group)
+    table = read_table(cut.path, data.reading, [data.target] if data.target else [])
+    target, group = table.resolve(data.target or table.names[-1]), data.group and table.resolve(data.group)
     if with_shard:
         shard, remaining = carve_shard(table, group, Policy().min_group, cut.seed)
         store_rows(table.with_rows(shard), cut.folder / SHARD)

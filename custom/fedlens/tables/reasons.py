@@ -1,4 +1,4 @@
-"""Explanations as a table: for each row its prediction, its attributions and its top reasons in words."""
+"""Predictions and explanations as a table: for each row its prediction, its attributions and its top reasons."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,59 +8,112 @@ import pandas as pd
 
 from fedlens.arrays import Array
 from fedlens.data import Output, Schema
+from fedlens.data.targets import Binary
+from fedlens.errors import FedlensError, quoted
 from fedlens.explain.shapley import Attribution
 from fedlens.reading import Table, name_key
 from fedlens.reading.cells import typed_labels
 from fedlens.reading.table import is_unnamed
+from fedlens.report.words import listed
 from fedlens.tables.wording import Wording
 
-TOP_REASONS = 3
+MOST_REASONS = 4
+BARRED = "barred_reasons"
+_WITHHELD = "(barred)"
+
+
+def predicted_classes(schema: Schema, predicted: Array, threshold: float) -> Array:
+    return (predicted[:, 1] >= threshold) * 1 if isinstance(schema.target, Binary) else predicted.argmax(axis=1)
+
+
+def prediction_columns(schema: Schema, predicted: Array, threshold: float) -> dict[str, Any]:
+    if not (classes := typed_labels(schema.target.classes)):
+        return {"prediction": predicted}
+    chosen = np.array(classes, object)[predicted_classes(schema, predicted, threshold)].tolist()
+    return {"prediction": chosen} | {f"probability:{name}": predicted[:, at] for at, name in enumerate(classes)}
 
 
 def reasons_table(
-    schema: Schema, rows: pd.DataFrame, predicted: Array, attribution: Attribution, output: Output
+    schema: Schema,
+    rows: pd.DataFrame,
+    predicted: Array,
+    attribution: Attribution,
+    output: Output,
+    *,
+    threshold: float,
+    top: int | None,
 ) -> pd.DataFrame:
-    """Where a model has several outputs, a row explains its predicted class."""
+    """Where a model has several outputs, a row explains its predicted class.
+
+    A customer is owed the reasons for the decision. So with the dictionary's, features rank by how they support it.
+    """
     target, wording = schema.target, Wording(schema)
     every, which = np.arange(len(rows)), predicted.argmax(axis=1) if target.outputs > 1 else np.zeros(len(rows), int)
     values, errors = attribution.values[every, :, which], attribution.errors[every, :, which]
-    columns: dict[str, Any] = {"prediction": predicted}
-    subjects = [wording.output(output, index) for index in range(target.outputs)]
-    if classes := typed_labels(target.classes):
-        columns = {"prediction": np.array(classes, object)[predicted.argmax(axis=1)].tolist()}
-        columns |= {f"probability:{name}": predicted[:, index] for index, name in enumerate(classes)}
+    subjects, towards = [wording.output(output, index) for index in range(target.outputs)], None
+    if target.classes:
         subjects = [f"the {subject}" for subject in subjects]
-    columns |= top_reasons(wording, rows, values, [subjects[index] for index in which])
+        if any(wording.entries[name].reason for name in schema.names):
+            towards = np.where(target.outputs > 1, 1, 2 * predicted_classes(schema, predicted, threshold) - 1)
+    columns = prediction_columns(schema, predicted, threshold)
+    columns |= top_reasons(wording, rows, values, [subjects[index] for index in which], towards, top)
     columns |= {"base_value": attribution.base[which]}
     columns |= {f"shap:{name}": values[:, index] for index, name in enumerate(rows.columns)}
     return pd.DataFrame(columns | ({"standard_error": errors.max(axis=1)} if errors.any() else {}))
 
 
 def top_reasons(
-    wording: Wording, rows: pd.DataFrame, values: Array, subjects: Sequence[str], by: Array | None = None
+    wording: Wording,
+    rows: pd.DataFrame,
+    values: Array,
+    subjects: Sequence[str],
+    towards: Array | int | None = None,
+    top: int | None = None,
 ) -> dict[str, list[str]]:
-    """Return the columns `reason_1` and on: the features that are greatest `by` some measure, by default their size.
+    """Return the columns `reason_1` and on: those that push a row most `towards` 1 or -1, or by default the largest.
 
-    Where the dictionary has reasons for customers, those are in `reason_code_1` and on.
+    Features with the same reason in the dictionary count as one. That reason is in `reason_code_1` and on, unless it
+    speaks against the decision. One that is barred keeps its place, marked, and its features are in `barred_reasons`.
     """
-    cells, order = rows.to_numpy(object), np.argsort(-(np.abs(values) if by is None else by), axis=1, kind="stable")
-    names, sentences, stated = list(rows.columns), {}, {}
-    codes = [wording.entries[name].reason for name in names]
-    for rank, features in enumerate(order.T[:TOP_REASONS], 1):
-        sentences[f"reason_{rank}"] = [
-            _reason(wording, names[at], cells[row, at], values[row, at], subjects[row])
-            for row, at in enumerate(features)
-        ]
-        stated[f"reason_code_{rank}"] = [codes[at] if values[row, at] else "" for row, at in enumerate(features)]
-    return sentences | stated if any(codes) else sentences
+    if (top or 0) > MOST_REASONS:
+        raise FedlensError(f"A row gets at most {MOST_REASONS} reasons. Its other features are in the further columns.")
+    entries, groups = [wording.entries[name] for name in rows.columns], dict[object, list[int]]()
+    for at, entry in enumerate(entries):
+        groups.setdefault(entry.reason or at, []).append(at)
+    members, cells = list(groups.values()), rows.to_numpy(object)
+    sums = np.column_stack([values[:, own].sum(axis=1) for own in members])
+    pushes = np.abs(sums) if towards is None else sums * np.reshape(towards, (-1, 1))
+    barred = [[entries[at].name for at in own if "barred" in entries[at].roles] for own in members]
+    sentences, codes, withheld = {}, {}, [list[str]() for _ in cells]
+    for rank, chosen in enumerate(np.argsort(-pushes, axis=1, kind="stable").T[: top or MOST_REASONS], 1):
+        sentences[f"reason_{rank}"], codes[f"reason_code_{rank}"] = words, stated = list[str](), list[str]()
+        for row, group in enumerate(chosen):
+            facts = [(entries[at].name, cells[row, at]) for at in members[group]]
+            words.append(_reason(wording, facts, sums[row, group], subjects[row]))
+            code = _WITHHELD if barred[group] else entries[members[group][0]].reason or wording.label(facts[0][0])
+            stated.append(code if pushes[row, group] > 0 else "")
+            withheld[row] += barred[group] if pushes[row, group] > 0 else []
+    if any(barred):
+        return sentences | codes | {BARRED: ["; ".join(names) for names in withheld]}
+    return sentences | codes if any(entry.reason for entry in entries) else sentences
 
 
-def _reason(wording: Wording, feature: str, cell: object, value: float, what: str) -> str:
+def _reason(wording: Wording, cells: Sequence[tuple[str, object]], value: float, what: str) -> str:
     if not value:
         return ""
     size = np.format_float_positional(abs(value), precision=3, unique=False, fractional=False, trim="-")
-    fact = f"{wording.label(feature)} is {wording.cell(feature, cell)}"
-    return f"{fact}, which {'raises' if value > 0 else 'lowers'} {what} by {size}"
+    facts = listed([f"{wording.label(name)} is {wording.cell(name, cell)}" for name, cell in cells])
+    return f"{facts}, which {'raises' if value > 0 else 'lowers'} {what} by {size}"
+
+
+def barred_warnings(answers: pd.DataFrame) -> list[str]:
+    if BARRED not in answers or not len(found := answers[BARRED][answers[BARRED].fillna("") != ""]):
+        return []
+    names = quoted(dict.fromkeys(name for names in found for name in names.split("; ")))
+    return [
+        f"In {len(found):,} of {len(answers):,} rows, a leading reason is barred from customers: {names}. Its code is "
+        f"{_WITHHELD}, and no other reason takes its place. The column {BARRED} names it."
+    ]
 
 
 def with_other_columns(table: Table, features: Sequence[str], answers: pd.DataFrame) -> pd.DataFrame:

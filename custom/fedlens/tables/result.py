@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import json
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 import pandas as pd
@@ -14,10 +16,10 @@ import pandas as pd
 from fedlens.arrays import Array
 from fedlens.config import Section, assignment, merged, validated
 from fedlens.data import Numeric, Output, Plan, Schema
+from fedlens.data.targets import Binary
 from fedlens.errors import FedlensError, quoted
-from fedlens.evaluation.metrics import Metrics, metrics_from, rows_in
 from fedlens.explain.any_model import Predict, explain_function, explanation, shap_background, shares_of
-from fedlens.explain.game import Background
+from fedlens.explain.game import Background, RealRows
 from fedlens.explain.shapley import Attribution, ShapleySettings
 from fedlens.files import Files
 from fedlens.learning import OwnNetwork
@@ -29,10 +31,14 @@ from fedlens.results.folder import to_json
 from fedlens.results.result import Card, EvaluatedFile, ExplainedFile, Options
 from fedlens.results.summary import Summary
 from fedlens.tables.checks.novelty import novelties, refuse_empty_columns, unknown_classes
-from fedlens.tables.evidence.scores import table_sums
+from fedlens.tables.drift.comparison import Drift
+from fedlens.tables.drift.reference import REFERENCE, Reference
+from fedlens.tables.evaluating import Evaluation, drift, evaluate
 from fedlens.tables.frames import table_from
 from fedlens.tables.models.model import TableModel
-from fedlens.tables.reasons import reasons_table, with_other_columns
+from fedlens.tables.reasons import barred_warnings, prediction_columns, reasons_table, with_other_columns
+from fedlens.tables.trees.export import XGBOOST_FILE, xgboost_json, xgboost_rows
+from fedlens.tables.trees.model import Trees
 from fedlens.tables.wording import Wording
 
 if TYPE_CHECKING:
@@ -59,14 +65,10 @@ class TableCard(Card):
 def table_files(card: TableCard, background: Background) -> Files:
     rows = card.plan.columns.decode(background.points)
     records = rows.astype(object).mask(rows.isna(), None).to_dict("records")
-    return card.files() | {BACKGROUND: to_json({"rows": records, "weights": background.weights.tolist()})}
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    metrics: Metrics
-    rows: int
-    without_target: int
+    files = card.files() | {BACKGROUND: to_json({"rows": records, "weights": background.weights.tolist()})}
+    if type(card.model) is Trees:
+        files[XGBOOST_FILE] = xgboost_json(card.plan.columns, card.model)
+    return files
 
 
 class TableResult:
@@ -78,6 +80,23 @@ class TableResult:
         self.predictor = self.card.model.predictor(self.schema, network)
         self.background = self.readable(self.schema.table(pd.DataFrame(stored["rows"])))
         self.background_weights = np.array(stored["weights"])
+        self.reference = Reference.model_validate_json(files[REFERENCE]) if REFERENCE in files else None
+
+    @property
+    def stored_background(self) -> Background:
+        return Background(self.schema.encode(self.schema.table(self.background)), self.background_weights)
+
+    @property
+    def threshold(self) -> float:
+        """The probability from which a row is flagged. Set it to flag by a site's own."""
+        return self.predictor.model.threshold
+
+    @threshold.setter
+    def threshold(self, probability: float) -> None:
+        self._need_two_classes()
+        if not 0 < probability < 1:
+            raise FedlensError(f"A threshold is a probability between 0 and 1, and this one is {probability:g}.")
+        self.predictor = replace(self.predictor, model=self.card.model.model_copy(update={"threshold": probability}))
 
     @property
     def features(self) -> list[str]:
@@ -92,9 +111,25 @@ class TableResult:
         """Return `(rows, classes)` probabilities, or `(rows,)` values in the target's units."""
         return self.predictor.predict(self.schema.encode_compactly(self._table(rows)))
 
-    def evaluate(self, rows: Rows) -> Evaluation:
-        (sums,) = table_sums(self.predictor, table := self._table(rows))
-        return Evaluation(metrics_from(sums, self.schema.target.unit), rows_in(sums), len(table) - rows_in(sums))
+    def flag(self, rows: Rows) -> Array:
+        self._need_two_classes()
+        return np.asarray(self.predict(rows)[:, 1] >= self.threshold)
+
+    def evaluate(self, rows: Rows, subgroups: Sequence[str] | None = None) -> Evaluation:
+        """By default the metrics are broken down by those of the job's subgroup columns that `rows` have."""
+        table, usual = self._table(rows), self.summary.get("by_subgroup") or filter(None, [self.summary["subgroup"]])
+        columns = [column for column in usual if column in table] if subgroups is None else subgroups
+        return evaluate(self.card.plan, self.predictor, table, columns)
+
+    def drift(self, rows: Rows) -> Drift:
+        """Compare `rows` with those that trained the model. `moved` has a sentence for each change."""
+        if not self.reference:
+            raise FedlensError(
+                "This result keeps no distribution of its training rows, as it is private or from version 0.2.0. The "
+                "result of validate_model on those rows has one."
+            )
+        table, background = self._table(rows), self.stored_background
+        return drift(self.card.plan, self.predictor, table, self.reference, background, self.card.output)
 
     def warnings(self, rows: Rows) -> list[str]:
         """Tell where `rows` have categories, blanks or numbers that are unlike those that trained the model."""
@@ -109,15 +144,13 @@ class TableResult:
         advance: Advance = unwatched,
     ) -> Attribution:
         """Return Shapley values as plain arrays, which spares importing shap."""
+        explain = self.predictor.explain if background is None and weights is None else self.predictor.shapley
         if background is None or background is self.background:
             background = self.schema.table(self.background)
             weights = self.background_weights if weights is None else weights
-        points = self.schema.encode(self._table(background))
-        x = self.schema.encode_compactly(self._table(rows))
-        against = Background(points, shares_of(weights, len(points)))
-        return self.predictor.shapley(
-            x, against, output or self.card.output, self.card.shapley, self.card.seed, advance
-        )
+        points, x = (self.schema.encode_compactly(self._table(some)) for some in (background, rows))
+        against = RealRows(points[:], shares_of(weights, len(points)), points)
+        return explain(x, against, output or self.card.output, self.card.shapley, self.card.seed, advance)
 
     def explain(
         self, rows: Rows, background: Rows | None = None, *, weights: Array | None = None, output: Output | None = None
@@ -144,6 +177,10 @@ class TableResult:
         table, weights = self.readable(rows), self.background_weights
         return explain_function(predict, table, self.background, weights, self.card.shapley, self.card.seed)
 
+    def xgboost_rows(self, rows: Rows) -> pd.DataFrame:
+        """Return `rows` as the xgboost.json of boosted trees takes them: numbers, and categories that it knows."""
+        return xgboost_rows(self.schema, self._table(rows))
+
     def readable(self, rows: Rows) -> pd.DataFrame:
         """Return the features of `rows` as they were read: numbers, or labels."""
         table, columns = self._table(rows), {}
@@ -158,34 +195,59 @@ class TableResult:
         return pd.DataFrame(columns)
 
     def explain_file(self, path: Path, options: Options, advance: Advance) -> ExplainedFile:
-        options.allow(self.summary["job"], "output", "set")
+        options.allow(self.summary["job"], "output", "threshold", "top", "set")
         table, output = self._read(path, options), cast(Output, options.output or self.card.output)
+        threshold, predicted = self._with(options.threshold).threshold, self.predict(table)
         attribution, rows = self.attribute(table, output=output, advance=advance), self.readable(table)
-        reasons = reasons_table(self.schema, rows, self.predict(table), attribution, output)
+        reasons = reasons_table(self.schema, rows, predicted, attribution, output, threshold=threshold, top=options.top)
         page = partial(self._page, rows, attribution, output, f"rows of {path.name}")
         answers, done = with_other_columns(table, self.features, reasons), f"Explained {len(table):,} rows"
-        return ExplainedFile(answers, done, page, warnings=self.warnings(table))
+        return ExplainedFile(answers, done, page, warnings=self.warnings(table) + barred_warnings(reasons))
+
+    def predict_file(self, path: Path, options: Options) -> tuple[pd.DataFrame, list[str]]:
+        """Return the predictions beside the file's other columns, and the warnings."""
+        table, threshold = self._read(path, options), self._with(options.threshold).threshold
+        answers = pd.DataFrame(prediction_columns(self.schema, self.predict(table), threshold))
+        return with_other_columns(table, self.features, answers), self.warnings(table)
+
+    def drift_file(self, path: Path, options: Options) -> Drift:
+        return self.drift(self._read(path, options, allow_empty=True))
 
     def evaluate_file(self, path: Path, options: Options) -> EvaluatedFile:
-        options.allow(self.summary["job"], "set")
-        evaluation = self.evaluate(table := self._read(path, options))
-        counts = {"rows": evaluation.rows, "without_target": evaluation.without_target}
-        warnings = [*unknown_classes(self.schema.target, table), *self.warnings(table)]
-        return EvaluatedFile(counts | evaluation.metrics, warnings)
+        options.allow(self.summary["job"], "threshold", "subgroup", "set")
+        table, deciding = self._read(path, options), self._with(options.threshold)
+        listed = ([text] if text in table else text.split(",") for text in options.subgroup or ())
+        found = deciding.evaluate(table, [column for columns in listed for column in columns] or None)
+        figures: dict[str, Any] = {"rows": found.rows, "without_target": found.without_target, **found.metrics}
+        figures |= {"threshold": deciding.threshold} if isinstance(self.schema.target, Binary) else {}
+        figures |= {"intervals": found.intervals} | ({"by_subgroup": found.by_subgroup} if found.by_subgroup else {})
+        return EvaluatedFile(figures, [*unknown_classes(self.schema.target, table), *self.warnings(table)])
+
+    def _with(self, threshold: float | None) -> Self:
+        """Return a copy that flags from `threshold`, for one command."""
+        other = copy.copy(self)
+        if threshold is not None:
+            other.threshold = threshold
+        return other
+
+    def _need_two_classes(self) -> None:
+        if not isinstance(self.schema.target, Binary):
+            raise FedlensError(f"A threshold needs two classes, and this model's task is {self.schema.target.task}.")
 
     def _page(self, rows: pd.DataFrame, attribution: Attribution, output: Output, kind: str) -> Page:
-        from fedlens.tables.report import plotted_output, rows_page
+        from fedlens.tables.report.explanations import plotted_output, rows_page
 
         return rows_page(self.summary, plotted_output(self.schema, output, rows, attribution, kind))
 
-    def _read(self, path: Path, options: Options) -> Table:
+    def _read(self, path: Path, options: Options, *, allow_empty: bool = False) -> Table:
         target, values = self.schema.target.name, {"data": self.schema.reading.model_dump()}
         values["data"]["types"] |= {one.name: "numeric" for one in self.schema.features if isinstance(one, Numeric)}
         for text in options.set or ():
             values = merged(values, assignment(_FileSettings, text))
         reading = validated(_FileSettings, values).data
         table = read_table(path, reading, [*self.features, target], optional=target, verbatim=True)
-        refuse_empty_columns(self.schema, table)
+        if not allow_empty:
+            refuse_empty_columns(self.schema, table)
         return table
 
     def _table(self, rows: Rows) -> Table:

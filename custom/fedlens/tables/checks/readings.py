@@ -34,7 +34,7 @@ def reading_warnings(
             compared.append(feature.name)
             found += _guessed_type(feature, facts[feature.name], named) if not entry.kind else []
             found += _guessed_cells(feature.name, feature.categories, facts[feature.name], gaps=feature.missing)
-    if target.classes:
+    if target.classes and target.name in facts:
         found += _guessed_cells(target.name, target.classes, facts[target.name], gaps=True)
     if isinstance(target, Multiclass) and compare_classes:
         compared.append(target.name)

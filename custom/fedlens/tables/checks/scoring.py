@@ -51,7 +51,8 @@ def _uninformative(scores: Scores) -> str | None:
     if (auroc := scores.overall["metrics"].get("auroc")) is not None and auroc < 0.5:
         return (
             f"The AUROC of {auroc:.3f} is below chance, which is 0.5, so the model shows no skill on the test rows. "
-            "Check that the target and the columns are coded alike in all rows."
+            "Check that the target and the columns are coded alike in all rows. A model from elsewhere may give the "
+            "probability of the other class, which model.classes tells."
         )
     return None
 

@@ -26,7 +26,7 @@ _SMALLER_CAMP = 0.85  # its distance from the mean is at least the deviation bet
 
 def _numeric_columns(plan: Plan) -> list[Numeric]:
     columns = [feature for feature in plan.columns.features if isinstance(feature, Numeric)]
-    if isinstance(target := plan.columns.target, Regression):
+    if plan.source.target and isinstance(target := plan.columns.target, Regression):
         columns.append(target.numeric)
     return [column for column in columns if not column.whole or column.high - column.low > FEW_VALUES]
 

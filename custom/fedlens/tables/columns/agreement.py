@@ -1,7 +1,7 @@
 """The one procedure by which sites agree on columns, types, categories and scale, whatever the evidence."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fedlens.config import merged
 from fedlens.data import Categorical, Numeric, Plan, Schema, Source, Target
@@ -16,7 +16,7 @@ from fedlens.tables.checks.vocabularies import coding_warnings
 from fedlens.tables.columns.blurred import BLURRED_STEPS, BlurredEvidence, column_profiles, row_counts
 from fedlens.tables.columns.evidence import Counts, Evidence, Facts, Levels
 from fedlens.tables.columns.header import DataSettings, Declared, agree_on_header, column_names
-from fedlens.tables.columns.kinds import agree_on_kinds, too_varied
+from fedlens.tables.columns.kinds import agree_on_kinds, kinds_of_a_model, too_varied
 from fedlens.tables.columns.noised import NOISED_STAGES, NoisedEvidence, noisy_types
 from fedlens.tables.columns.piles import stands_apart
 from fedlens.tables.columns.public import PublicEvidence, public_scales
@@ -36,23 +36,43 @@ class Agreement:
     warnings: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Given:
+    """What a model that exists already decides: the type of each of its columns, and the target if no file has one."""
+
+    kinds: dict[str, str]
+    target: AnyTarget | None
+
+
 @stage("columns", [column_names, *BLURRED_STEPS, *NOISED_STAGES, split_in_time], title="Agreeing on columns")
 def agree_on_columns(
-    federation: Federation, *, data: DataSettings, task: Task | None = None, public: Table | None = None
+    federation: Federation,
+    *,
+    data: DataSettings,
+    task: Task | None = None,
+    public: Table | None = None,
+    given: Given | None = None,
 ) -> Agreement:
-    declared = agree_on_header(federation, data)
+    declared = agree_on_header(federation, data, given.kinds if given else ())
     evidence, name = _evidence(federation, declared, public), declared.source.target
-    facts = evidence.facts(declared.source, [*declared.candidates, name])
-    if not facts[name].filled:
+    facts = evidence.facts(declared.source, [*declared.candidates, name] if name else declared.candidates)
+    if name and not facts[name].filled:
         raise FedlensError(f"The target '{name}' is empty, or nearly so.")
     kinds, set_aside = agree_on_kinds(evidence, declared, facts)
-    column = TargetColumn(declared.entries[name], facts[name], data.positive, task, declared.ones)
+    if given:
+        kinds, set_aside = kinds_of_a_model(given.kinds, [*kinds, *set_aside], facts)
+    column = TargetColumn(declared.entries[name], facts[name], data.positive, task, declared.ones) if name else None
     categorical = [name for name, kind in kinds.items() if kind == "categorical"]
-    asked = [*categorical, name] if column.may_be_classes else categorical
-    source = declared.source.with_codes(asked if column.is_text else categorical)
+    asked = [*categorical, name] if column and column.may_be_classes else categorical
+    source = declared.source.with_codes(asked if column and column.is_text else categorical)
     named = evidence.labels(source, asked) if asked else {}
-    target, warnings = _target(federation, evidence, source, column, named)
-    features = _unscaled_features(declared, kinds, named)
+    if column:
+        target, warnings = _target(federation, evidence, source, column, named)
+    elif given and given.target:
+        target, warnings = given.target, []
+    else:
+        raise FedlensError("The job names no target. Set data.target to the column to predict.")
+    features = _unscaled_features(declared, kinds, named, keep_all=bool(given))
     set_aside |= {name: too_varied(name, facts[name], declared) for name in kinds if name not in features}
 
     holdout = _holdout(federation, features, target, source, data)
@@ -60,7 +80,7 @@ def agree_on_columns(
         time = find(data.time, list(set_aside)) or data.time
         holdout = split_in_time(federation, source=source, column=time, holdout=holdout)
     plan = Plan(source=source, columns=_schema(features, target, source, set_aside), holdout=holdout)
-    counts = evidence.counts(plan, by_class=column.needs_class_counts(target))
+    counts = evidence.counts(plan, by_class=bool(column and column.needs_class_counts(target)))
     scales = _scales(evidence, plan, counts, public_scales(declared, public, holdout.numeric))
 
     for name, feature in features.items():
@@ -71,16 +91,18 @@ def agree_on_columns(
         elif name in scales:
             features[name] = scales[name]
         else:
-            set_aside[name] = evidence.too_sparse
+            features[name], set_aside[name] = Numeric(name=name, missing=True), evidence.too_sparse
         if _is_constant(features[name]):
             set_aside.setdefault(name, "is the same for all but a few")
-    if isinstance(target, Regression):
+        if given:
+            set_aside.pop(name, None)
+    if column and isinstance(target, Regression):
         target = scaled_target(target, scales.get(target.name))
-    elif isinstance(target, Binary):
+    elif column and isinstance(target, Binary):
         target = column.positive_last(target, counts.classes, named)
     schema = _schema(features, target, source, set_aside)
     warnings += reading_warnings(schema, declared, facts, named, compare_classes=task is None)
-    if federation.accountant and column.entry.categories and (unusable := counts.rows.get("without_target")):
+    if federation.accountant and column and column.entry.categories and (unusable := counts.rows.get("without_target")):
         warnings.append(
             f"In about {unusable:,} rows, '{target.name}' is missing or has a value that is not declared. A site may "
             "code it otherwise, which privacy noise hides. Run `fedlens check --dictionary` at every site."
@@ -95,8 +117,6 @@ def agree_on_columns(
 @stage("columns", [column_names, row_counts, *NOISED_STAGES], title="Adopting the columns of the earlier result")
 def adopt_columns(federation: Federation, *, plan: Plan, data: DataSettings) -> Agreement:
     """Keep an earlier result's columns, and its hold-out, so that no row that trained it comes to score it."""
-    if data.target and not data.target.isdecimal() and find(data.target, [plan.source.target]) is None:
-        raise FedlensError(f"The earlier result predicts '{plan.source.target}', not '{data.target}'.")
     if plan.holdout.time and federation.accountant:
         raise FedlensError(
             "The earlier result was split by data.time, which has no privacy mechanism. Start from its "
@@ -112,6 +132,12 @@ def adopt_columns(federation: Federation, *, plan: Plan, data: DataSettings) -> 
     plan = Plan(source=source, columns=columns, holdout=holdout)
     federation.each(column_names(source=source))
     return Agreement(plan, _evidence(federation, Declared(source), None).counts(plan, by_class=False))
+
+
+@stage("counts", [row_counts])
+def recounted(federation: Federation, *, agreement: Agreement, plan: Plan) -> Agreement:
+    """Return the agreement for another hold-out, or for other classes."""
+    return replace(agreement, plan=plan, counts=BlurredEvidence(federation).counts(plan, by_class=True))
 
 
 def _evidence(federation: Federation, declared: Declared, public: Table | None) -> Evidence:
@@ -136,13 +162,13 @@ def _target(
     return target, []
 
 
-def _unscaled_features(declared: Declared, kinds: Mapping[str, str], named: Named) -> Features:
-    """A categorical column is left out if it has no category that may be named."""
+def _unscaled_features(declared: Declared, kinds: Mapping[str, str], named: Named, *, keep_all: bool) -> Features:
+    """Unless all are kept, a categorical column is left out if it has no category that may be named."""
     features: Features = {}
     for name, kind in kinds.items():
         if kind == "numeric":
             features[name] = Numeric(name=name)
-        elif categories := declared.entries[name].categories or united(named, name):
+        elif (categories := declared.entries[name].categories or united(named, name)) or keep_all:
             features[name] = Categorical(name=name, categories=categories)
     return features
 
@@ -179,7 +205,10 @@ def _with_piles(plan: Plan, piles: Mapping[str, tuple[float, ...]]) -> Plan:
 def _trained_categories(feature: Categorical, levels: Levels) -> Categorical:
     trained = tuple(category for category in feature.categories if category not in levels.untrained)
     return Categorical(
-        name=feature.name, categories=trained or feature.categories, other=levels.other, missing=levels.missing
+        name=feature.name,
+        categories=trained or feature.categories,
+        other=levels.other or not feature.categories,
+        missing=levels.missing,
     )
 
 
@@ -196,7 +225,8 @@ def _is_constant(feature: Numeric | Categorical) -> bool:
 def _holdout(federation: Federation, features: Features, target: Target, source: Source, data: DataSettings) -> Holdout:
     numeric = [name for name, feature in features.items() if isinstance(feature, Numeric)]
     categorical = [name for name in features if name not in numeric]
-    (categorical if target.classes else numeric).append(target.name)
+    if source.target:
+        (categorical if target.classes else numeric).append(target.name)
     return Holdout(
         seed=federation.seed,
         validation=data.validation,

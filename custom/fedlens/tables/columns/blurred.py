@@ -10,6 +10,7 @@ from fedlens.arrays import Array
 from fedlens.data import TRAIN, Categorical, Numeric, Plan, Source, count_people, site_parts, site_persons, site_table
 from fedlens.data.holdout import part_counts, people_by_code, people_by_part, row_totals, rows_per_person
 from fedlens.data.labels import Named
+from fedlens.data.site_rows import site_outcomes
 from fedlens.errors import Refusal
 from fedlens.federation import COUNTS, Blurred, Federation, Site, Sizes, Step, Sum, Votes, step
 from fedlens.tables.columns.evidence import Counts, Facts, Levels
@@ -54,7 +55,7 @@ def row_counts(site: Site, *, plan: Plan) -> Sum:
     persons = everyone[training]
     if (people := count_people(persons)) < site.policy.min_group:
         raise Refusal("too_few_rows")
-    y = target.values(table)[training].astype(int) if target.classes else np.zeros(0, int)
+    y = site_outcomes(site, plan.source, target)[training].astype(int) if target.classes else np.zeros(0, int)
     class_rows = np.bincount(y, minlength=len(target.classes))
     class_people = people_by_code(y, persons[: len(y)], len(target.classes))
     levels = [

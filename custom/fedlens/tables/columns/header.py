@@ -34,7 +34,10 @@ class DataSettings(Reading):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.validation + self.test > 0.9:
-            raise ValueError("data.validation and data.test leave less than a tenth of the rows for training")
+            raise ValueError(
+                "data.validation and data.test leave less than a tenth of the rows for training. To score a "
+                "model on all rows, run validate_model"
+            )
         if wrong := [name for name, ends in self.ranges.items() if len(ends) != 2 or ends[0] >= ends[1]]:
             raise ValueError(f"data.ranges.{wrong[0]} must be LOW,HIGH")
         return self
@@ -68,7 +71,7 @@ class Declared:
 @step("the names of the file's columns, with any labels and units that it stores for them", under=ALWAYS)
 def column_names(site: Site, *, source: Source) -> Header:
     table = site_table(site, source)
-    if find(source.target, table.names) is None:
+    if source.target and find(source.target, table.names) is None:
         detail = f"There is no column '{source.target}'.{suggestion(source.target, table.names)}"
         raise Refusal("no_target", source.target, detail)
     group = source.group and (find(source.group, table.names) or source.group)
@@ -87,7 +90,8 @@ def source_of(data: DataSettings) -> Source:
     return Source(reading=data.reading, target=data.target, group=data.group)
 
 
-def agree_on_header(federation: Federation, data: DataSettings) -> Declared:
+def agree_on_header(federation: Federation, data: DataSettings, required: Collection[str] = ()) -> Declared:
+    """The `required` columns stay candidates, whatever their roles."""
     answers = federation.each(column_names(source=source_of(data)))
     headers = {site: answer["names"] for site, answer in answers.items()}
     spellings: dict[str, str] = {}
@@ -101,12 +105,13 @@ def agree_on_header(federation: Federation, data: DataSettings) -> Declared:
             return found
         raise FedlensError(f"Setting {setting} names '{name}', but no site has that column.{suggestion(name, names)}")
 
-    target, group = resolve(source_of(data).target, "data.target"), data.group and resolve(data.group, "data.group")
+    target = resolve(data.target, "data.target") if data.target else ""
+    group = data.group and resolve(data.group, "data.group")
     by_column = {"missing": data.missing.keys() - {"*"}, "types": data.types, "values": data.values, "drop": data.drop}
     for setting, columns in by_column.items():
         for name in columns:
             resolve(name, f"data.{setting}")
-    if target in (group, *(find(name, names) for name in data.drop)):
+    if target and target in (group, *(find(name, names) for name in data.drop)):
         raise FedlensError(f"The target '{target}' cannot also be in data.drop or be data.group.")
     entries = data.entries(names)
     set_aside = {name: reason for name in names if name != target and (reason := _declared_reason(entries[name]))}
@@ -116,10 +121,16 @@ def agree_on_header(federation: Federation, data: DataSettings) -> Declared:
     if data.time:
         set_aside[resolve(data.time, "data.time")] = "orders the rows in time"
     set_aside |= _absent_columns(headers, [name for name in names if name not in set_aside])
+    set_aside = {name: reason for name, reason in set_aside.items() if name not in required}
     ranges = {resolve(name, "data.ranges"): ends for name, ends in data.ranges.items()}
     if federation.accountant:  # a codebook's range is wide, so it stands in for the sites' only to spare the budget
         ranges = {name: entry.range for name, entry in entries.items() if entry.range} | ranges
-    if names[0] in (unnamed(0), "Unnamed: 0") and not is_unnamed(target) and not entries[names[0]].kind:
+    if (
+        names[0] in (unnamed(0), "Unnamed: 0")
+        and not is_unnamed(target)
+        and not entries[names[0]].kind
+        and names[0] not in required
+    ):
         set_aside.setdefault(names[0], "is a first column without a name, as row numbers are")
     changes: dict[str, object] = {"dictionary": _with_stored_words(data.dictionary, names, answers.values())}
     if all(map(is_unnamed, names)) and len(set(map(len, headers.values()))) == 1:
@@ -145,7 +156,7 @@ def _declared_reason(entry: Entry) -> str | None:
     """Return why the dictionary makes a column no feature."""
     if "drop" in entry.roles:
         return "is left out by the dictionary"
-    if entry.roles and "feature" not in entry.roles:
+    if entry.roles and not {"feature", "barred"} & set(entry.roles):
         return f"has the role {entry.roles[0]} in the dictionary"
     return DATES if entry.type == "date" else None
 

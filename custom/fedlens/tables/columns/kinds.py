@@ -40,6 +40,17 @@ def agree_on_kinds(
     return kinds, set_aside
 
 
+def kinds_of_a_model(
+    wanted: Mapping[str, str], names: list[str], facts: Mapping[str, Facts]
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Return the types that a model wants, and set all else aside. Yes and no stay labels, and count as 1 and 0."""
+    kinds = dict(wanted)
+    for name, column in ((name, facts[name]) for name in wanted):
+        if column.mixed_flag or (column.filled and column.two_valued and not column.numeric):
+            kinds[name] = "categorical"
+    return kinds, {name: "is not read by the model" for name in names if name not in kinds}
+
+
 def too_varied(name: str, facts: Facts, declared: Declared) -> str:
     """Return why a column is set aside whose labels are nearly all rare."""
     if name in declared.lists:

@@ -18,7 +18,7 @@ from fedlens.arrays import Array, Rng
 from fedlens.config import Section
 from fedlens.data import TRAIN, Encoded, Output, Plan, person_shares, row_blocks, site_part
 from fedlens.evaluation.metrics import relative_error
-from fedlens.explain.game import Background, Function, Game
+from fedlens.explain.game import Background, Game
 from fedlens.explain.sampling import order_gains, orders_in_a_block
 from fedlens.explain.shapley import ShapleySettings
 from fedlens.federation import BY_RECORD, WITHOUT_DP, Federation, Measured, Site, Sizes, Sum, site_cache, stage, step
@@ -39,13 +39,14 @@ _OF_BACKGROUND = ShapleySettings(exact_up_to=9, evaluations=25_000)
 
 @torch.inference_mode()
 def summed_values(
-    function: Function, probes: Array, points: Encoded, weights: Array, owners: Array, clip: float, rng: Rng
+    predictor: Predictor, output: Output, probes: Array, points: Encoded, weights: Array, clip: float, rng: Rng
 ) -> Array:
     """Return `(probes, features, outputs)`: Σ weight × a point's values along one order, clipped point by point."""
-    x, features = hardware.tensor(probes), int(owners.max()) + 1
+    function, features, inputs = predictor.function(output), len(predictor.schema.features), predictor.inputs(points)
+    x = hardware.tensor(predictor.inputs(probes)[:])
     total = torch.zeros(len(x), features, function(x).shape[1], dtype=torch.float64, device=x.device)
-    for block in row_blocks(points, orders_in_a_block(features)):
-        game = Game(function, Background(points[block], weights[block]), owners)
+    for block in row_blocks(inputs, orders_in_a_block(features)):
+        game = Game(function, Background(inputs[block], weights[block]), predictor.owners)
         every = torch.arange(len(game.points), device=x.device)
         gains, factors = torch.cat([gains for _, gains in order_gains(game, x, every, rng)]), game.weights
         if clip:
@@ -66,13 +67,15 @@ class Question(Section):
 @site_cache
 def own_values(site: Site, plan: Plan, model: TableModel, question: Question) -> tuple[Array, int]:
     """Return two estimates of the sum of the probes' values over this site's rows, and how many those count for."""
-    rows, function = site_part(site, plan, TRAIN), model.predictor_at(site, plan.columns).function(question.output)
-    owners, unit, probes = plan.columns.owners, plan.columns.target.unit, np.array(question.probes, np.float32)
+    rows, predictor, output = site_part(site, plan, TRAIN), model.predictor_at(site, plan.columns), question.output
+    unit, probes = plan.columns.target.unit, np.array(question.probes, np.float32)
+    if len(rows) and not question.clip and (exact := predictor.against_rows(probes, rows.x, output)) is not None:
+        return np.stack([exact, exact]) * len(rows) / unit, len(rows)
 
     def estimate() -> Array:
         if question.clip:
             shares = person_shares(rows.persons)
-            return summed_values(function, probes, rows.x, shares, owners, question.clip * unit, site.rng)
+            return summed_values(predictor, output, probes, rows.x, shares, question.clip * unit, site.rng)
         estimates = []
         for some in np.array_split(probes, _SAMPLES):
             if question.passes >= _LEAST_WHOLE_PASS:
@@ -80,7 +83,7 @@ def own_values(site: Site, plan: Plan, model: TableModel, question: Question) ->
             else:
                 chosen = rows.sample(round(question.passes * len(rows)), site.policy.min_group, site.rng)
             weights = np.full(len(chosen), len(rows) / len(chosen))
-            estimates.append(summed_values(function, some, rows.x.among(chosen), weights, owners, 0.0, site.rng))
+            estimates.append(summed_values(predictor, output, some, rows.x.among(chosen), weights, 0.0, site.rng))
         return np.concatenate(estimates)
 
     return np.stack([estimate(), estimate()]) / unit, rows.people if question.clip else len(rows)
@@ -110,6 +113,11 @@ class Audit:
         probes = np.array(self.question.probes, np.float32)
         return relative_error(_two_estimates(predictor, self.question.output, probes, background), self.pooled)
 
+    def counted_error(self, predictor: Predictor, background: Background) -> float | None:
+        probes, output = np.array(self.question.probes, np.float32), self.question.output
+        values = predictor.explain(probes, background, output, _OF_BACKGROUND, 1).values
+        return relative_error(np.stack([values, values]) / predictor.schema.target.unit, self.pooled)
+
     @property
     def noise(self) -> float:
         """The relative error of one estimate of the pooled values, which `error` corrects for."""
@@ -135,6 +143,7 @@ def run_audit(federation: Federation, *, study: Study, sketch: Sketch | None) ->
             clip = 3 * float(np.mean([np.linalg.norm(values[0]) for values in alone])) + 1e-6
         walk = 2 * max(len(plan.columns.features) - 1, 1)
         passes = min(_EVALUATIONS / (PROBES * walk * study.rows), _MOST_PASSES)
+        passes = 1.0 if predictor.counted(output) else passes
         return {"probes": probes.tolist(), "output": output, "passes": passes, "clip": clip}
 
     question = Question(**federation.once("question", ask))
@@ -154,7 +163,7 @@ def choose_background(
     error, tried = None, []
     while audit and (found := audit.error(study.predictor, candidate)) is not None:
         tried.append(TriedSize(size=len(candidate.points), relative_error=found))
-        federation.progress.say(f"With {len(candidate.points)} points, the audit finds an error of {found:.3f}.")
+        federation.progress.say(f"With {len(candidate.points)} points, the background's error is {found:.3f}.")
         if error is None or found < error:
             background, error = candidate, found
         if found <= settings.tolerance or size >= largest or not may_grow:
@@ -167,4 +176,7 @@ def choose_background(
     fidelity = Fidelity(relative_error=error, background_size=points)
     if audit:
         fidelity.update({"probes": PROBES, "audit_noise": audit.noise, "tried": tried})
+    if study.predictor.counted(study.output):
+        counted = audit.counted_error(study.predictor, background) if audit else None
+        fidelity.update({"relative_error": counted, "background_error": error})
     return background, fidelity

@@ -1,8 +1,11 @@
 """Global importance: the mean absolute Shapley value over the sites' rows, from sums."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from fedlens.data import TRAIN, Output, Plan, site_part
+from fedlens.arrays import Array
+from fedlens.data import TRAIN, Output, Plan, Schema, site_part
 from fedlens.explain.game import Background
 from fedlens.explain.shapley import ShapleySettings
 from fedlens.federation import Federation, Measured, Site, Sizes, Sum, stage, step
@@ -16,35 +19,51 @@ ROUGH = ShapleySettings(exact_up_to=7, evaluations=6400)
 
 _EVALUATIONS = 3_000_000
 _FEWEST_ROWS, _MOST_ROWS = 100, 600
+COUNTED_ROWS = 20_000  # where a row takes microseconds
+
+
+@dataclass(frozen=True)
+class Importance:
+    """The means of the `value_terms` by feature, in the target's deviations, and about how many people gave them."""
+
+    means: Array
+    people: float
+
+    def ranked(self, schema: Schema) -> dict[str, float]:
+        return by_size(schema.names, np.maximum(self.means[0], 0) * schema.target.unit)
+
+
+def value_terms(values: Array) -> Array:
+    """Return `(rows, 3, features)`: the values' size, and those of the last output with their squares."""
+    return np.stack([np.abs(values).mean(axis=2), values[..., -1], values[..., -1] ** 2], axis=1)
 
 
 @step(
-    "the sum of absolute Shapley values of each feature, over a sample of rows",
-    {"total": Measured("features"), "rows": Sizes()},
+    "the sums of each feature's Shapley values, of their sizes and of their squares, over a sample of rows",
+    {"total": Measured("3 features"), "rows": Sizes()},
 )
 def importance_sums(
     site: Site, *, plan: Plan, model: TableModel, background: Background, output: Output, fraction: float
 ) -> Sum:
     rows, predictor = site_part(site, plan, TRAIN), model.predictor_at(site, plan.columns)
     sample = rows[rows.sample(round(fraction * len(rows)), site.policy.min_group, site.rng)]
-    values = predictor.shapley(sample.x, background, output, ROUGH, int(site.rng.integers(2**32))).values
-    sizes = np.abs(values).mean(axis=2) * len(rows) / plan.columns.target.unit
-    one_person = one_persons_part(sizes) / sample.people
-    return Sum({"total": sizes.mean(axis=0), "rows": len(rows)}, sample.people, {"total": one_person})
+    values = predictor.explain(sample.x, background, output, ROUGH, int(site.rng.integers(2**32))).values
+    terms = value_terms(values / plan.columns.target.unit) * len(rows)
+    one_person = one_persons_part(terms) / sample.people
+    return Sum({"total": terms.mean(axis=0), "rows": len(rows)}, sample.people, {"total": one_person})
 
 
 @stage("importance", [importance_sums], title="Explaining")
-def measure_importance(
-    federation: Federation, *, study: Study, background: Background, rows: int | None
-) -> dict[str, float]:
+def measure_importance(federation: Federation, *, study: Study, background: Background, rows: int | None) -> Importance:
     """Use about so many of the sites' `rows` or, where they may not be asked, the background's own."""
     plan, schema, predictor, output = study.plan, study.plan.columns, study.predictor, study.output
     if not federation.allows(importance_sums):
         values = predictor.shapley(background.points, background, output, ROUGH, federation.seed).values
-        return by_size(schema.names, background.weights @ np.abs(values).mean(axis=2))
+        return Importance(np.tensordot(background.weights, value_terms(values / schema.target.unit), 1), len(values))
     # A row of a wide table takes at least four walks through its features for each background point.
     affordable = _EVALUATIONS // (4 * len(background.points) * len(schema.features))
-    fraction = (rows or min(max(affordable, _FEWEST_ROWS), _MOST_ROWS)) / study.rows
+    usual = COUNTED_ROWS if predictor.counted(output) else min(max(affordable, _FEWEST_ROWS), _MOST_ROWS)
+    fraction = (rows or usual) / study.rows
     call = importance_sums(plan=plan, model=predictor.model, background=background, output=output, fraction=fraction)
     totals = federation.sum(call)
-    return by_size(schema.names, np.maximum(totals["total"], 0) / totals["rows"] * schema.target.unit)
+    return Importance(totals["total"] / totals["rows"], min(fraction * study.rows, study.people))

@@ -1,78 +1,66 @@
 """Scoring a model on the sites' held-out rows or on the server's test rows, overall and by subgroup."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
-from fedlens.arrays import Array, Arrays
-from fedlens.config import Section
-from fedlens.data import TEST, VALIDATION, Encoded, Plan, Schema, person_shares, site_part, site_parts, site_table
-from fedlens.data.features import Categorical, Numeric
-from fedlens.data.labels import united
+from fedlens.arrays import Array, Arrays, seeded
+from fedlens.data import TEST, VALIDATION, Plan, count_people, person_shares, site_part
+from fedlens.data.holdout import rows_per_person
 from fedlens.data.score_cells import SCORE_CELLS, ScoredRows, score_cells
-from fedlens.errors import FedlensError, quoted
+from fedlens.data.score_sums import FINE_BINS
+from fedlens.evaluation.exact import Outcomes
 from fedlens.evaluation.held_out import FINAL, Estimate, gather_scores
-from fedlens.evaluation.intervals import Noisy, group_metrics
-from fedlens.evaluation.metrics import Metrics, metrics_from, rows_in
-from fedlens.federation import BY_RECORD, Federation, Noised, Site, Sum, stage, stage_cache, step
+from fedlens.evaluation.intervals import GroupMetrics, Noisy, group_metrics
+from fedlens.evaluation.metrics import Metrics
+from fedlens.evaluation.repeats import widened
+from fedlens.federation import (
+    BY_RECORD,
+    Blurred,
+    Federation,
+    Measured,
+    Noised,
+    Site,
+    Step,
+    Sum,
+    stage,
+    stage_cache,
+    step,
+)
 from fedlens.privacy.budget import SCORES
-from fedlens.reading import Table, find
+from fedlens.reading import Table
 from fedlens.results.summary import Scores
-from fedlens.tables.columns.labels import common_labels
-from fedlens.tables.columns.profile import FEW_VALUES
-from fedlens.tables.columns.scaling import roundest
+from fedlens.tables.evidence.calibration import all_metrics, calibration_sums, line_gradients
+from fedlens.tables.evidence.outcomes import Groups, Scored, scored_outcomes, table_outcomes
 from fedlens.tables.evidence.site_metrics import site_figures
-from fedlens.tables.models.model import Predictor, Study, TableModel
-
-MAX_GROUPS = 50
-
-
-class Subgroups(Section):
-    column: str
-    names: tuple[str, ...]
-    edges: tuple[float, ...] = ()
-
-    def members(self, table: Table) -> list[Array]:
-        """Return, for each of `names`, which rows belong to it."""
-        if self.edges:
-            values = table.numbers(self.column)
-            codes = np.where(np.isnan(values), -1, np.searchsorted(self.edges, values, "right"))
-        else:
-            codes = Categorical(name=self.column, categories=self.names).codes(table)
-        return [codes == number for number in range(len(self.names))]
-
-
-@stage("subgroups", [common_labels])
-def agree_on_subgroups(federation: Federation, *, plan: Plan, column: str) -> Subgroups:
-    features = {feature.name: feature for feature in plan.columns.features}
-    feature = features.get(find(column, list(features)) or "")
-    if isinstance(feature, Numeric) and not (feature.whole and feature.high - feature.low <= FEW_VALUES):
-        # About the thirds of a bell curve.
-        low, high = (roundest(*(feature.centre + side * feature.scale * np.array([0.3, 0.55]))) for side in (-1, 1))
-        bands = f"below {low:g}", f"{low:g} to {high:g}", f"{high:g} or more"
-        return Subgroups(column=column, names=bands, edges=(low, high))
-    names = united(federation.each(common_labels(source=plan.source, columns=[column])), column)
-    if not 0 < len(names) <= MAX_GROUPS:
-        raise FedlensError(f"report.subgroup '{column}' has {len(names)} common labels, and needs 1 to {MAX_GROUPS}.")
-    return Subgroups(column=column, names=names)
+from fedlens.tables.evidence.subgroups import Subgroups, members
+from fedlens.tables.models.model import Study, TableModel
 
 
 @stage_cache
-def _scored_rows(site: Site, plan: Plan, model: TableModel, part: int) -> ScoredRows:
-    rows = site_part(site, plan, part)
-    margins = model.predictor_at(site, plan.columns).margin(rows.x)
-    return plan.columns.target.scored_rows(margins, rows.y, model.threshold)
+def _scored_rows(site: Site, scored: Scored) -> ScoredRows:
+    rows = scored_outcomes(site, scored)
+    return rows.target.scored_rows(rows.margins, rows.y, rows.threshold)
+
+
+@step("how many held-out people are in each subgroup", {"people": Blurred("groups")})
+def subgroup_sizes(site: Site, *, scored: Scored, groups: Groups) -> Sum:
+    rows = scored_outcomes(site, scored)
+    return Sum({"people": [count_people(rows.persons[one]) for one in groups.at(site, scored.plan, rows)]}, rows.people)
 
 
 @step("counts of outcomes or sums of errors on held-out rows, and counts of the rows above a few scores", SCORE_CELLS)
-def held_out_scores(
-    site: Site, *, plan: Plan, model: TableModel, groups: Subgroups | None, part: int, edges: Array | None
-) -> Sum:
-    members = groups.members(site_table(site, plan.source)) if groups else []
-    subgroups = [member[site_parts(site, plan) == part] for member in members]
-    scored, persons = _scored_rows(site, plan, model, part), site_part(site, plan, part).persons
-    lasting = site.mechanism.lasting_blur("validation", 2) if part == VALIDATION else None
-    return score_cells(scored, persons, edges, subgroups, lasting)
+def held_out_scores(site: Site, *, scored: Scored, groups: Groups, edges: Array | None) -> Sum:
+    rows = scored_outcomes(site, scored)
+    lasting = site.mechanism.lasting_blur("validation", 2) if scored.part == VALIDATION else None
+    return score_cells(_scored_rows(site, scored), rows.persons, edges, groups.at(site, scored.plan, rows), lasting)
+
+
+@step("by how much a person's several rows widen each metric's interval", {"effects": Measured("metrics")})
+def repeat_effects(site: Site, *, scored: Scored) -> Sum:
+    effects = (rows := scored_outcomes(site, scored)).design_effects()
+    return Sum({"effects": effects * len(rows.y)}, rows.people, {"effects": effects * rows_per_person(rows.persons)})
 
 
 @step(
@@ -88,62 +76,91 @@ def noisy_scores(site: Site, *, plan: Plan, model: TableModel) -> Sum:
     return Sum({"table": plan.columns.target.coarse_table(margins, rows.y, model.threshold, shares)}, rows.people)
 
 
-def labelled_rows(schema: Schema, table: Table, groups: Subgroups | None) -> tuple[Encoded, Array, list[Array]]:
-    """Return the encoded rows, their outcomes, and which of them have one: in all, and then in each of the `groups`."""
-    target, y = schema.target, schema.target.values(table)
-    if not (usable := np.isfinite(y)).any():
-        classes = f", one of {quoted(target.classes)}" if target.classes else ""
-        raise FedlensError(f"No row has a value for '{target.name}'{classes}.")
-    members = [usable & member for member in groups.members(table)] if groups else []
-    return schema.encode_compactly(table), y, [usable, *members]
+def binary_scores(federation: Federation, scored: Scored, refinements: int = FINAL) -> Array:
+    """Return the histogram `(2, bins)` of each class's log-odds, as one of a training stage's sums."""
+    ask = partial(held_out_scores, scored=scored, groups=Groups())
+    (everyone,) = gather_scores(federation, lambda edges: ask(edges=edges), refinements, training=True)
+    return np.asarray(everyone.sums["scores"][0]) if everyone.sums else np.zeros((2, FINE_BINS))
 
 
-def table_sums(predictor: Predictor, table: Table, groups: Subgroups | None = None) -> list[Arrays]:
-    """Return the metric sums of a whole table, and then those of each of its `groups`."""
-    x, y, members = labelled_rows(predictor.schema, table, groups)
-    return [predictor.metric_sums(x.among(chosen), y[chosen], clipped=False) for chosen in members]
+_SUMS: list[Step[...]] = [subgroup_sizes, held_out_scores, calibration_sums, line_gradients, repeat_effects]
 
 
-@stage("scores", [held_out_scores, noisy_scores, site_figures], title="Scoring", share=SCORES)
-def score_model(federation: Federation, *, study: Study, groups: Subgroups | None, test: Table | None) -> Scores:
-    """A site leaves out a subgroup of which it has too few."""
-    plan, target, model, sites = study.plan, study.plan.columns.target, study.predictor.model, {}
-    names, noised = groups.names if groups else (), bool(plan.holdout.test and not test and federation.accountant)
-    everyone, by_group = Estimate(), list[Estimate]()
+@stage("scores", [*_SUMS, noisy_scores, site_figures], title="Scoring", share=SCORES)
+def score_model(
+    federation: Federation, *, study: Study, scored: Scored | None, groups: Sequence[Subgroups], test: Table | None
+) -> Scores:
+    """Score the `test` rows if there are any, and else those that are `scored` at the sites."""
+    plan, target, sites = study.plan, study.plan.columns.target, {}
+    noised, sums = bool(scored and not test and federation.accountant), Arrays()
+    overall, by_group = group_metrics({}), list[GroupMetrics]()
     if test:
-        whole, *parts = table_sums(study.predictor, test, groups)
-        everyone, by_group = Estimate(whole), list(map(Estimate, _large_groups(whole, parts, federation.min_group)))
+        rows = table_outcomes(study.predictor, test, plan.source.group)
+        sums, overall = rows.sums(clipped=False), rows.metrics()
+        for column in groups:
+            parts = _large_groups(rows, members([column], test, rows.positions), federation.min_group)
+            by_group += [_without_few_cases(rows[part], federation.min_group) for part in parts]
     elif noised:
-        table = federation.sum(call := noisy_scores(plan=plan, model=model))["table"]
-        everyone = Estimate(target.from_coarse(table), Noisy(table, federation.deviation(call), target.from_coarse))
-    elif plan.holdout.test:
-        ask = partial(held_out_scores, plan=plan, model=model, groups=groups, part=TEST)
-        everyone, *by_group = gather_scores(federation, lambda edges: ask(edges=edges))
-        sites = federation.figures(site_figures(plan=plan, model=model))
-    overall, *measured = (group_metrics(one.sums, target.unit, one.noisy) for one in [everyone, *by_group])
-    subgroups = dict.fromkeys(names, group_metrics({})) | dict(zip(names, measured, strict=False))
-    return Scores(everyone.sums, overall, sites, noised, groups.column if groups else None, subgroups)
+        table = federation.sum(call := noisy_scores(plan=plan, model=study.predictor.model))["table"]
+        sums = target.from_coarse(table)
+        overall = group_metrics(sums, target.unit, Noisy(table, federation.deviation(call), target.from_coarse))
+    elif scored:
+        sums, (overall, *by_group) = _at_the_sites(federation, scored, groups)
+        sites = federation.figures(site_figures(scored=scored))
+    found = iter(by_group)
+    by_column = {one.column: {name: next(found, group_metrics({})) for name in one.names} for one in groups}
+    return Scores(sums, overall, sites, noised, by_column)
 
 
-@stage("baselines", [held_out_scores])
-def score_baseline(federation: Federation, *, study: Study, test: Table | None) -> Metrics:
+def _at_the_sites(
+    federation: Federation, scored: Scored, columns: Sequence[Subgroups]
+) -> tuple[Arrays, list[GroupMetrics]]:
+    """Return everyone's sums, and the metrics of everyone and of each subgroup."""
+    groups = Groups(columns=tuple(columns), asked=tuple(True for one in columns for _ in one.names))
+    if columns:
+        people = federation.sum(subgroup_sizes(scored=scored, groups=groups))["people"]
+        groups = groups.model_copy(update={"asked": tuple(federation.enough(people).tolist())})
+    estimates = gather_scores(federation, lambda edges: held_out_scores(scored=scored, groups=groups, edges=edges))
+    found = all_metrics(federation, scored, groups, estimates)
+    if scored.plan.source.group and (rows := found[0]["rows"]):
+        effects = federation.sum(repeat_effects(scored=scored))["effects"] / rows
+        found = [widened(one, effects) for one in found]
+    asked = iter(found[1:])
+    return estimates[0].sums, [found[0], *(next(asked) if large else group_metrics({}) for large in groups.asked)]
+
+
+@stage("baselines", [held_out_scores, calibration_sums, line_gradients])
+def score_baseline(federation: Federation, *, study: Study, scored: Scored, test: Table | None) -> Metrics:
     if test:
-        (sums,) = table_sums(study.predictor, test)
-    else:
-        ask = partial(held_out_scores, plan=study.plan, model=study.predictor.model, groups=None, part=TEST)
-        constant = not study.predictor.model.weights["slopes"].any()
-        (everyone,) = gather_scores(federation, lambda edges: ask(edges=edges), 0 if constant else FINAL)
-        sums = everyone.sums
-        if constant and "scores" in sums:  # all its rows have one score and one class, which the blur would spread
-            confusion = sums["confusion"]
-            confusion = np.outer(confusion.sum(axis=1), np.eye(len(confusion))[confusion.sum(axis=0).argmax()])
-            sums = {"confusion": confusion, "scores": sums["scores"].sum(axis=-1, keepdims=True)}
-    return metrics_from(sums, study.plan.columns.target.unit)
+        return table_outcomes(study.predictor, test, None).metrics()["metrics"]
+    ask, constant = partial(held_out_scores, scored=scored, groups=Groups()), not scored.model.weights["slopes"].any()
+    (everyone,) = gather_scores(federation, lambda edges: ask(edges=edges), 0 if constant else FINAL)
+    if constant and "scores" in everyone.sums:  # all its rows have one score and one class, which the blur would spread
+        confusion = everyone.sums["confusion"]
+        confusion = np.outer(confusion.sum(axis=1), np.eye(len(confusion))[confusion.sum(axis=0).argmax()])
+        everyone = Estimate({"confusion": confusion, "scores": everyone.sums["scores"].sum(axis=-1, keepdims=True)})
+    return all_metrics(federation, scored, Groups(), [everyone])[0]["metrics"]
 
 
-def _large_groups(everyone: Arrays, groups: list[Arrays], least: int) -> list[Arrays]:
-    """Empty the exact sums of small groups. Everyone less the rest must not be a few, so the smallest may go too."""
-    shown = {number: rows for number, sums in enumerate(groups) if (rows := rows_in(sums)) >= least}
-    if shown and 0 < rows_in(everyone) - sum(shown.values()) < least:
-        del shown[min(shown, key=shown.__getitem__)]
-    return [sums if number in shown else {} for number, sums in enumerate(groups)]
+def _large_groups(rows: Outcomes, groups: list[Array], least: int) -> list[Array]:
+    """Empty the small groups, whose figures would be exact.
+
+    Everyone less the others must not be a few people either, so then the largest group lends the rest a few more.
+    """
+    groups = [group & (rows[group].people >= least) for group in groups]
+    if 0 < (rest := rows[~np.any(groups, axis=0)].people) < least:
+        largest = max(groups, key=np.count_nonzero)
+        lent = seeded("lent").permutation(np.unique(rows.persons[largest]))[: least - rest]
+        largest &= ~np.isin(rows.persons, lent)
+        largest &= rows[largest].people >= least
+    return groups
+
+
+def _without_few_cases(rows: Outcomes, least: int) -> GroupMetrics:
+    """Exact metrics by class would describe a group's few cases, so such a group keeps only those of all its rows."""
+    group = rows.metrics()
+    if not any(0 < rows[rows.y == number].people < least for number in range(len(rows.target.classes))):
+        return group
+    metrics = {name: value if name in ("accuracy", "flag_rate") else None for name, value in group["metrics"].items()}
+    intervals = {name: ends for name, ends in group["intervals"].items() if metrics[name] is not None}
+    return GroupMetrics(rows=group["rows"], metrics=metrics, intervals=intervals)

@@ -1,4 +1,4 @@
-"""Training one network at one ratio of resampling, and deciding how the best such candidate flags a row."""
+"""Training trees, or one network at one ratio of resampling, and deciding how the best such candidate flags a row."""
 
 import math
 from collections.abc import Sequence
@@ -9,23 +9,24 @@ import numpy as np
 
 from fedlens.arrays import Array, Arrays
 from fedlens.data import VALIDATION, Plan
-from fedlens.data.score_sums import FINE_BINS
 from fedlens.evaluation.decisions import ThresholdSettings, choose_threshold, line_at, log_loss, platt, shift_for
-from fedlens.evaluation.held_out import EACH_ROUND, FINAL, gather_scores
+from fedlens.evaluation.held_out import EACH_ROUND, FINAL
 from fedlens.evaluation.metrics import ranking_metrics
 from fedlens.federation import Call, Federation, stage
 from fedlens.learning import Components, Criterion, Trained
 from fedlens.learning.fedavg import fedavg
 from fedlens.results.summary import CandidateSummary
 from fedlens.tables.columns.agreement import Agreement
-from fedlens.tables.evidence.scores import held_out_scores
+from fedlens.tables.evidence.outcomes import Scored
+from fedlens.tables.evidence.scores import binary_scores, held_out_scores
 from fedlens.tables.fraud.training import Recipe, resampled_update
 from fedlens.tables.models.linear import Linear
 from fedlens.tables.models.model import TableModel
 from fedlens.tables.models.network import Architecture, Network
 from fedlens.tables.models.training import BEYOND_CHANCE, TrainingTask, validation_sums
+from fedlens.tables.trees.boosting import Schedule, TreeSettings, boost
 
-REGRESSION = "regression"
+REGRESSION, TREES = "regression", "trees"
 _AUPRC_BY_CHANCE = 0.4  # over the root of the positive rows, about an AUPRC's standard error
 _FLATTER = 1.0, 0.87, 0.75, 0.62, 0.5, 0.35, 0.2  # factors on the slope
 
@@ -34,7 +35,7 @@ _FLATTER = 1.0, 0.87, 0.75, 0.62, 0.5, 0.35, 0.2  # factors on the slope
 class Candidate:
     network: str
     ratio: float
-    trained: Trained[Network]
+    trained: Trained[TableModel]
     scores: Array  # (2, bins), on validation rows
 
     @property
@@ -48,9 +49,7 @@ def _auprc(scores: Array) -> float | None:
 
 
 def _validation_scores(federation: Federation, plan: Plan, model: TableModel, refinements: int = FINAL) -> Array:
-    ask = partial(held_out_scores, plan=plan, model=model, groups=None, part=VALIDATION)
-    (everyone,) = gather_scores(federation, lambda edges: ask(edges=edges), refinements, training=True)
-    return np.asarray(everyone.sums["scores"][0]) if everyone.sums else np.zeros((2, FINE_BINS))
+    return binary_scores(federation, Scored(plan=plan, model=model, part=VALIDATION), refinements)
 
 
 @stage("training", [resampled_update, held_out_scores], title="Training the {name} network, ratio {recipe.ratio:g}")
@@ -76,8 +75,21 @@ def train_candidate(
     return Candidate(name, recipe.ratio, trained, _validation_scores(federation, plan, trained.model))
 
 
-def _validation_loss(federation: Federation, plan: Plan, model: Network, line: tuple[float, float]) -> float:
-    model = model.model_copy(update={"calibration": line})
+@stage("trees", [boost, held_out_scores])
+def boost_candidate(federation: Federation, *, agreement: Agreement, settings: TreeSettings) -> Candidate:
+    """Trees learn from the real rows. Their steps already weigh the rows that they get wrong."""
+    trained = boost(federation, agreement=agreement, settings=settings, schedule=Schedule(), start=None)
+    return Candidate(TREES, 0.0, trained, _validation_scores(federation, agreement.plan, trained.model))
+
+
+@stage("given trees", [held_out_scores])
+def given_candidate(federation: Federation, *, plan: Plan, model: TableModel) -> Candidate:
+    model = model.model_copy(update={"calibration": None, "threshold": 0.5})
+    return Candidate("given", 0.0, Trained(model), _validation_scores(federation, plan, model))
+
+
+def _validation_loss(federation: Federation, plan: Plan, model: TableModel, line: tuple[float, float]) -> float:
+    model = model.model_copy(update={"calibration": tuple(line)})
     return float(federation.sum(validation_sums(plan=plan, model=model))["loss"])
 
 
@@ -121,18 +133,20 @@ def regression_if_as_good(
 @stage("threshold", [held_out_scores, calibration_line], title="Calibrating, and choosing the threshold")
 def calibrate(
     federation: Federation, *, agreement: Agreement, best: Candidate, rate: float | None, settings: ThresholdSettings
-) -> Network:
+) -> TableModel:
     plan, counts = agreement.plan, agreement.counts
     shift = shift_for(max(counts.classes[plan.columns.target.classes[1]], 1) / counts.rows["train"], rate)
     slope, offset = calibration_line(federation, plan=plan, candidate=best)
     model = best.trained.model.model_copy(update={"calibration": (slope, offset + shift)})
     scores = _validation_scores(federation, plan, model)
-    if best.auprc is None and not (settings.alerts and scores.any()):
+    if settings.value:
+        threshold = settings.value
+    elif best.auprc is None and not (settings.alerts and scores.any()):
         federation.progress.note("Too few validation rows are positive to fit a calibration or a threshold.")
         threshold = 1 / (1 + (settings.cost or 1))
     else:
         threshold = choose_threshold(scores, settings, shift)
-    kept = REGRESSION if best.network == REGRESSION else f"{best.network} network, ratio {best.ratio:g}"
+    kept = best.network if best.network in (REGRESSION, TREES) else f"{best.network} network, ratio {best.ratio:g}"
     federation.progress.say(f"Kept the {kept}; the threshold is {threshold:.3g}.")
     return model.model_copy(update={"threshold": threshold})
 

@@ -3,7 +3,6 @@
 import numpy as np
 
 from fedlens.arrays import Array
-from fedlens.data import Schema
 from fedlens.data.score_sums import logit
 from fedlens.explain.game import Background
 from fedlens.explain.local_fit import LocalFit
@@ -28,24 +27,15 @@ def suspicious_rows(predictor: Predictor, background: Background) -> Array:
     return predictor.schema.valid(x)
 
 
-def choice_chapter(summary: Summary, schema: Schema) -> Chapter:
-    fraud, settings, wording = summary["fraud"], summary["settings"], Wording(schema)
-    positive = f"“{wording.label(schema.target.name)}: {wording.classes[1]}”"
+def choice_chapter(summary: Summary) -> Chapter:
+    fraud, settings = summary["fraud"], summary["settings"]
     rows = []
     for tried in fraud["candidates"]:
         label = f"{tried['network']} (kept)" if tried["kept"] else tried["network"]
         ratio = f"{tried['ratio']:g}" if tried["ratio"] else "none"
         gain = "" if tried["gain"] is None else f"{tried['gain']:+.3f}"
         rows.append([label, ratio, figure(tried["validation_auprc"]), gain])
-    aims = []
-    if cost := settings["threshold"]["cost"]:
-        aims.append(f"the least cost, with a missed case at {cost:g} false alerts")
-    if budget := settings["threshold"]["alerts"]:
-        aims.append(f"alerts on at most {100 * budget:g}% of rows")
-    rule = ", and ".join(aims) or "the best F1"
     blocks: list[str | Grid] = [
-        f"A row is flagged from a probability of {fraud['threshold']:.3g}, which gave {rule} on validation rows. "
-        f"Precision and recall are those of {positive}, at that threshold. Each site can set another.",
         "Each site resampled its own training rows with KMeans-SMOTEENN. The candidate with the best AUPRC on "
         "validation rows was chosen. With few cases among those, small differences are chance.",
         Grid(["Model", "Resampled to", "Validation AUPRC", "Gained by resampling"], rows),
@@ -57,13 +47,15 @@ def choice_chapter(summary: Summary, schema: Schema) -> Chapter:
             f"Probabilities and the threshold are for the stated rate of {100 * rate:g}%. The metrics and the "
             "calibration plot describe the downsampled files, in which precision is higher than it will be in use."
         )
-    return Chapter("Threshold and resampling", *blocks)
+    return Chapter("The choice of the model", *blocks)
 
 
 def lime_chapter(predictor: Predictor, x: Array, found: LocalFit) -> Chapter:
     schema, probabilities = predictor.schema, predictor.predict(x)[:, 1]
-    columns = top_reasons(Wording(schema), schema.decode(x), found.values, ["the log-odds"] * len(x), by=found.values)
-    reasons = zip(*(words for name, words in columns.items() if "code" not in name), strict=True)
+    columns = top_reasons(Wording(schema), schema.decode(x), found.values, ["the log-odds"] * len(x), towards=1, top=3)
+    reasons = zip(
+        *(words for name, words in columns.items() if name[-1].isdecimal() and "code" not in name), strict=True
+    )
     cells = [
         ["; ".join(filter(None, words)), figure(probability), f"{fit:.2f}"]
         for words, probability, fit in zip(reasons, probabilities, found.fit, strict=True)

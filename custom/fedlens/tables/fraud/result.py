@@ -1,14 +1,11 @@
-"""The fraud job's result: a table result with a threshold, and with LIME beside Shapley values."""
+"""The fraud job's result: a table result with LIME beside Shapley values."""
 
-import copy
-from dataclasses import replace
 from pathlib import Path
-from typing import Self, cast
+from typing import cast
 
-import numpy as np
 import pandas as pd
 
-from fedlens.arrays import Array, slices
+from fedlens.arrays import slices
 from fedlens.data import Output
 from fedlens.errors import FedlensError
 from fedlens.explain.local_fit import LocalFit, lime_weights
@@ -17,10 +14,10 @@ from fedlens.learning import OwnNetwork
 from fedlens.progress import Advance
 from fedlens.reading.cells import typed_labels
 from fedlens.report.page import Page
-from fedlens.results.result import EvaluatedFile, ExplainedFile, Options
+from fedlens.results.result import ExplainedFile, Options
 from fedlens.results.summary import Summary
 from fedlens.tables.fraud.lime_columns import Lime, lime_by_feature
-from fedlens.tables.reasons import top_reasons, with_other_columns
+from fedlens.tables.reasons import barred_warnings, top_reasons, with_other_columns
 from fedlens.tables.result import Rows, TableResult
 from fedlens.tables.wording import Wording
 
@@ -29,24 +26,11 @@ _ROWS = 256  # explained at a time
 
 
 class FraudResult(TableResult):
-    """Set `threshold` to flag by a site's own."""
+    """`explain_file` gives reasons to the flagged rows alone."""
 
     def __init__(self, summary: Summary, files: Files, network: OwnNetwork | None = None) -> None:
         super().__init__(summary, files, network)
         self._lime = Lime.model_validate_json(files[LIME])
-
-    @property
-    def threshold(self) -> float:
-        return self.predictor.model.threshold
-
-    @threshold.setter
-    def threshold(self, probability: float) -> None:
-        if not 0 < probability < 1:
-            raise FedlensError(f"A threshold is a probability between 0 and 1, and this one is {probability:g}.")
-        self.predictor = replace(self.predictor, model=self.card.model.model_copy(update={"threshold": probability}))
-
-    def flag(self, rows: Rows) -> Array:
-        return np.asarray(self.predict(rows)[:, 1] >= self.threshold)
 
     def lime(self, rows: Rows, output: Output = "log_odds") -> LocalFit:
         """`values` has each feature's effect in each row, and `fit` the R² of each row's local model."""
@@ -56,7 +40,7 @@ class FraudResult(TableResult):
 
     def explain_file(self, path: Path, options: Options, advance: Advance) -> ExplainedFile:
         """Every row is scored, and the flagged ones get reasons, ranked by how much they raise the score."""
-        options.allow(self.summary["job"], "output", "method", "threshold", "set")
+        options.allow(self.summary["job"], "output", "method", "threshold", "top", "set")
         usual = "lime" if self.summary["settings"]["preset"] else "shap"
         method, output = options.method or usual, cast(Output, options.output or self.card.output)
         if method not in ("lime", "shap"):
@@ -75,7 +59,7 @@ class FraudResult(TableResult):
         reasons = []
         for some in slices(max(len(rows), 1), _ROWS):
             advance(some.start, len(rows))
-            reasons.append(self._reasons(rows.iloc[some], method, output))
+            reasons.append(self._reasons(rows.iloc[some], method, output, options.top))
         answers = with_other_columns(table, self.features, pd.DataFrame(scores).join(pd.concat(reasons)))
 
         def page() -> Page:
@@ -86,25 +70,14 @@ class FraudResult(TableResult):
             return self._page(some, attribution, output, f"flagged rows of {path.name}")
 
         done = f"Scored {len(table):,} rows and flagged {flagged.sum():,}, from a probability of {threshold:.3g}"
-        return ExplainedFile(answers, done, page, warnings=self.warnings(table))
+        return ExplainedFile(answers, done, page, warnings=self.warnings(table) + barred_warnings(answers))
 
-    def evaluate_file(self, path: Path, options: Options) -> EvaluatedFile:
-        flagging = self._with(options.threshold)
-        scores = TableResult.evaluate_file(flagging, path, replace(options, threshold=None))
-        return replace(scores, figures=scores.figures | {"threshold": flagging.threshold})
-
-    def _with(self, threshold: float | None) -> Self:
-        """Return a copy that flags from `threshold`, for one command."""
-        other = copy.copy(self)
-        other.threshold = self.threshold if threshold is None else threshold
-        return other
-
-    def _reasons(self, rows: pd.DataFrame, method: str, output: Output) -> pd.DataFrame:
+    def _reasons(self, rows: pd.DataFrame, method: str, output: Output, top: int | None) -> pd.DataFrame:
         table = self.schema.table(rows)
         found = self.lime(table, output) if method == "lime" else self.attribute(table, output=output)
         values = found.values.reshape(len(rows), len(self.features))
         wording = Wording(self.schema)
-        words = top_reasons(wording, rows, values, [f"the {wording.output(output, 0)}"] * len(rows), by=values)
+        words = top_reasons(wording, rows, values, [f"the {wording.output(output, 0)}"] * len(rows), 1, top)
         quality = {"local_fit": found.fit} if isinstance(found, LocalFit) else {"base_value": found.base[0]}
         by_feature = {f"{method}:{name}": values[:, index] for index, name in enumerate(self.features)}
         return pd.DataFrame({**words, **quality, **by_feature}, index=rows.index)

@@ -56,12 +56,12 @@ class LinearPredictor(Predictor):
         """On the link's scale, a feature's value is its slopes times its distance from the background's mean."""
         target = self.schema.target
         target.check_output(output)
-        if not target.is_margin(output):
+        if output != target.margin_output:
             return super().shapley(rows, background, output, settings, seed, advance)
         mean, starts = background.weights @ background.points, [block.start for _, block in self.schema.blocks]
         slopes = self.model.weights["slopes"] * (self.model.calibration or (1,))[0] * target.unit
-        values = np.empty((len(rows), len(starts), 1))
+        values = np.empty((len(rows), len(starts), target.outputs))
         for block in row_blocks(rows):
-            values[block, :, 0] = np.add.reduceat((rows[block] - mean) * slopes[:, 0], starts, axis=1)
+            values[block] = np.add.reduceat((rows[block] - mean)[:, :, None] * slopes, starts, axis=1)
         base = self.function(output)(hardware.tensor(mean[None]))[0].cpu().numpy()
         return Attribution(values, np.zeros_like(values), base)

@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedlens import hardware
-from fedlens.arrays import Array, Arrays, fingerprint
+from fedlens.arrays import Array, fingerprint, slices
 from fedlens.data import Encoded, Output, Plan, Schema, row_blocks
 from fedlens.explain.game import Background, Function
 from fedlens.explain.shapley import Attribution, ShapleySettings, shapley_values
@@ -16,7 +17,7 @@ from fedlens.federation import Site
 from fedlens.learning import Model, OwnNetwork
 from fedlens.progress import Advance, unwatched
 
-_SLOPE_STEP = 0.25  # standard deviations: wide enough to see the slope of a function that moves in steps
+_ROWS_AT_ONCE = 1 << 16
 
 
 class TableModel(Model):
@@ -44,11 +45,23 @@ class TableModel(Model):
 class Predictor(ABC):
     """All that scores, backgrounds, audits, importance, results and reports know of a model. Rows are encoded.
 
-    A family gives `raw_margin`. It may also override `raw_tensor_margin`, `gradient` and `shapley` with its own.
+    A family gives `raw_margin`. It may also override `raw_tensor_margin`, `gradient` and `shapley` with its own, and
+    `inputs` with `owners` if it reads rows in a form of its own.
     """
 
     schema: Schema
     model: TableModel
+
+    slope_step: ClassVar[float] = 0.25  # standard deviations, over which the slope is taken
+
+    def inputs(self, rows: Encoded | Array) -> Encoded | Array:
+        """Return the rows as `raw_margin` and `function` take them."""
+        return rows
+
+    @property
+    def owners(self) -> Array:
+        """For each of the `inputs`, the position of its feature."""
+        return self.schema.owners
 
     @abstractmethod
     def raw_margin(self, rows: Array) -> Array:
@@ -59,12 +72,11 @@ class Predictor(ABC):
 
     def gradient(self, rows: Array, outputs: Array) -> Array:
         """Return `(rows, inputs)`: the slope of each row's raw margin for the one of `outputs` in its place."""
-        steps = _SLOPE_STEP * np.eye(rows.shape[1], dtype=rows.dtype)
-        rises = [
-            (self.raw_margin(row + steps) - self.raw_margin(row - steps))[:, at]
-            for row, at in zip(rows, outputs, strict=True)
-        ]
-        return np.asarray(np.stack(rises) / (2 * _SLOPE_STEP))
+        steps, rises = self.slope_step * np.eye(rows.shape[1], dtype=rows.dtype), []
+        for row, at in zip(rows, outputs, strict=True):
+            above, below = (self.raw_margin(self.inputs(moved)[:]) for moved in (row + steps, row - steps))
+            rises.append((above - below)[:, at])
+        return np.asarray(np.stack(rises) / (2 * self.slope_step))
 
     def shapley(
         self,
@@ -75,26 +87,46 @@ class Predictor(ABC):
         seed: int,
         advance: Advance = unwatched,
     ) -> Attribution:
-        return shapley_values(self.function(output), rows, background, self.schema.owners, settings, seed, advance)
+        points = Background(self.inputs(background.rows)[:], background.weights)
+        return shapley_values(self.function(output), self.inputs(rows), points, self.owners, settings, seed, advance)
+
+    def counted(self, output: Output) -> bool:
+        """Tell whether the model holds what it needs of the sites' real rows to explain `output` against them."""
+        return False
+
+    def explain(
+        self,
+        rows: Encoded | Array,
+        background: Background,
+        output: Output,
+        settings: ShapleySettings,
+        seed: int,
+        advance: Advance = unwatched,
+    ) -> Attribution:
+        """Return the values that all sites share. Unless they are `counted`, those are against the `background`."""
+        return self.shapley(rows, background, output, settings, seed, advance)
+
+    def against_rows(self, probes: Array, rows: Encoded, output: Output) -> Array | None:
+        """Return the probes' exact values with any number of `rows` as the background, if the family has a way."""
+        return None
 
     @torch.inference_mode()
     def margin(self, rows: Encoded | Array) -> Array:
         """Return float64 `(rows, outputs)`, after calibration."""
         margins = np.empty((len(rows), self.schema.target.outputs))
-        for block in row_blocks(rows):
-            margins[block] = self._calibrated(hardware.tensor(rows[block])).cpu().numpy()
+        for part in slices(len(rows), _ROWS_AT_ONCE):
+            inputs = self.inputs(rows.among(part) if isinstance(rows, Encoded) else rows[part])
+            for block in row_blocks(inputs):
+                margins[part][block] = self._calibrated(hardware.tensor(inputs[block])).cpu().numpy()
         return margins
 
     def predict(self, rows: Encoded | Array) -> Array:
         return self.schema.target.predictions(self.margin(rows))
 
     def function(self, output: Output = "probability") -> Function:
-        """Return the function that is explained."""
+        """Return the function of the `inputs` that is explained."""
         self.schema.target.check_output(output)
         return lambda rows: self.schema.target.link(self._calibrated(rows), output)
-
-    def metric_sums(self, rows: Encoded, y: Array, *, clipped: bool = True) -> Arrays:
-        return self.schema.target.metric_sums(self.margin(rows), y, self.model.threshold, clipped=clipped)
 
     def _calibrated(self, rows: Tensor) -> Tensor:
         margins, line = self.raw_tensor_margin(rows), self.model.calibration

@@ -13,6 +13,7 @@ from fedlens.learning import Trained
 from fedlens.reading import Table
 from fedlens.report.words import METRICS, figure
 from fedlens.tables.columns.evidence import Counts
+from fedlens.tables.evidence.outcomes import Fold, Scored
 from fedlens.tables.evidence.scores import score_baseline
 from fedlens.tables.models.linear import Linear
 from fedlens.tables.models.model import Study
@@ -31,13 +32,22 @@ def constant_model(schema: Schema, counts: Counts) -> Linear:
 
 
 def score_baselines(
-    federation: Federation, study: Study, baselines: Mapping[str, Linear], test: Table | None
+    federation: Federation,
+    study: Study,
+    scored: Scored,
+    baselines: Mapping[str, Linear],
+    folds: Sequence[Mapping[str, Linear]],
+    test: Table | None,
 ) -> dict[str, Metrics]:
-    """They decide at the model's own threshold."""
-    found, threshold = {}, study.predictor.model.threshold
+    """They decide at the model's own threshold. In cross-validation, `folds` has those of each fold."""
+    found = {}
     for name, model in baselines.items():
-        predictor = model.model_copy(update={"threshold": threshold}).predictor(study.plan.columns)
-        found[name] = score_baseline(federation, study=replace(study, predictor=predictor), test=test)
+        if all(name in fold for fold in folds):
+            model = model.model_copy(update={"threshold": scored.model.threshold})
+            own = [Fold(holdout=one.holdout, model=fold[name]) for one, fold in zip(scored.folds, folds, strict=True)]
+            same_rows = scored.model_copy(update={"model": model, "folds": tuple(own)})
+            of_model = replace(study, predictor=model.predictor(study.plan.columns))
+            found[name] = score_baseline(federation, study=of_model, scored=same_rows, test=test)
     return found
 
 

@@ -8,15 +8,11 @@ from fedlens.data import Categorical, Numeric, Schema, Target
 _RANGE_IN_DEVIATIONS = 5.0  # about
 
 
-def _is_flag(feature: Numeric | Categorical) -> bool:
-    return isinstance(feature, Numeric) and feature.whole and feature.high - feature.low == 1
-
-
 def natural_steps(schema: Schema) -> Array:
     """Return, for the intercept and each design input, the step that counts as one: for a 0/1 number, from 0 to 1."""
     steps = np.ones(schema.inputs)
     for feature, block in schema.blocks:
-        if isinstance(feature, Numeric) and _is_flag(feature):
+        if isinstance(feature, Numeric) and feature.is_flag:
             steps[block.start] = 1 / feature.scale
         elif isinstance(feature, Numeric) and feature == feature.min_max_scaled():
             steps[block.start] = 1 / _RANGE_IN_DEVIATIONS
@@ -27,7 +23,7 @@ def crossed_flags(schema: Schema) -> Array:
     """Tell which pairs, from the intercept on, are of two features' yes-or-no inputs. Their product counts people."""
     flags, inputs = np.ones(schema.inputs, bool), design_inputs(schema)
     for feature, block in schema.blocks:
-        flags[block.start] = isinstance(feature, Categorical) or _is_flag(feature)
+        flags[block.start] = isinstance(feature, Categorical) or feature.is_flag
     owners = schema.owners[inputs]
     return np.pad(np.outer(flags[inputs], flags[inputs]) & (owners[:, None] != owners), (1, 0))
 

@@ -1,0 +1,1 @@
+"""Models that were trained elsewhere: XGBoost's and LightGBM's trees, and ONNX graphs."""

@@ -1,0 +1,1 @@
+"""The report of a job on tables, chapter by chapter."""

@@ -1,0 +1,1 @@
+"""Boosted trees: their bins, their growth from histograms, and the counts that explain them."""

@@ -93,10 +93,6 @@ def test_npz_idx_and_folders_read_alike(tmp_path):
     (tmp_path / "pictures/4/torn.jpg").write_bytes(b"\xff\xd8\xff")
     with pytest.raises(FedlensError, match=r"4/torn\.jpg is unreadable"):
         read_images(tmp_path / "pictures")
-    (tmp_path / "sets").mkdir()
-    (tmp_path / "pictures").rename(tmp_path / "sets" / "train")
-    with pytest.raises(FedlensError, match="train is no class"):
-        read_images(tmp_path / "sets")
     with pytest.raises(FedlensError, match="must be uint8"):
         read_images(*sites(tmp_path, (x / 255, y)))
     (tmp_path / "huge.idx").write_bytes(bytes([0, 0, 8, 3]) + np.array([10**6, 999, 999], ">u4").tobytes())
@@ -155,7 +151,7 @@ def test_the_audit_keeps_the_closer_background_and_is_near_the_truth(result):
 
 def test_moment_samples_have_the_pooled_mean_and_covariance(tmp_path):
     federation = helpers.federation_of(tmp_path, sites(tmp_path, (X[:900], Y[:900]), (X[900:], Y[900:])))
-    plan, _ = agree_on_images(federation, settings=ImageSettings(validation=0, test=0))
+    plan = agree_on_images(federation, settings=ImageSettings(validation=0, test=0)).plan
     drawn, real = (
         gather_moments(federation, plan=plan, groups=describe_groups(federation, plan=plan))
         .sample(5000, np.random.default_rng(0))
@@ -219,6 +215,7 @@ def test_classes_match_between_sites_as_a_tables_do():
 
 def test_the_summary_counts_each_part_under_its_own_name(result):
     kept = np.r_[:900, 900 + np.flatnonzero(Y[900:1700] > 2)]
-    train, validation, test = np.bincount(result.plan.parts(X[kept][..., None], Y[kept]))
+    images = as_images(X[kept], Y[kept])
+    train, validation, test = np.bincount(result.plan.parts(images, result.plan.persons(images)))
     expected = {"train": train, "validation": validation, "test": test, "without_target": 0, "scored": test}
     assert result.summary["rows"] == expected

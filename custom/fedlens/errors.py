@@ -15,6 +15,10 @@ REASONS = {
     "no_file": "cannot find or open its data file. Check the path given for this site",
     "unreadable": "cannot read its data file as a table. Run `fedlens check` on the file at that site",
     "bad_images": "cannot read its images. `fedlens check --job fedshap_gan` at that site names the file",
+    "repeated_people": "has several images of one person, which could both train and score the model. Say whose each "
+    "is with data.group, for which `fedlens check --job fedshap_gan` at that site suggests a value",
+    "no_patient": "has images for which data.group finds no patient. `fedlens check --job fedshap_gan` at that site "
+    "names one",
     "too_many_pixels": "would hold more than the limit of 8 GiB of pixels. Lower data.size",
     "bad_tables": "cannot read its users and interactions. Run `fedlens check --job ears_xtsk` on them at that site",
     "ambiguous_numbers": "has numbers that read two ways, like 1,234. Set data.decimal to point or comma",

@@ -8,6 +8,7 @@ from pathlib import Path
 from fedlens.cli.display import row_bar
 from fedlens.errors import FedlensError
 from fedlens.files import write_file, write_folder
+from fedlens.images.result import ImageResult
 from fedlens.learning import OwnNetwork
 from fedlens.methods import load_result
 from fedlens.report.page import REPORT, render
@@ -47,7 +48,11 @@ def evaluate_file(folder: Path, rows: Path, options: Options, network: OwnNetwor
 
 def predict_file(folder: Path, rows: Path, out: Path, options: Options, network: OwnNetwork | None) -> None:
     check_suffix(out)
-    result = _of_a_table(folder, network, "predict")
+    result = load_result(folder, network)
+    if not isinstance(result, TableResult | ImageResult):
+        raise FedlensError(
+            f"`fedlens predict` is for tables and images, and {folder} is a result of {result.summary['job']}."
+        )
     _spare_the_input([out], folder, result.summary, rows)
     table, warnings = result.predict_file(rows, options)
     write_table(table, out)
@@ -56,15 +61,11 @@ def predict_file(folder: Path, rows: Path, out: Path, options: Options, network:
 
 
 def drift_file(folder: Path, rows: Path, options: Options, network: OwnNetwork | None) -> None:
-    found = _of_a_table(folder, network, "drift").drift_file(rows, options)
+    if not isinstance(result := load_result(folder, network), TableResult):
+        raise FedlensError(f"`fedlens drift` is for tables, and {folder} is a result of {result.summary['job']}.")
+    found = result.drift_file(rows, options)
     print(json.dumps(found, indent=2))
     _warn(found["moved"])
-
-
-def _of_a_table(folder: Path, network: OwnNetwork | None, command: str) -> TableResult:
-    if not isinstance(result := load_result(folder, network), TableResult):
-        raise FedlensError(f"`fedlens {command}` is for tables, and {folder} is a result of {result.summary['job']}.")
-    return result
 
 
 def _spare_the_input(written: Sequence[Path], folder: Path, summary: Summary, rows: Path) -> None:

@@ -33,7 +33,7 @@ Reading = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help=
 Preset = Annotated[str | None, Option(help="'paper': the paper's method and hyper-parameters.")]
 Seed = Annotated[int | None, Option(help="Repeats a run exactly, privacy noise aside.")]
 Start = Annotated[Path | None, Option(help="An earlier result, or a safetensors file of weights, to start from.")]
-Public = Annotated[Path | None, Option(help="Rows that are not secret, for the columns' scale; or a catalogue.")]
+Public = Annotated[Path | None, Option(help="What is not secret: rows for the columns' scale, images, or a catalogue.")]
 Network = Annotated[str | None, Option(metavar="MODULE.CLASS", help="Your own torch network.")]
 Code = Annotated[list[Path] | None, Option(help="A Python file with that network; may be repeated.")]
 ModelFile = Annotated[Path | None, Option(help="For validate_model: a result, or an XGBoost, LightGBM or ONNX file.")]

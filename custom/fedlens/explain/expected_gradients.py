@@ -21,6 +21,7 @@ _GROUPS = 8  # independent estimates, whose spread gives the error
 _CELLS = 32  # of a path, for the density of its samples
 _EVEN = 0.4  # the share of samples that is spread evenly along it
 _PIXELS = 100_000  # in one batch on a CPU, so that activations stay in its cache
+_MOST_PIXELS = 400_000  # to which a batch of large images may grow
 
 
 @dataclass(frozen=True)
@@ -30,15 +31,23 @@ class Maps:
     base: Array  # (images,)
     classes: Array  # (images,): the one explained
 
+    @property
+    def relative_errors(self) -> Array:
+        """The size of each image's standard errors against that of its values."""
+        errors, values = (np.linalg.norm(part.reshape(len(part), -1), axis=1) for part in (self.errors, self.values))
+        return np.asarray(errors / values.clip(1e-30))
 
-def block_size(images: Tensor) -> int:
-    return max(_PIXELS * (20 if images.is_cuda else 1) // images[0].numel(), 8)
+
+def block_size(network: Logits, images: Tensor) -> int:
+    """A network that enlarges its images says so with `values_in_use`."""
+    values = getattr(network, "values_in_use", images[0].numel())
+    return max(_PIXELS * (20 if images.is_cuda else 1) // values, min(8, _MOST_PIXELS // values), 1)
 
 
 @torch.no_grad()
 def logits_of(network: Logits, images: Tensor) -> Tensor:
     hardware.reuse_freed_memory()
-    return torch.cat([network(block) for block in images.split(block_size(images))])
+    return torch.cat([network(block) for block in images.split(block_size(network, images))])
 
 
 def margin(logits: Tensor, label: int) -> Tensor:
@@ -54,29 +63,35 @@ def expected_gradients(
     seed: int,
     log_odds: bool = False,
     advance: Advance = unwatched,
+    *,
+    at_background: Array | None = None,
 ) -> Maps:
-    """Explain each image's predicted class. With the base value, they add up to its probability or its log-odds."""
+    """Explain each image's predicted class. With the base value, they add up to its probability or its log-odds.
+
+    `at_background` are the background's logits, where they are known already.
+    """
     rng, size = seeded("expected gradients", seed), -(-samples // _GROUPS)
     # Each background image is used equally often, and each group covers the path evenly.
     passes = [rng.permutation(len(background)) for _ in range(-(-size * _GROUPS // len(background)))]
     chosen = torch.from_numpy(np.concatenate(passes)[: size * _GROUPS]).to(images.device)
     places = ((np.arange(size) + rng.random((_GROUPS, size))) / size).ravel()
     spots = torch.tensor(places, dtype=torch.float32, device=images.device)
-    at_background, baselines = logits_of(network, background), background[chosen]
+    known = logits_of(network, background) if at_background is None else hardware.tensor(at_background).float()
     values, errors = np.zeros(images.shape), np.zeros(images.shape)
     base, classes = np.zeros(len(images)), np.zeros(len(images), int)
     for number, image in enumerate(images):
         advance(number, len(images))
         at_image = logits_of(network, image[None])
         label = int(at_image.argmax())
-        start, end = margin(at_background, label), margin(at_image, label)
+        start, end = margin(known, label), margin(at_image, label)
         along, weights = (spots, torch.ones_like(spots)) if log_odds else _importance_samples(start[chosen], end, spots)
         groups = torch.zeros(_GROUPS, image.numel(), device=images.device)
-        for block in torch.arange(len(chosen), device=images.device).split(block_size(images)):
-            gap = image - baselines[block]
+        for block in torch.arange(len(chosen), device=images.device).split(block_size(network, images)):
+            baselines = background[chosen[block]]
+            gap = image - baselines
             with torch.enable_grad():
                 way = along[block].view(-1, *[1] * image.ndim)
-                between = torch.addcmul(baselines[block], gap, way).requires_grad_()
+                between = torch.addcmul(baselines, gap, way).requires_grad_()
                 odds = margin(network(between), label)
                 slope = torch.autograd.grad((odds if log_odds else odds.sigmoid()) @ weights[block], between)[0]
             groups.index_add_(0, block // size, (slope * gap).flatten(1))

@@ -45,7 +45,7 @@ class Site:
     mechanism: Mechanism = field(init=False)  # from when a job is admitted
     run: str = ""
     network: Any = None  # the job's own network component, if it has one
-    public: bytes = b""  # what the server has sent for later steps, such as a catalogue
+    public: Any = None  # what the server has sent for later steps, such as a catalogue or a backbone
     rng: Rng = field(default_factory=np.random.default_rng)  # made anew for each call
     cache: dict[object, tuple[str, Any]] = field(default_factory=dict)
     stage_cache: dict[object, tuple[str, Any]] = field(default_factory=dict)

@@ -9,6 +9,7 @@ from typing import Any
 from fedlens.errors import FedlensError
 from fedlens.files import Files
 from fedlens.flare.wire import EXCHANGE, NETWORK_ID, READY, TASKS, TRAIN
+from fedlens.methods import method_named
 from fedlens.methods.base import Inputs, Method
 from fedlens.results.folder import SUMMARY, read_result, to_json
 
@@ -97,9 +98,11 @@ class JobFolder:
             files |= _result_files(start, _START) if start.is_dir() else {_START_WEIGHTS: start.read_bytes()}
         if model:
             files |= _result_files(model, _MODEL) if model.is_dir() else {f"{_MODEL}.{model.name}": model.read_bytes()}
-        if public and public.is_dir():
-            raise FedlensError(f"--public takes one file, and {public} is a folder.")
-        return files | ({f"{_PUBLIC}.{public.name}": public.read_bytes()} if public else {})
+        if public:
+            method = method_named(self.job)
+            name, content = method.packed_public(method.configured(self.settings), public)
+            files[f"{_PUBLIC}.{name}"] = content
+        return files
 
 
 def _result_files(folder: Path, name: str) -> Files:

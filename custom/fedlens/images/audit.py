@@ -1,6 +1,7 @@
 """How near a background is to the sites' own images: in the classifier's features, and in its explanations."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,21 +10,12 @@ from torch import Tensor, nn
 
 from fedlens.arrays import Array, Rng
 from fedlens.data import TRAIN
-from fedlens.evaluation.metrics import relative_error
-from fedlens.explain.expected_gradients import expected_gradients, logits_of
+from fedlens.explain.expected_gradients import expected_gradients
 from fedlens.federation import Federation, Measured, Site, Sizes, Sum, site_cache, stage, step
-from fedlens.files import Files
-from fedlens.images.networks import Classifier
+from fedlens.images.networks import Classifier, features_of
 from fedlens.images.site_images import image_part, scaled
-from fedlens.images.training import own_image_metrics
-from fedlens.results.delivery import DELIVERY, store_copy
 
 _MOST_IMAGES = 2000  # at a site
-
-
-def features_of(network: nn.Module, pixels: Tensor | Array) -> Array:
-    """Return the last hidden layer; of a network of the user's own without a `features` method, the logits."""
-    return logits_of(getattr(network, "features", network), scaled(pixels)).flatten(1).double().cpu().numpy()
 
 
 @step(
@@ -32,8 +24,8 @@ def features_of(network: nn.Module, pixels: Tensor | Array) -> Array:
 )
 def feature_moments(site: Site, *, model: Classifier) -> Sum:
     images = image_part(site, model.plan, TRAIN)
-    sample = torch.from_numpy(site.rng.permutation(len(images))[:_MOST_IMAGES])
-    features, factor = features_of(model.network_at(site), images.pixels[sample]), len(images) / len(sample)
+    sample = site.rng.permutation(len(images))[:_MOST_IMAGES]
+    features, factor = model.features_at(site, sample), len(images) / len(sample)
     sums = {"first": factor * features.sum(axis=0), "second": factor * features.T @ features, "rows": len(images)}
     # A feature that few images have varies as much as those make it.
     having = np.maximum(np.count_nonzero(features, axis=0), 1)
@@ -69,11 +61,19 @@ def measure_features(federation: Federation, *, model: Classifier) -> RealFeatur
 
 
 _FEWEST_GROUPS = 8  # of the smallest size, in a site's sample
+_MOST_VALUES = 25_000_000
+
+
+def most_images(shape: Sequence[int]) -> int:
+    """Return how many images of this shape a background holds by default."""
+    return int(np.clip(_MOST_VALUES // math.prod(shape), 100, 2000))
 
 
 def two_estimates(network: nn.Module, probes: Array, pixels: Tensor, samples: int, rng: Rng) -> Array:
+    most = most_images(pixels.shape[1:])
+
     def estimate() -> Array:
-        background = scaled(pixels[torch.from_numpy(rng.permutation(len(pixels))[:samples])])
+        background = scaled(pixels[torch.from_numpy(rng.permutation(len(pixels))[: min(samples, most)])])
         return expected_gradients(network, scaled(probes), background, samples, int(rng.integers(2**32))).values
 
     return np.stack([estimate(), estimate()])
@@ -117,9 +117,3 @@ class ImageAudit:
 def audit_images(federation: Federation, model: Classifier, probes: Array, fraction: float) -> ImageAudit:
     sums = federation.sum(image_audit_sums(model=model, probes=probes, fraction=fraction))
     return ImageAudit(probes, fraction, sums["values"] / sums["rows"])
-
-
-@step(DELIVERY)
-def keep_image_result(site: Site, *, model: Classifier, audit: ImageAudit, files: Files) -> None:
-    error = relative_error(own_maps(site, model, audit.probes, audit.fraction), audit.pooled)
-    store_copy(site, files, own_image_metrics(site, model), error)

@@ -1,6 +1,7 @@
 """Checking synthetic images for copies of real ones, auditing them, and keeping the closest background."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal
@@ -17,28 +18,34 @@ from fedlens.data import TRAIN
 from fedlens.errors import FedlensError
 from fedlens.evaluation.metrics import relative_error
 from fedlens.federation import COUNTS, Federation, Site, Sum, Votes, stage, step
-from fedlens.images.audit import ImageAudit, RealFeatures, audit_images, image_audit_sums, two_estimates
+from fedlens.images.audit import ImageAudit, RealFeatures, audit_images, image_audit_sums, most_images, two_estimates
 from fedlens.images.gan import TrainedGan
 from fedlens.images.moments import Moments
 from fedlens.images.networks import Classifier
-from fedlens.images.site_images import ImagePlan, distinct_images, image_part
+from fedlens.images.site_images import ImagePlan, image_part
 from fedlens.results.summary import Fidelity, TriedMethod
 
 NEAR = 1 / 3
-"""An image copies a real one if it is this much nearer to it than to the site's fifth nearest distinct image."""
+"""An image copies a real one if it is this much nearer to it than to any image of the site's fifth nearest person."""
 
 _NEIGHBOURS = 5
+_BLOCK = 4_000_000  # values
 _DECOYS = 4  # for each near copy
 _CHANCE = 0.02  # the share of flagged images above which their source has memorised
 
 
-def near_copies(synthetic: Tensor, real: Tensor) -> Array:
-    """Both are uint8 images, and those in `real` are distinct."""
-    points, nearest = synthetic.flatten(1) / 255, torch.empty(len(synthetic), 0, device=synthetic.device)
-    for block in real.split(2048):
-        nearest = torch.cat([nearest, torch.cdist(points, block.flatten(1) / 255)], dim=1)
-        nearest = nearest.topk(min(_NEIGHBOURS, nearest.shape[1]), largest=False).values
-    return (nearest[:, 0] <= NEAR * nearest[:, -1]).cpu().numpy()
+def near_copies(synthetic: Tensor, real: Tensor, persons: Array) -> Array:
+    """Both are uint8 images. `persons` says whose each real one is."""
+    owners, size = hardware.tensor(np.unique(persons, return_inverse=True)[1]), max(_BLOCK // real[0].numel(), 16)
+    flagged = []
+    for some in synthetic.split(min(size, 256)):
+        points = some.flatten(1) / 255
+        distances = torch.cat([torch.cdist(points, block.flatten(1) / 255) for block in real.split(size)], dim=1)
+        by_person = distances.new_full((len(some), int(owners.max()) + 1), torch.inf)
+        by_person.scatter_reduce_(1, owners.expand_as(distances), distances, "amin")
+        nearest = by_person.topk(min(_NEIGHBOURS, by_person.shape[1]), largest=False).values
+        flagged.append(nearest[:, 0] <= NEAR * nearest[:, -1])
+    return torch.cat(flagged).cpu().numpy()
 
 
 @step(
@@ -49,8 +56,7 @@ def near_copies(synthetic: Tensor, real: Tensor) -> Array:
 def image_copies(site: Site, *, plan: ImagePlan, pixels: Array) -> Sum:
     """A flag alone would tell the server that it holds nearly a real image, so each comes with decoys."""
     images = image_part(site, plan, TRAIN)
-    distinct = distinct_images(images.pixels.cpu().numpy())
-    flagged = near_copies(hardware.tensor(pixels), images.pixels[torch.from_numpy(distinct)])
+    flagged = near_copies(hardware.tensor(pixels), images.pixels, images.persons)
     flagged[site.rng.permutation(np.flatnonzero(~flagged))[: _DECOYS * flagged.sum()]] = True
     return Sum({"flagged": flagged}, images.people)
 
@@ -75,10 +81,31 @@ _SHOWN, _JUDGED = 10, 2000  # images
 
 
 class ImageBackgroundSettings(Section):
-    method: Literal["best", "gan", "moments"] = Field("best", description="`best` builds both and keeps the closer.")
-    size: int = Field(2000, ge=50, le=20_000, description="Its number of images.")
-    probes: int = Field(8, ge=1, le=64, description="The synthetic images that the audit and the report explain.")
-    audit_samples: int = Field(600, ge=16, description="Gradients for each probe, in each of the audit's estimates.")
+    method: Literal["best", "gan", "moments"] | None = Field(
+        None, description="`best` builds both and keeps the closer. It is the default, and `moments` with a backbone."
+    )
+    size: int | None = Field(
+        None, ge=50, le=20_000, description="Its images: 2,000, fewer if large, 200 with a backbone."
+    )
+    probes: int | None = Field(
+        None, ge=1, le=64, description="The synthetic images of the audit: 8; 4 with a backbone."
+    )
+    audit_samples: int | None = Field(
+        None, ge=16, description="Gradients for each probe, in each of the audit's estimates: 600; 96 with a backbone."
+    )
+
+    def filled(self, shape: Sequence[int], *, backbone: bool) -> "BackgroundPlan":
+        """A backbone's gradient costs about a hundred times that of the paper's networks."""
+        usual = ("moments", min(most_images(shape), 200), 4, 96) if backbone else ("best", most_images(shape), 8, 600)
+        return BackgroundPlan(*(own or default for (_, own), default in zip(self, usual, strict=True)))  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class BackgroundPlan:
+    method: str
+    size: int
+    probes: int
+    audit_samples: int
 
 
 @dataclass(frozen=True)
@@ -87,6 +114,7 @@ class ImageBackground:
     audit: ImageAudit
     fidelity: Fidelity
     samples: dict[str, Array]  # for the report, by label
+    audit_samples: int
 
 
 @stage("background", [image_copies, image_audit_sums], title="Checking for copies, and auditing")
@@ -98,7 +126,7 @@ def choose_image_background(
     sources: dict[str, Moments | TrainedGan],
     real: RealFeatures,
     rows: int,
-    settings: ImageBackgroundSettings,
+    settings: BackgroundPlan,
 ) -> ImageBackground:
     backgrounds, probes, samples = {}, [], dict[str, Array]()
     for name, source in sources.items():
@@ -125,4 +153,4 @@ def choose_image_background(
         relative_error=tried[best]["relative_error"], method=best, tried=tried, probes=len(audit.probes)
     )
     fidelity.update({"background_size": len(backgrounds[best]), "noise_floor": audit.noise_floor})
-    return ImageBackground(backgrounds[best], audit, fidelity, samples)
+    return ImageBackground(backgrounds[best], audit, fidelity, samples, settings.audit_samples)

@@ -4,6 +4,8 @@ The moments of a small class give back its images, and synthetic images of it wo
 know only groups: a large class is one, and the small classes form one together.
 """
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fedlens import hardware
-from fedlens.arrays import Array
+from fedlens.arrays import Array, slices
 from fedlens.data import TRAIN, count_people
 from fedlens.data.holdout import rows_per_person
 from fedlens.errors import FedlensError
@@ -20,6 +22,7 @@ from fedlens.images.site_images import ImagePlan, image_part
 from fedlens.images.training import class_counts
 
 _LEAST_GROUPS = 10  # of the smallest size, in a group of classes
+_BLOCK = 2_000_000  # values
 PIXEL_SPREAD = 0.5  # how far one image's pixel may lie from the mean, where pixels go from 0 to 1
 
 
@@ -29,12 +32,19 @@ def image_groups(site: Site, plan: ImagePlan, of_class: list[int]) -> Tensor:
 
 
 def group_members(site: Site, plan: ImagePlan, of_class: list[int]) -> tuple[list[Tensor], Array, Array]:
-    """Return each group's training images, the people behind them, and how many copies of an image there are."""
+    """Return the rows of each group's training images, the people behind them, and how many images each has."""
     images, groups = image_part(site, plan, TRAIN), image_groups(site, plan, of_class)
     chosen = [groups == group for group in range(max(of_class) + 1)]
     persons = [images.persons[some.cpu().numpy()] for some in chosen]
     people, copies = np.array(list(map(count_people, persons))), np.array(list(map(rows_per_person, persons)))
-    return [images.pixels[some] for some in chosen], people, copies
+    return [torch.nonzero(some)[:, 0] for some in chosen], people, copies
+
+
+def member_blocks(site: Site, plan: ImagePlan, rows: Tensor) -> Iterator[Array]:
+    """Yield these training images a few at a time, in [0, 1]."""
+    pixels = image_part(site, plan, TRAIN).pixels
+    for some in slices(len(rows), max(_BLOCK // math.prod(plan.shape), 1)):
+        yield pixels[rows[some]].cpu().numpy() / 255
 
 
 @step(
@@ -43,7 +53,7 @@ def group_members(site: Site, plan: ImagePlan, of_class: list[int]) -> tuple[lis
 )
 def group_totals(site: Site, *, plan: ImagePlan, of_class: list[int]) -> Sum:
     members, people, copies = group_members(site, plan, of_class)
-    totals = [some.sum(dim=0, dtype=torch.int64).cpu().numpy() / 255 for some in members]
+    totals = [sum((x.sum(axis=0) for x in member_blocks(site, plan, rows)), np.zeros(plan.shape)) for rows in members]
     one_person = {"total": copies[:, None, None, None], "rows": copies}
     return Sum({"total": totals, "rows": list(map(len, members))}, people, one_person)
 
@@ -52,6 +62,7 @@ def group_totals(site: Site, *, plan: ImagePlan, of_class: list[int]) -> Sum:
 class Groups:
     of_class: list[int]
     rows: Array  # 0 for a group that the sites have withheld
+    people: Array
     means: Array  # (groups, height, width, channels)
 
 
@@ -67,8 +78,11 @@ def _merged(counts: Array, least: float) -> list[int]:
 @stage("groups", [class_counts, group_totals])
 def describe_groups(federation: Federation, *, plan: ImagePlan) -> Groups:
     least = _LEAST_GROUPS * federation.min_group
-    of_class = _merged(federation.sum(class_counts(plan=plan))["counts"], least)
+    counts = federation.sum(class_counts(plan=plan))["counts"]
+    of_class = _merged(counts, least)
+    people = np.bincount(of_class, counts).clip(0)
     sums = federation.sum(group_totals(plan=plan, of_class=of_class))
-    if not (rows := np.where(sums["rows"] >= least / 2, sums["rows"], 0)).any():
-        raise FedlensError(f"The sites have too few training images for a background. It takes about {least}.")
-    return Groups(of_class, rows, np.clip(sums["total"] / np.maximum(rows, 1)[:, None, None, None], 0, 1))
+    if not (rows := np.where(np.minimum(sums["rows"], people) >= least / 2, sums["rows"], 0)).any():
+        raise FedlensError(f"The sites have too few training images for a background. It takes about {least} people's.")
+    means = np.clip(sums["total"] / np.maximum(rows, 1)[:, None, None, None], 0, 1)
+    return Groups(of_class, rows, np.minimum(people, rows), means)

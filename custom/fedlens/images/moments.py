@@ -1,6 +1,6 @@
 """The moments background: the sites sum each group's second moments, and the server samples from them.
 
-Covariances are kept for the lowest frequencies of the cosine transform: for far fewer than a group has images, or
+Covariances are kept for the lowest frequencies of the cosine transform: for far fewer than a group has people, or
 they would determine those. The rest of each pixel's variance is independent. A pixel is bounded, so each Gaussian is
 then bent into the Beta distribution with that pixel's own mean and variance.
 """
@@ -10,12 +10,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedlens.arrays import Array, Rng
+from fedlens.arrays import Array, Rng, slices
 from fedlens.federation import COUNTS, Blurred, Federation, Measured, Site, Sum, stage, step
-from fedlens.images.groups import PIXEL_SPREAD, Groups, group_members
+from fedlens.images.groups import PIXEL_SPREAD, Groups, group_members, member_blocks
 from fedlens.images.site_images import ImagePlan
 
 _PRODUCTS = 1_000_000  # over all groups: about 8 MB a site
+_BLOCK = 2_000_000  # values
 _SPOTS = np.linspace(-3.5, 3.5, 29)  # standard deviations, at which the bend is tabulated
 
 
@@ -49,11 +50,11 @@ class Basis:
 def group_moments(site: Site, *, plan: ImagePlan, groups: Groups, ranks: list[int]) -> Sum:
     members, people, copies = group_members(site, plan, groups.of_class)
     squares, products, one_person = np.zeros_like(groups.means), [], []
-    for group, (images, mean, rank) in enumerate(zip(members, groups.means, ranks, strict=True)):
+    for group, (rows, mean, rank) in enumerate(zip(members, groups.means, ranks, strict=True)):
         basis = Basis(plan, rank)
         product, pairs = np.zeros((basis.rank, basis.rank)), np.triu_indices(basis.rank)
-        for block in images.split(512) if len(images) else ():
-            x = block.cpu().numpy() / 255 - mean
+        for block in member_blocks(site, plan, rows):
+            x = block - mean
             squares[group] += np.square(x).sum(axis=0)
             product += (low := basis.analyse(x)).T @ low
         products.append(product[pairs])
@@ -79,29 +80,38 @@ class Moments:
         rows = self.groups.rows
         counts = np.diff(np.floor(np.cumsum([0, *rows]) / rows.sum() * count + rng.uniform(0.01, 0.99)))
         images = [self._of_group(group, int(number), rng) for group, number in enumerate(counts) if number]
-        return rng.permutation((np.concatenate(images) * 255).round().astype(np.uint8))
+        return rng.permutation(np.concatenate(images))
 
     def _of_group(self, group: int, count: int, rng: Rng) -> Array:
         basis, mean, rows = Basis(self.plan, self.ranks[group]), self.groups.means[group], self.groups.rows[group]
         variance, covariance = (self.squares[group] / rows).clip(0), np.zeros((basis.rank, basis.rank))
         covariance[np.triu_indices(basis.rank)] = self.products[group] / rows
         values, vectors = np.linalg.eigh(covariance, "U")
-        modes = basis.compose((vectors * np.sqrt(values.clip(0))).T)
-        smooth = np.square(modes).sum(axis=0)
-        rest = (variance - smooth).clip(1e-12)
-        draws = np.tensordot(rng.normal(size=(count, len(modes))), modes, 1)
-        draws += np.sqrt(rest) * rng.normal(size=draws.shape)
-        return _as_beta(draws / np.sqrt(smooth + rest), mean, variance)
+        modes, size = (vectors * np.sqrt(values.clip(0))).T, max(_BLOCK // mean.size, 1)
+        smooth = sum(np.square(basis.compose(modes[some])).sum(axis=0) for some in slices(len(modes), size))
+        rest, table = (variance - smooth).clip(1e-12), _beta_quantiles(mean, variance)
+        images = np.empty((count, *mean.shape), np.uint8)
+        for some in slices(count, size):
+            draws = basis.compose(rng.normal(size=(len(images[some]), len(modes))) @ modes)
+            draws += np.sqrt(rest) * rng.normal(size=draws.shape)
+            images[some] = np.round(255 * _bent(draws / np.sqrt(smooth + rest), table))
+        return images
 
 
-def _as_beta(standard: Array, mean: Array, variance: Array) -> Array:
+def _beta_quantiles(mean: Array, variance: Array) -> Array:
+    """Return `(spots, pixels)`. Pixels whose distributions are nearly equal share the work."""
     from scipy.special import betaincinv, ndtr
 
-    mean = mean.ravel().clip(1e-4, 1 - 1e-4)
+    mean = mean.ravel().round(3).clip(1e-4, 1 - 1e-4)
     sharpness = (mean * (1 - mean) / variance.ravel().clip(1e-9) - 1).clip(1e-2, 1e4)
-    table = betaincinv(mean * sharpness, (1 - mean) * sharpness, ndtr(_SPOTS)[:, None])
+    kinds, of_pixel = np.unique(mean + 1j * np.exp(np.round(20 * np.log(sharpness)) / 20), return_inverse=True)
+    table: Array = betaincinv(kinds.real * kinds.imag, (1 - kinds.real) * kinds.imag, ndtr(_SPOTS)[:, None])
+    return table[:, of_pixel]
+
+
+def _bent(standard: Array, table: Array) -> Array:
     place = np.interp(standard.reshape(len(standard), -1), _SPOTS, np.arange(len(_SPOTS)))
-    below, pixel = np.minimum(place.astype(int), len(_SPOTS) - 2), np.arange(len(mean))
+    below, pixel = np.minimum(place.astype(int), len(_SPOTS) - 2), np.arange(table.shape[1])
     bent: Array = table[below, pixel] + (place - below) * (table[below + 1, pixel] - table[below, pixel])
     return bent.reshape(standard.shape)
 
@@ -109,7 +119,7 @@ def _as_beta(standard: Array, mean: Array, variance: Array) -> Array:
 @stage("moments", [group_moments], title="Summing the moments")
 def gather_moments(federation: Federation, *, plan: ImagePlan, groups: Groups) -> Moments:
     affordable = math.sqrt(2 * _PRODUCTS / len(groups.rows))
-    ranks = np.minimum(groups.rows / federation.min_group, affordable).astype(int).tolist()
+    ranks = np.minimum(groups.people / federation.min_group, affordable).astype(int).tolist()
     sums = federation.sum(group_moments(plan=plan, groups=groups, ranks=ranks))
     pairs = [math.comb(Basis(plan, rank).rank + 1, 2) for rank in ranks]
     return Moments(plan, groups, ranks, sums["squares"], np.split(sums["products"], np.cumsum(pairs)[:-1]))

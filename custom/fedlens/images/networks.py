@@ -4,29 +4,58 @@ import math
 from itertools import pairwise
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedlens.data import Target
+from fedlens.arrays import Array, slices
+from fedlens.data import TRAIN, Target
 from fedlens.data.targets import Multiclass
-from fedlens.images.site_images import ImagePlan
+from fedlens.explain.expected_gradients import Logits, logits_of
+from fedlens.federation import Site
+from fedlens.images.site_images import ImagePlan, image_part, scaled
 from fedlens.learning import NetworkModel, OwnNetwork
 from fedlens.learning.networks import own_network
 
 Shape = tuple[int, int, int]  # height, width, channels
-ClassifierKind = Literal["cnn", "resnet20", "own"]
+ClassifierKind = Literal["cnn", "resnet20", "own", "backbone"]
 GeneratorKind = Literal["dense", "convolutional"]
 LATENT = 100
+WORKING_SIDE = 64
+"""The paper's networks work at no more than this many pixels a side, or their memory would grow with the image."""
+
+_BLOCK = 2_000_000  # values
+
+
+def in_blocks(network: Logits, pixels: Tensor | Array) -> Array:
+    """Return the outputs for uint8 images, of which only a block is held as floats. Without images it is empty."""
+    size = max(_BLOCK // math.prod(pixels.shape[1:]), 1)
+    blocks = [logits_of(network, scaled(pixels[some])).flatten(1).cpu() for some in slices(len(pixels), size)]
+    return torch.cat(blocks).double().numpy() if blocks else np.zeros((0, 0))
+
+
+def features_of(network: nn.Module, pixels: Tensor | Array) -> Array:
+    """Return the last hidden layer; of a network without a `features` method, the logits."""
+    return in_blocks(getattr(network, "features", network), pixels)
+
+
+def stride_for(shape: Shape) -> int:
+    return min(math.ceil(max(shape[:2]) / WORKING_SIDE), min(shape[:2]) // 4)
+
+
+def _first_layer(channels: int, outputs: int, stride: int, *, bias: bool) -> nn.Conv2d:
+    """With a stride, it is wide enough to see every pixel."""
+    return nn.Conv2d(channels, outputs, 2 * stride + 1, stride, stride, bias=bias)
 
 
 class CNN(nn.Module):
     """421,642 parameters on MNIST."""
 
-    def __init__(self, shape: Shape, classes: int) -> None:
+    def __init__(self, shape: Shape, classes: int, stride: int = 1) -> None:
         super().__init__()
-        height, width, channels = shape
-        self.first, self.second = nn.Conv2d(channels, 32, 3, padding=1), nn.Conv2d(32, 64, 3, padding=1)
+        height, width = (math.ceil(side / stride) for side in shape[:2])
+        self.first, self.second = _first_layer(shape[2], 32, stride, bias=True), nn.Conv2d(32, 64, 3, padding=1)
         self.dense, self.head = nn.Linear(64 * (height // 4) * (width // 4), 128), nn.Linear(128, classes)
         for layer in (self.first, self.second, self.dense):
             nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
@@ -34,7 +63,8 @@ class CNN(nn.Module):
     def features(self, x: Tensor) -> Tensor:
         for layer in (self.first, self.second):
             # Channels last, without which pooling on a CPU takes longer than convolving.
-            x = functional.conv2d(x, layer.weight.to(memory_format=torch.channels_last), layer.bias, padding=1)
+            weight = layer.weight.to(memory_format=torch.channels_last)
+            x = functional.conv2d(x, weight, layer.bias, layer.stride, layer.padding)
             x = functional.max_pool2d(x, 2).relu()
         return functional.relu(self.dense(x.permute(0, 2, 3, 1).flatten(1)))
 
@@ -61,10 +91,11 @@ class _Block(nn.Module):
 
 
 class ResNet20(nn.Module):
-    def __init__(self, shape: Shape, classes: int) -> None:
+    def __init__(self, shape: Shape, classes: int, stride: int = 1) -> None:
         super().__init__()
         blocks = [_Block(a, b) for a, b in pairwise([16] * 4 + [32] * 3 + [64] * 3)]
-        self.body, self.head = nn.Sequential(*_normed(shape[2], 16), nn.ReLU(True), *blocks), nn.Linear(64, classes)
+        first = [_first_layer(shape[2], 16, stride, bias=False), nn.BatchNorm2d(16), nn.ReLU(True)]
+        self.body, self.head = nn.Sequential(*first, *blocks), nn.Linear(64, classes)
 
     def features(self, x: Tensor) -> Tensor:
         features: Tensor = self.body(x).mean((2, 3))
@@ -79,6 +110,7 @@ class Classifier(NetworkModel):
     family: str = "image classifier"
     plan: ImagePlan
     kind: ClassifierKind
+    stride: int = 1  # of the first layer of the paper's networks
 
     @property
     def target(self) -> Target:
@@ -88,7 +120,17 @@ class Classifier(NetworkModel):
         (height, width, channels), classes = self.plan.shape, len(self.plan.classes)
         if self.kind == "own":
             return own_network(own, (channels, height, width), classes)
-        return (CNN if self.kind == "cnn" else ResNet20)(self.plan.shape, classes)
+        return (CNN if self.kind == "cnn" else ResNet20)(self.plan.shape, classes, self.stride)
+
+    def logits_at(self, site: Site, part: int) -> Array:
+        return in_blocks(self.network_at(site), image_part(site, self.plan, part).pixels)
+
+    def features_at(self, site: Site, rows: Array) -> Array:
+        """Return the `features_of` these training images."""
+        network, pixels = self.network_at(site), image_part(site, self.plan, TRAIN).pixels
+        return np.concatenate(
+            [features_of(network, pixels[torch.from_numpy(rows[some])]) for some in slices(len(rows), 256)]
+        )
 
 
 class GAN(nn.Module):
@@ -100,7 +142,11 @@ class GAN(nn.Module):
 
     def __init__(self, kind: GeneratorKind, shape: Shape, classes: int) -> None:
         super().__init__()
-        self.generator, self.discriminator = (_dense if kind == "dense" else _convolutional)(shape, 1 + classes)
+        small = (math.ceil(shape[0] / stride_for(shape)), math.ceil(shape[1] / stride_for(shape)), shape[2])
+        self.generator, self.discriminator = (_dense if kind == "dense" else _convolutional)(small, 1 + classes)
+        if small != shape:
+            self.generator.append(nn.Upsample(shape[:2], mode="bilinear"))
+            self.discriminator.insert(0, nn.AdaptiveAvgPool2d(small[:2]))
         spread = 0.5 if classes > 1 else 0.0
         self.codes = nn.Parameter(spread * torch.randn(classes, LATENT), requires_grad=False)
         self.start = nn.Parameter(torch.zeros(classes, shape[2], *shape[:2]), requires_grad=False)
@@ -115,7 +161,7 @@ class GAN(nn.Module):
         return logits[:, 0] + logits.gather(1, 1 + labels[:, None])[:, 0]
 
 
-def _dense(shape: Shape, verdicts: int) -> tuple[nn.Module, nn.Module]:
+def _dense(shape: Shape, verdicts: int) -> tuple[nn.Sequential, nn.Sequential]:
     pixels = math.prod(shape)
     generator = [nn.Linear(LATENT, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, pixels)]
     discriminator = [nn.Flatten(), nn.Linear(pixels, 512), nn.LeakyReLU(0.2), nn.Linear(512, 512), nn.LeakyReLU(0.2)]
@@ -123,7 +169,7 @@ def _dense(shape: Shape, verdicts: int) -> tuple[nn.Module, nn.Module]:
     return nn.Sequential(*generator, as_image), nn.Sequential(*discriminator, nn.Linear(512, verdicts))
 
 
-def _convolutional(shape: Shape, verdicts: int) -> tuple[nn.Module, nn.Module]:
+def _convolutional(shape: Shape, verdicts: int) -> tuple[nn.Sequential, nn.Sequential]:
     """Start from 4×4, and double until the image is covered, with 64 channels next to the pixels."""
     doublings = max(math.ceil(math.log2(max(shape[:2]) / 4)), 1)
     widths, side = [min(64 << level, 512) for level in range(doublings)], 4 << doublings

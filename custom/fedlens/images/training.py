@@ -1,35 +1,25 @@
-"""FedAvg's site steps for an image classifier, and its scores."""
+"""FedAvg's site steps for an image classifier."""
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from fedlens import hardware
-from fedlens.arrays import Array, Arrays, slices
-from fedlens.data import TEST, TRAIN, VALIDATION, count_people
-from fedlens.data.score_cells import SCORE_CELLS, ScoredRows, score_cells
-from fedlens.data.score_sums import class_sums
-from fedlens.evaluation.held_out import gather_scores
-from fedlens.evaluation.intervals import flat_metrics, group_metrics
-from fedlens.evaluation.metrics import Metrics
-from fedlens.explain.expected_gradients import logits_of
+from fedlens.arrays import Array, Arrays
+from fedlens.data import TRAIN, VALIDATION, count_people
 from fedlens.federation import (
     COUNTS,
     WEIGHTS,
     Blurred,
     Call,
     Federation,
-    Figures,
     Site,
     Sum,
     Update,
     stage,
-    stage_cache,
     step,
 )
 from fedlens.images.networks import Classifier
-from fedlens.images.reading import Images
 from fedlens.images.site_images import ImagePlan, image_part, scaled
 from fedlens.learning import (
     BY_ROWS,
@@ -43,22 +33,8 @@ from fedlens.learning import (
 )
 from fedlens.learning.fedavg import VALIDATION_CELLS, fedavg, validation_answer, validation_means
 from fedlens.learning.lone_rows import watching
-from fedlens.results.summary import Scores
 
 _PSEUDO_COUNT = 0.1  # images, so that a class that a site lacks has a finite shift
-
-
-def image_logits(network: nn.Module, pixels: Tensor | Array, classes: int) -> Array:
-    blocks = [logits_of(network, scaled(pixels[some])).cpu() for some in slices(len(pixels), 4096)]
-    return torch.cat(blocks).double().numpy() if blocks else np.zeros((0, classes))
-
-
-@stage_cache
-def _logits_of_part(site: Site, model: Classifier, part: int) -> tuple[Array, Array, Array]:
-    """Return the logits, the classes and the persons of a part's images."""
-    images = image_part(site, model.plan, part)
-    logits = image_logits(model.network_at(site), images.pixels, len(model.plan.classes))
-    return logits, images.y.cpu().numpy(), images.persons
 
 
 @step("counts of training images by class", {"counts": Blurred("classes")}, COUNTS)
@@ -74,7 +50,7 @@ def classifier_update(site: Site, *, model: Classifier, local: LocalTraining, sh
     The site then has no reason to unlearn the classes that it lacks.
     """
     network, images = model.network_at(site), image_part(site, model.plan, TRAIN)
-    own = (images.by_class + _PSEUDO_COUNT) / images.people
+    own = (images.by_class + _PSEUDO_COUNT) / images.by_class.sum()
     shift = hardware.tensor(np.zeros_like(own) if shares is None else np.log(own / shares)).float()
 
     def loss(batch: Tensor) -> Tensor:
@@ -88,25 +64,9 @@ def classifier_update(site: Site, *, model: Classifier, local: LocalTraining, sh
 
 @step("the loss and the number of right answers on validation images", VALIDATION_CELLS)
 def image_validation(site: Site, *, model: Classifier) -> Sum:
-    logits, y, persons = _logits_of_part(site, model, VALIDATION)
-    return validation_answer(model.target.validation_sums(logits, y), count_people(persons))
-
-
-@step("counts of outcomes on test images, and of the images above a few scores", SCORE_CELLS, COUNTS)
-def image_scores(site: Site, *, model: Classifier, edges: Array | None) -> Sum:
-    logits, y, persons = _logits_of_part(site, model, TEST)
-    return score_cells(ScoredRows.of_classes(logits, y), persons, edges)
-
-
-def own_image_metrics(site: Site, model: Classifier) -> Metrics:
-    logits, y, _ = _logits_of_part(site, model, TEST)
-    sizes = {"train_rows": len(image_part(site, model.plan, TRAIN)), "test_rows": len(y)}
-    return {**sizes, **flat_metrics(group_metrics(class_sums(logits, y)))}
-
-
-@step("this site's own image counts and metrics, only if its policy has site_figures")
-def image_figures(site: Site, *, model: Classifier) -> Figures:
-    return Figures(own_image_metrics(site, model), image_part(site, model.plan, TEST).people)
+    images = image_part(site, model.plan, VALIDATION)
+    logits = model.logits_at(site, VALIDATION).reshape(len(images), len(model.plan.classes))
+    return validation_answer(model.target.validation_sums(logits, images.y.cpu().numpy()), images.people)
 
 
 @stage("training", [class_counts, classifier_update, image_validation], title="Training the classifier")
@@ -125,19 +85,10 @@ def train_classifier(
         return validation_means(federation.sum(image_validation(model=model), training=True))
 
     start = start.initialised(components.network, federation.seed)
-    return fedavg(federation, start, settings, components.aggregator, update=update, validate=validate)
-
-
-def image_sums(network: nn.Module, plan: ImagePlan, images: Images) -> Arrays:
-    pixels, y = plan.labelled(images)
-    return class_sums(image_logits(network, pixels, len(plan.classes)), y)
-
-
-@stage("scores", [image_scores, image_figures], title="Scoring")
-def score_classifier(federation: Federation, network: nn.Module, *, model: Classifier, test: Images | None) -> Scores:
-    if test:
-        return Scores(sums := image_sums(network, model.plan, test), group_metrics(sums))
-    (found,) = gather_scores(federation, lambda edges: image_scores(model=model, edges=edges))
-    return Scores(
-        found.sums, group_metrics(found.sums, noisy=found.noisy), federation.figures(image_figures(model=model))
-    )
+    trained = fedavg(federation, start, settings, components.aggregator, update=update, validate=validate)
+    if start.kind == "backbone" and trained.history and (before := validate(start, {})):
+        best = trained.history[trained.best_round - 1]["validation_loss"]
+        if before["validation_loss"] <= best:
+            federation.progress.note("Tuning did not lower the validation loss, so the backbone is kept as it was.")
+            return Trained(start, 0, trained.history)
+    return trained

@@ -97,6 +97,12 @@ class Demo:
     write: DemoWriter
 
 
+def _as_one_file(path: Path) -> tuple[str, bytes]:
+    if path.is_dir():
+        raise FedlensError(f"--public takes one file, and {path} is a folder.")
+    return path.name, path.read_bytes()
+
+
 @dataclass(frozen=True)
 class Method(Generic[S]):
     name: str
@@ -111,6 +117,8 @@ class Method(Generic[S]):
     paper: Mapping[str, Any] = field(default_factory=dict)
     # For a simulation without --public: what is public in the sites' own data, written into a folder.
     public_part: Callable[[Sequence[Path], Path], Path | None] = lambda _paths, _folder: None
+    # The name and the content under which --public travels in a job folder.
+    packed_public: Callable[[S, Path], tuple[str, bytes]] = lambda _settings, path: _as_one_file(path)
     aggregator: Callable[[S], Aggregator] = lambda _settings: RowMean()
     simulation: tuple[int, Split] = (2, "iid")  # into how many sites `--data` is split by default, and how
     check_model: Callable[[Path], object] | None = None  # for a job that takes --model: it raises if that is unusable

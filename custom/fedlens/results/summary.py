@@ -131,6 +131,8 @@ class JobDetails(TypedDict, total=False):
     labels: dict[str, str]  # the dictionary's label and unit, by column
     fraud: FraudSummary
     network: str
+    backbone: str
+    by_class: dict[str, GroupMetrics]
     gan: TrainingSummary
     items: int
     users: int

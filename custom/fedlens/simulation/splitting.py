@@ -11,8 +11,9 @@ import pandas as pd
 from fedlens.arrays import Array, Rng, seeded
 from fedlens.errors import FedlensError
 from fedlens.files import write_folder
-from fedlens.images.reading import read_images
-from fedlens.images.site_images import image_hashes
+from fedlens.images.patients import owners, refuse_repeats
+from fedlens.images.pictures import ImageSource
+from fedlens.images.reading import SHARE, read_images, write_share
 from fedlens.reading import label_key
 from fedlens.recommender.catalogue import read_catalogue
 from fedlens.recommender.folder import table_file
@@ -22,6 +23,7 @@ from fedlens.tables.columns.profile import FEW_VALUES
 Split = Literal["iid", "dirichlet", "skewed"]
 MIN_PEOPLE = 16  # so that a site keeps the smallest group after holding rows out
 _ALPHA = 0.5
+_THUMBNAIL = 64  # pixels
 
 
 @dataclass(frozen=True)
@@ -83,18 +85,16 @@ def _ranks(values: Array) -> Array:
     return np.asarray((pd.Series(values).rank().to_numpy() - 0.5) / len(values))
 
 
-def split_images(cut: Cut) -> dict[str, Path]:
-    """The feature by which skewed sites differ is brightness. Copies of an image go to one site."""
-    images = read_images(cut.path)
-    shapes = np.array([image.shape for image in images.pixels])
-    height, width = np.median(shapes[:, :2], axis=0).round().astype(int).tolist()
-    pixels = images.shaped((height, width, int(shapes[:, 2].max())))
-    names = np.array(images.labels.names, str)
-    order = images.labels.mapped(np.argsort(np.argsort([label_key(name) for name in names])), -1)
-    assigned = assign(image_hashes(pixels), order, lambda: pixels.mean(axis=(1, 2, 3)), cut)
-    files = {site: cut.folder / f"{site}.npz" for site in cut.sites}
+def split_images(cut: Cut, source: ImageSource) -> dict[str, Path]:
+    """The feature by which skewed sites differ is brightness. A patient's images, or an image's copies, go together."""
+    images = read_images(cut.path, source.model_copy(update={"side": _THUMBNAIL}))
+    if source.group is None:  # once they are spread over the sites, no site might see it
+        refuse_repeats(images)
+    order = images.labels.mapped(np.argsort(np.argsort([label_key(name) for name in images.labels.names])), -1)
+    assigned = assign(owners(images, source.group), order, lambda: np.array([one.mean() for one in images.pixels]), cut)
+    files = {site: cut.folder / f"{site}{SHARE}" for site in cut.sites}
     for number, path in enumerate(files.values()):
-        np.savez(path, x=pixels[assigned == number], y=np.append(names, "")[images.labels.codes[assigned == number]])
+        write_share(path, cut.path, images, np.flatnonzero(assigned == number), first=not number)
     return files
 
 

@@ -134,20 +134,21 @@ def test_tuning_trains_the_last_block_alone(study, tmp_path):
 def test_patients_are_held_out_together_and_widen_the_interval(tmp_path):
     """A third of the people have a random class, which their other slices would give away."""
     rng = np.random.default_rng(0)
-    y = np.where(rng.random(len(Y)) < 1 / 3, rng.integers(2, size=len(Y)), Y % 2)
+    order = rng.permutation(len(X))  # the digits come writer by writer
+    x, y = X[order], np.where(rng.random(len(Y)) < 1 / 3, rng.integers(2, size=len(Y)), Y[order] % 2)
     for site in range(2):
         for person in range(site, 400, 2):
             for number in range(4):
                 path = tmp_path / f"{site}/{'ab'[y[person]]}/patient{person:05}_slice{number}.png"
                 path.parent.mkdir(parents=True, exist_ok=True)
-                Image.fromarray((X[person] + rng.normal(0, 5, (8, 8))).clip(0, 255).astype(np.uint8)).save(path)
+                Image.fromarray((x[person] + rng.normal(0, 5, (8, 8))).clip(0, 255).astype(np.uint8)).save(path)
     np.savez(tmp_path / "public.npz", x=X[-3:])
     sites, settings = [tmp_path / "0", tmp_path / "1"], [*QUICK, "training.rounds=8", "data.test=0.3"]
     with pytest.raises(FedlensError, match="several images of one person"):
         helpers.run(tmp_path, sites, *settings, job="fedshap_gan")
     public = dict(public=tmp_path / "public.npz", draw=True)
     result = helpers.run(tmp_path, sites, *settings, r"data.group=patient\d+", job="fedshap_gan", **public)
-    summary, new = result.summary, result.predict(X[400:])
+    summary, new = result.summary, result.predict(x[400:])
     (low, high), accuracy = summary["intervals"]["accuracy"], summary["metrics"]["accuracy"]
     assert low < np.mean(new.argmax(1) == y[400:]) < high
     assert high - low > 1.6 * 2 * 1.96 * np.sqrt(accuracy * (1 - accuracy) / summary["rows"]["scored"])

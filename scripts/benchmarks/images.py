@@ -1,11 +1,16 @@
-"""The image job: MNIST on ten skewed sites with the paper's variants, our speed against shap's, and CIFAR-10."""
+"""The image job: MNIST on ten skewed sites with the paper's variants, speed, checks, patients, CIFAR-10, memory."""
 
 import argparse
+import copy
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import shap
 import torch
+from PIL import Image
+from sklearn.linear_model import LogisticRegressionCV
 
 import fedlens
 from common import RESULTS, data_folder, publish, relative_error, reopened, run_job, scratch, timed
@@ -14,6 +19,10 @@ from fedlens.data.holdout import TRAIN
 from fedlens.explain.expected_gradients import expected_gradients
 from fedlens.images.audit import measure_features
 from fedlens.images.gan import GanSettings, train_gan
+from fedlens.images.groups import describe_groups
+from fedlens.images.networks import in_blocks
+from fedlens.images.backbone import Backbone, Features
+from fedlens.results.folder import read_result
 from fedlens.images.moments import gather_moments
 from fedlens.images.reading import read_images
 from fedlens.images.report import heat_map
@@ -22,7 +31,7 @@ from fedlens.report.drawing import drawing
 
 IMAGES, SAMPLES, BACKGROUND = 12, 2000, 2000
 VARIANT_ROUNDS = 8  # of the default's 40
-CIFAR_BUDGET = ["training.rounds=30", "gan.rounds=3", "background.audit_samples=300", "background.probes=4"]
+BACKBONE = "network.backbone=facebook/dinov2-small"
 NEWCOMERS = {"A": range(10), "B": (0, 1, 2, 3), "C": (1, 4, 7, 9)}  # the classes that each has
 
 
@@ -57,7 +66,7 @@ def backgrounds() -> None:
     """Fréchet distances are in the features of the run's own classifier."""
     result, rng, real = fedlens.load(RESULTS / "mnist"), np.random.default_rng(0), read_images(mnist("train"))
     plan, test = result.plan, read_images(mnist("t10k"))
-    pooled, images = real.pixels[plan.parts(real.pixels, plan.codes(real)) == TRAIN], test.pixels[:IMAGES]
+    pooled, images = real.pixels[plan.parts(real, plan.persons(real)) == TRAIN], test.pixels[:IMAGES]
     found = {
         "pooled again (the noise floor)": pooled,
         "random": rng.integers(256, size=(BACKGROUND, *plan.shape), dtype=np.uint8),
@@ -77,12 +86,13 @@ def backgrounds() -> None:
         with scratch() as folder:
             federation = reopened("fedshap_gan", mnist("train"), 10, split, [], folder)[0]
             quality = measure_features(federation, model=result.card.model)
+            groups = describe_groups(federation, plan=plan)
             for name, gan in settings.items():
                 label = name if gan.rounds != VARIANT_ROUNDS else f"GAN of {VARIANT_ROUNDS} rounds, {name}"
-                found[label] = train_gan(federation, result.network, plan=plan, settings=gan, real=quality).sample(
+                found[label] = train_gan(federation, result.network, plan=plan, groups=groups, settings=gan, real=quality).sample(
                     BACKGROUND, rng
                 )
-            found.setdefault("moments", gather_moments(federation, plan=plan).sample(BACKGROUND, rng))
+            found.setdefault("moments", gather_moments(federation, plan=plan, groups=groups).sample(BACKGROUND, rng))
     for name, classes in NEWCOMERS.items():
         found[f"newcomer {name}'s own images"] = test.pixels[5000:][np.isin(plan.codes(test)[5000:], classes)][:100]
     truth, maps = (
@@ -134,29 +144,109 @@ def speed() -> None:
     )
 
 
+def map_checks(result, images) -> dict[str, float]:
+    """Adebayo et al. (2018) randomise the weights, and Petsiuk et al. (2018) delete pixels.
+
+    A deleted pixel takes the value of a background image. The area is the mean probability of the predicted class as
+    2% to 20% of the pixels go.
+    """
+    background, rng = result.background.reshape(-1, *result.plan.shape), np.random.default_rng(0)
+    maps, samples = result.attribute(images), result.card.samples
+    scrambled = copy.deepcopy(result.network)
+    for part in (scrambled, *getattr(scrambled, "_features", ())):
+        for weight in part.parameters():
+            weight.data = weight.data.flatten()[torch.from_numpy(rng.permutation(weight.numel()))].view_as(weight)
+    heat = maps.values.sum(axis=1).reshape(len(images), -1)
+    found = {"sampling error": float(maps.relative_errors.mean())}
+    for name, network in (("another seed", result.network), ("random weights", scrambled)):
+        other = expected_gradients(network, scaled(images), scaled(background), samples, 1).values.sum(axis=1)
+        pairs = zip(heat, other.reshape(heat.shape), strict=True)
+        found[f"correlation, {name}"] = float(np.mean([np.corrcoef(pair)[0, 1] for pair in pairs]))
+    for name, scores in (("top", heat), ("random", rng.random(heat.shape))):
+        ranks = np.argsort(np.argsort(-scores)).reshape(*images.shape[:3], 1) / heat.shape[1]
+        deleted = [np.where(ranks < share, other, images) for share in (0.02, 0.05, 0.1, 0.2) for other in background[:4]]
+        kept = [result.predict(some)[np.arange(len(images)), maps.classes] for some in deleted]
+        found[f"area, deleting {name} pixels"] = float(np.mean(kept))
+    return found
+
+
+def checks() -> None:
+    publish("mnist_checks", [map_checks(fedlens.load(RESULTS / "mnist"), read_images(mnist("t10k")).pixels[:IMAGES])])
+
+
+def patients() -> None:
+    """400 people have 5 shifted, noisy copies of a digit. Half of all people have a random class."""
+    digits, rows = read_images(mnist("train")), []
+    true = np.array(digits.labels.names, int)[digits.labels.codes] % 2
+    for seed in range(5):
+        rng = np.random.default_rng(seed)
+        people = rng.permutation(len(true))[:5400]
+        y = np.where(rng.random(len(people)) < 0.5, rng.integers(2, size=len(people)), true[people])
+        x = np.stack([np.roll(digits.pixels[one, ..., 0], rng.integers(-1, 2, 2), (0, 1)) for one in people.repeat(5)])
+        x = (x + rng.normal(0, 8, x.shape)).clip(0, 255).astype(np.uint8)
+        with scratch() as folder:
+            for number, image in enumerate(x[:2000]):
+                (own := folder / "in" / str(y[number // 5])).mkdir(parents=True, exist_ok=True)
+                Image.fromarray(image).save(own / f"patient{number // 5:05}_slice{number % 5}.png")
+            settings = [f"seed={seed}", r"data.group=patient\d+", "background.method=moments", "background.probes=1"]
+            result = run_job("fedshap_gan", folder / "out", SiteOptions(folder / "in", 3, "iid"), *settings)
+        low, high = result.summary["intervals"]["accuracy"]
+        new = float(np.mean(result.predict(x[2000::5]).argmax(axis=1) == y[400:]))
+        rows.append({"reported": result.summary["metrics"]["accuracy"], "low": low, "high": high, "new people": new})
+    publish("image_patients", rows)
+
+
 def cifar() -> None:
     folder = data_folder() / "images" / "cifar10"
-    where = SiteOptions(folder / "train.npz", 2, "iid")
-    result, seconds = timed(
-        lambda: run_job("fedshap_gan", RESULTS / "cifar", where, *CIFAR_BUDGET, nvflare=True, test=folder / "test.npz")
+    where = SiteOptions(folder / "train.npz", 5, "dirichlet")
+    _, seconds = timed(
+        lambda: run_job("fedshap_gan", RESULTS / "cifar", where, BACKBONE, nvflare=True, test=folder / "test.npz")
     )
-    fidelity = result.summary["fidelity"]
-    audited = {f"audit, {name}": tried["relative_error"] for name, tried in fidelity["tried"].items()}
-    publish(
-        "cifar",
-        [
-            {
-                "accuracy": result.summary["metrics"]["accuracy"],
-                "minutes": seconds / 60,
-                **audited,
-                "noise floor": fidelity["noise_floor"],
-            }
-        ],
-    )
+    publish("cifar", [{"minutes": seconds / 60, **against_pooled(RESULTS / "cifar")}])
+
+
+def against_pooled(out: Path) -> dict[str, float]:
+    """The peer is scikit-learn's cross-validated logistic regression on the features of all sites' images."""
+    result, features = fedlens.load(out), Features(Backbone.read(read_result(out)[1]))
+    train, test = (read_images(data_folder() / "images" / "cifar10" / f"{part}.npz") for part in ("train", "test"))
+    found = {
+        "accuracy": result.summary["metrics"]["accuracy"],
+        "audit": result.summary["fidelity"]["relative_error"],
+        "seconds for one image": timed(lambda: result.explain(test.pixels[:1]))[1],
+    }
+    pooled = LogisticRegressionCV(Cs=[3, 10, 30, 100], cv=3, max_iter=500)
+    pooled.fit(in_blocks(features, train.pixels), result.plan.codes(train))
+    found["pooled"] = pooled.score(in_blocks(features, test.pixels), result.plan.codes(test))
+    return found | map_checks(result, test.pixels[:4])
+
+
+_MEASURED_RUN = """
+import resource, sys
+from pathlib import Path
+import transformers.models.dinov2.modeling_dinov2, common
+from fedlens.cli.sites import SiteOptions
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+common.run_job("fedshap_gan", Path(sys.argv[1], "out"), SiteOptions(named=[f"a={sys.argv[1]}/a.npz"]), *sys.argv[2:])
+print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024)
+"""
+
+
+def memory() -> None:
+    """One site and the server share a process, so its growth beyond the libraries bounds the site's."""
+    source, rows = read_images(data_folder() / "images" / "cifar10" / "train.npz")[np.arange(2000)], []
+    short = ["training.rounds=2", "gan.rounds=1", "background.probes=2", "background.audit_samples=16"]
+    with scratch() as folder:
+        np.savez(folder / "a.npz", x=(x := source.shaped((224, 224, 3))), y=source.labels.codes)
+        for settings in (["data.size=224"], ["network.backbone=timm/resnet18.a1_in1k"]):
+            command = [sys.executable, "-c", _MEASURED_RUN, str(folder), *short, *settings]
+            printed = subprocess.run(command, cwd=Path(__file__).parent, check=True, stdout=subprocess.PIPE).stdout
+            rows.append({"settings": settings[0], "images, MiB": x.nbytes / 2**20, "growth, MiB": float(printed)})
+    publish("image_memory", rows)
 
 
 if __name__ == "__main__":
-    parts = {"train": train, "backgrounds": backgrounds, "speed": speed, "cifar": cifar}
+    parts = {"train": train, "backgrounds": backgrounds, "speed": speed, "checks": checks}
+    parts |= {"patients": patients, "cifar": cifar, "memory": memory}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only

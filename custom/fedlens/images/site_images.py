@@ -38,7 +38,7 @@ from fedlens.reading import name_key, positions
 from fedlens.report.words import counted
 
 _DEFAULT_SIDE, _LEAST_SIDE = 64, 4
-_MOST_BITS = 16
+_MOST_BITS, _MOST_ON_BACKBONE = 16, 1024
 NEARLY_BLACK = 4  # bits short of white
 
 
@@ -223,8 +223,8 @@ def image_counts(site: Site, *, plan: ImagePlan) -> Sum:
 
 
 def _new_plan(federation: Federation, settings: ImageSettings, backbone_side: int | None) -> ImagePlan:
-    most = max(MAX_SIDE, backbone_side or 0)
-    source = settings.source(most)
+    most = _MOST_ON_BACKBONE if backbone_side else MAX_SIDE
+    source = settings.source(min(max(MAX_SIDE, backbone_side or 0, *settings.size), most))
     sums = federation.sum(image_sizes(source=source))
     size: Array = sums["sides"] / sums["sites"]
     size = np.round(size * min((backbone_side or _DEFAULT_SIDE) / size.max(), 1))

@@ -226,8 +226,7 @@ def run(job: Job[Settings]) -> Outcome:
         trained = _train_on_backbone(job, own, agreed, kept)
     else:
         kind: ClassifierKind = settings.network.kind or ("cnn" if plan.shape[2] == 1 else "resnet20")
-        stride = 1 if weights else stride_for(plan.shape)
-        start = kept or Classifier(plan=plan, kind=kind if own is None else "own", stride=stride, weights=weights)
+        start = kept or Classifier(plan=plan, kind=kind if own is None else "own", stride=stride_for(plan.shape), weights=weights)
         trained = _train(job, settings, start)
     model, network = trained.model, trained.model.network(own)
     scored = score_classifier(federation, network, model=model, test=test)
@@ -266,7 +265,7 @@ def stages(settings: Settings) -> list[Stage[..., Any]]:
 
 def check(job: Job[Settings], path: Path) -> list[dict[str, str]]:
     settings, say = job.settings, job.federation.progress.note
-    side = max([MAX_SIDE, *settings.data.size]) if settings.network.backbone else None
+    side = MAX_SIDE if settings.network.backbone else None
     agreed = agree_on_images(job.federation, settings=settings.data, backbone_side=side)
     images, rows = read_images(path, agreed.plan.source), agreed.rows
     say(f"{rows['train']:,} images to train, {rows['validation']:,} to validate, {rows['test']:,} to test.")

@@ -1,5 +1,6 @@
 """The recommender: its data, its ranking and its explanations."""
 
+import copy
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -9,19 +10,25 @@ import jsonschema
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.linear_model import Ridge
 from sklearn.metrics import ndcg_score
 
 import cases
 import helpers
 from fedlens.errors import FedlensError
 from fedlens.explain.tsk import fit_rules, fit_sums, r_squared, tsk_score
+from fedlens.federation import Site
+from fedlens.federation.site_config import Dataset
+from fedlens.privacy.policy import Policy
 from fedlens.reading.table import Table
 from fedlens.recommender.catalogue import as_catalogue, generated_catalogue, genres_of, read_catalogue
+from fedlens.recommender.facts import MEANINGS
 from fedlens.recommender.generator import CLASSES, generate_users
 from fedlens.recommender.item_vectors import derived_keywords, embed
+from fedlens.recommender.neighbours import ease, liked_together
 from fedlens.recommender.omdb import Omdb
-from fedlens.recommender.ranking import Recommender
-from fedlens.recommender.site_users import Audience
+from fedlens.recommender.ranking import Recommender, term_matrix
+from fedlens.recommender.site_users import Audience, Holding
 from fedlens.recommender.users import read_records
 from recommender import recovered
 
@@ -82,15 +89,64 @@ def test_explanations_recover_the_planted_genres_and_random_weights_do_not(resul
     )
     assert recovered(result.recommender, inputs, classes, 30) >= 8
     assert recovered(Recommender(result.card.model.build(items), items), inputs, classes, 30) <= 2
-    assert min(result.summary["fidelity"]["rules_r2"], result.summary["fidelity"]["rules_r2_users"]) > 0.8
+
+
+def test_the_rules_are_of_checkable_facts_and_beat_their_controls(result, shop):
+    judged = result.summary["fidelity"]["rules_on_users"]
+    assert judged["rules"]["r2"] > max(0.5, judged["popularity alone"]["r2"] + 0.2)
+    assert judged["rules"]["agreement"] > judged["popularity alone"]["agreement"]
     assert len(result.rules.rules) <= 15
+    assert result.rules.ramps.keys() <= MEANINGS.keys()
+    liked = ["synthetic-3", "synthetic-9", "synthetic-12"]
+    pairs, catalogue = result.pairs(USER, liked, 5), read_catalogue(shop).set_index("item_id")
+    for row, (_, item) in enumerate(catalogue.iloc[pairs.items].iterrows()):
+        shares = [genre in genres for genre in item["genres"] for genres in catalogue["genres"][liked]]
+        years = abs(item["year"] - catalogue["year"][liked].mean())
+        found = [pairs.facts[name][row] for name in ("share of the history in its genres", "distance in years", "age")]
+        assert found == pytest.approx([np.mean(shares), years, 31], abs=1e-3)
+
+
+def test_liked_items_have_exact_shares_and_contributions_add_up_to_the_score(result):
+    model, liked = result.card.model, [f"synthetic-{number}" for number in (3, 9, 12, 40, 77)]
+    gains = np.random.default_rng(0).normal(0, 0.1, model.weights["term.gain"].shape).astype(np.float32)
+    other = copy.copy(result)
+    other.recommender = model.with_weights(model.weights | {"term.gain": gains}).recommender(result.recommender.items)
+    top = other.recommend(USER, liked)
+    parts = top.filter(like="contribution:").rename(columns=lambda name: name.partition(":")[2])
+    np.testing.assert_allclose(
+        parts[["genres", "year", "audience", "liked together"]].sum(axis=1), top["score"], atol=1e-5
+    )
+    np.testing.assert_allclose(
+        top.filter(like="_share").sum(axis=1), parts["history"] + parts["liked together"], atol=1e-5
+    )
+    assert parts["liked together"].abs().min() > 0
+    assert top["score"].is_monotonic_decreasing
+    assert set(top["liked_1"]) <= set(liked)
+    assert f"because the user liked Item {top['liked_1'][0]}" in top["reason"][0]
+
+
+def test_ease_is_a_ridge_regression_of_each_item_on_the_others():
+    x = (np.random.default_rng(0).random((200, 12)) < 0.3).astype(np.float32)
+    (term,) = ease(x.T @ x, np.arange(12), [20])
+    theirs = Ridge(20, fit_intercept=False).fit(x[:, 1:], x[:, 0]).coef_
+    np.testing.assert_allclose(term_matrix(term, 12).toarray()[:, 0], [0, *theirs], atol=1e-5)
+
+
+def test_a_long_history_counts_for_less_among_the_pairs(result, shop, tmp_path):
+    items = result.recommender.items
+    rows = [(user, item) for user in range(20) for item in items.about.ids[: 200 if user == 0 else 10]]
+    pd.DataFrame(rows, columns=["user_id", "item_id"]).to_csv(tmp_path / "interactions.csv", index=False)
+    site = Site("a", Dataset(path=tmp_path), Policy(), tmp_path, public=items.to_bytes())
+    plan = result.plan.model_copy(update={"holding": Holding(validation=0, test=0)})
+    counts = liked_together.compute(site, plan=plan, items=np.arange(200), before=1).values["together"]
+    assert (counts[0], counts[-1]) == pytest.approx((19 + 2 / 200**0.5, 2 / 200**0.5))
 
 
 def test_ranking_metrics_equal_scikit_learns_and_beat_popularity(result, shop):
     audience = Audience.of(read_records(shop), result.recommender.items, result.plan)
     train, validation, test = (part.toarray() for part in audience.liked)
     assert (train + validation + test).max() == 1
-    scores = np.where(train + validation, -9, result.recommender.cosines(audience.x, audience.liked[0]).numpy())
+    scores = np.where(audience.met(2).toarray(), -9, result.recommender.scores(audience.x, audience.history(2)).numpy())
     recall = np.take_along_axis(test, np.argsort(-scores)[:, :10], 1).sum(1) / test.sum(1)
     metrics = result.summary["metrics"]
     assert (metrics["ndcg_at_10"], metrics["recall_at_10"]) == pytest.approx(
@@ -104,7 +160,7 @@ def test_grad_times_input_equals_captums_and_the_items_shares_add_up(result):
 
     pairs = result.pairs(USER, ["synthetic-3", "synthetic-9"], 4)
     expected = InputXGradient(result.recommender.towers).attribute(
-        tuple(part.detach().requires_grad_() for part in pairs.inputs)
+        tuple(part.detach().requires_grad_() for part in pairs.tensors)
     )
     for ours, theirs in zip(pairs.of_prediction(), expected, strict=True):
         np.testing.assert_allclose(ours, theirs.detach(), atol=1e-6)
@@ -115,6 +171,7 @@ def test_grad_times_input_equals_captums_and_the_items_shares_add_up(result):
 def test_new_users_and_new_items_are_served(result, shop):
     liked = set(json.loads((shop / "classes.json").read_text())[0]["genres"])
     top = result.recommend(USER, k=40)
+    assert not set(result.recommend(USER, disliked=top["item_id"][:5])["item_id"]) & set(top["item_id"][:5])
     assert all(liked & set(genres.split("|")) for genres in top["genres"][:10])
     assert top["prediction"].is_monotonic_decreasing
     assert top["reason"][0].startswith("Chosen for")
@@ -199,7 +256,7 @@ def omdb(tmp_path):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             query = {name: values[0] for name, values in parse_qs(urlparse(self.path).query).items()}
-            asked.append(name := query.get("i") or query["t"])
+            asked.append(name := query.get("i") or "/".join(query[key] for key in "ty" if key in query))
             found = {
                 "Response": "True",
                 "imdbID": name,
@@ -236,7 +293,7 @@ def test_omdb_is_cached_resumable_and_copes_with_its_replies(omdb, tmp_path):
     with pytest.raises(FedlensError, match="2 of 3"):
         client(limit=2).catalogue(wanted)
     scripted.append((503, b"<html>busy</html>"))
-    table, absent = client().catalogue(wanted)
+    table, absent, _ = client().catalogue(wanted)
     assert (asked, absent) == ([*wanted, "tt2"], ["No Such Film"])
     assert as_catalogue(Table(table)).loc[1, ["year", "genres", "directors"]].tolist() == [
         2011,
@@ -248,6 +305,10 @@ def test_omdb_is_cached_resumable_and_copes_with_its_replies(omdb, tmp_path):
         client().catalogue(["tt3"])
     assert KEY not in str(refusal.value) + "".join(path.name + path.read_text() for path in tmp_path.iterdir())
     assert len(client().catalogue(["tt3"])[0]) == 1
+    scripted.append((200, {"Response": "False", "Error": "Error getting data."}))
+    assert client().catalogue(["tt4", "Heat (1995)"])[1:] == (["Heat (1995)"], ["tt4"])
+    assert len(client().catalogue(["tt4", "Heat (1995)"])[0]) == 1
+    assert asked[-3:] == ["tt4", "Heat/1995", "tt4"]
 
 
 @pytest.mark.slow
@@ -259,7 +320,10 @@ def test_item_vectors_are_table_1s_from_the_real_models_and_repeat(tmp_path, mon
         "Ein Geist spukt in einem alten Haus.",
         "Two banks merge.",
     ]
+    catalogue.loc[3:4, "summary"] = ["It is a day. " * 40 + end * 30 for end in ("A ghost haunts. ", "Banks merge. ")]
     items = embed(catalogue)
+    ends = (items.vectors + items.centre)[3:5, items.groups["summary"]]
+    assert ends[0] @ ends[1] < 0.9, "they differ only beyond the model's window"
     assert items.vectors.shape == (40, 929 + len(items.about.genres))
     summaries = (items.vectors + items.centre)[:3, items.groups["summary"]]
     assert summaries[0] @ summaries[1] > 0.8 > 0.3 > summaries[0] @ summaries[2]

@@ -18,16 +18,16 @@ from fedlens.cli.sites import SiteOptions
 from fedlens.data.holdout import TRAIN
 from fedlens.explain.expected_gradients import expected_gradients
 from fedlens.images.audit import measure_features
+from fedlens.images.backbone import Backbone, Features
 from fedlens.images.gan import GanSettings, train_gan
 from fedlens.images.groups import describe_groups
-from fedlens.images.networks import in_blocks
-from fedlens.images.backbone import Backbone, Features
-from fedlens.results.folder import read_result
 from fedlens.images.moments import gather_moments
+from fedlens.images.networks import in_blocks
 from fedlens.images.reading import read_images
 from fedlens.images.report import heat_map
 from fedlens.images.site_images import scaled
 from fedlens.report.drawing import drawing
+from fedlens.results.folder import read_result
 
 IMAGES, SAMPLES, BACKGROUND = 12, 2000, 2000
 VARIANT_ROUNDS = 8  # of the default's 40
@@ -89,9 +89,9 @@ def backgrounds() -> None:
             groups = describe_groups(federation, plan=plan)
             for name, gan in settings.items():
                 label = name if gan.rounds != VARIANT_ROUNDS else f"GAN of {VARIANT_ROUNDS} rounds, {name}"
-                found[label] = train_gan(federation, result.network, plan=plan, groups=groups, settings=gan, real=quality).sample(
-                    BACKGROUND, rng
-                )
+                found[label] = train_gan(
+                    federation, result.network, plan=plan, groups=groups, settings=gan, real=quality
+                ).sample(BACKGROUND, rng)
             found.setdefault("moments", gather_moments(federation, plan=plan, groups=groups).sample(BACKGROUND, rng))
     for name, classes in NEWCOMERS.items():
         found[f"newcomer {name}'s own images"] = test.pixels[5000:][np.isin(plan.codes(test)[5000:], classes)][:100]
@@ -164,7 +164,9 @@ def map_checks(result, images) -> dict[str, float]:
         found[f"correlation, {name}"] = float(np.mean([np.corrcoef(pair)[0, 1] for pair in pairs]))
     for name, scores in (("top", heat), ("random", rng.random(heat.shape))):
         ranks = np.argsort(np.argsort(-scores)).reshape(*images.shape[:3], 1) / heat.shape[1]
-        deleted = [np.where(ranks < share, other, images) for share in (0.02, 0.05, 0.1, 0.2) for other in background[:4]]
+        deleted = [
+            np.where(ranks < share, other, images) for share in (0.02, 0.05, 0.1, 0.2) for other in background[:4]
+        ]
         kept = [result.predict(some)[np.arange(len(images)), maps.classes] for some in deleted]
         found[f"area, deleting {name} pixels"] = float(np.mean(kept))
     return found

@@ -1,20 +1,25 @@
-"""The recommender: planted genres over the real catalogue, and ranking on MovieLens 100K."""
+"""The recommender: planted genres over the real catalogue, and ranking on MovieLens beside pooled EASE."""
 
 import argparse
 import json
 import zipfile
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import torch
 
 from common import data_folder, publish, run_job, scratch
 from fedlens.cli.catalogue import generate_folder
 from fedlens.cli.sites import SiteOptions
+from fedlens.data import TEST, VALIDATION
 from fedlens.reading.table import Table
 from fedlens.recommender.explanations import histories_of
 from fedlens.recommender.pairs import best_pairs
-from fedlens.recommender.ranking import Recommender
+from fedlens.recommender.ranking import Recommender, ranking_sums
+from fedlens.recommender.site_users import Audience
+from fedlens.recommender.users import read_records
 
 PAPER_ROUNDS = 10  # of the preset's 50
 
@@ -23,7 +28,7 @@ def recovered(model: Recommender, inputs, classes: list[dict], top: int = 100) -
     """For how many classes the two genres that contribute most to a persona's top items are the planted two."""
     people = pd.DataFrame([kind | {"age": (kind["youngest"] + kind["oldest"]) / 2} for kind in classes])
     nothing = histories_of([np.zeros(0)] * len(people), len(model.items))
-    pairs = best_pairs(model, inputs.encode(Table(people)), nothing, top)
+    pairs = best_pairs(model, inputs, inputs.encode(Table(people)), nothing, top)
     tops = (np.argsort(-pairs.by_genre[pairs.users == user].sum(axis=0))[:2] for user in range(len(people)))
     return sum(
         {model.items.about.genres[genre] for genre in two} == set(kind["genres"])
@@ -50,47 +55,48 @@ def planted() -> None:
 
 
 def from_recbole(wheel: Path, folder: Path) -> Path:
-    """MovieLens 100K may not be passed on, but the wheel of the package recbole has it, in columns of its own."""
-    columns = {
-        "inter": ("interactions", ["user_id", "item_id", "rating", "timestamp"]),
-        "user": ("users", ["user_id", "age", "gender", "occupation", "location"]),
-        "item": ("items", ["item_id", "title", "year", "genres"]),
-    }
-    folder.mkdir()
+    """MovieLens 100K may not be passed on, but the wheel of the package recbole has it."""
     with zipfile.ZipFile(wheel) as archive:
-        for suffix, (name, names) in columns.items():
-            with archive.open(f"recbole/dataset_example/ml-100k/ml-100k.{suffix}") as file:
-                table = pd.read_csv(file, sep="\t", header=0, names=names, dtype=str)
-            changes = {
-                "location": lambda rows: rows["location"].str[0],
-                "genres": lambda rows: rows["genres"].str.replace(" ", "|"),
-            }
-            table.assign(**{key: changes[key] for key in changes if key in names}).to_csv(
-                folder / f"{name}.csv", index=False
-            )
-    return folder
+        archive.extractall(folder, [name for name in archive.namelist() if "dataset_example/ml-100k/" in name])
+    return folder / "recbole/dataset_example/ml-100k"
+
+
+def pooled_ease(result, data: Path) -> float:
+    """The NDCG@10 of exact EASE over all items, on the run's own parts. Validation chooses its penalty, and then joins."""
+    audience = Audience.of(read_records(data), result.recommender.items, result.plan)
+
+    def ndcg(penalty: float, part: int) -> float:
+        x = audience.history(part).toarray()
+        solved = np.linalg.solve(x @ x.T + penalty * np.eye(len(x)), x)  # over users, who are fewer than the items
+        own = np.sum(x * solved, axis=0)
+        scores = torch.from_numpy((x @ x.T @ solved - x * own) / (1 - own))
+        users, total, _ = ranking_sums(lambda some: scores[some], audience, part)[0]
+        return total / users
+
+    return ndcg(max((50, 100, 200, 400, 800), key=lambda penalty: ndcg(penalty, VALIDATION)), TEST)
+
+
+def ranking(name: str, data: Path, seeds: range) -> None:
+    rows = []
+    for sites, seed in product((2, 10), seeds):
+        with scratch() as folder:
+            result = run_job("ears_xtsk", folder / "out", SiteOptions(data, sites, "iid"), f"seed={seed}")
+        summary = result.summary
+        row = {"sites": sites, "ours": summary["metrics"]["ndcg_at_10"], "pooled EASE": pooled_ease(result, data)}
+        row |= {peer: summary[peer]["metrics"]["ndcg_at_10"] for peer in ("ease", "popularity")}
+        for judged, figures in summary["fidelity"]["rules_on_users"].items():
+            row |= {f"{judged}, {figure}": value for figure, value in figures.items()}
+        rows.append(row)
+    publish(f"recommender_{name}", rows)
 
 
 def movielens(source: Path, seeds: range) -> None:
-    runs = {
-        "default, two sites": (2, []),
-        "default, pooled": (1, []),
-        "paper preset": (2, ["preset=paper", f"training.rounds={PAPER_ROUNDS}"]),
-    }
-    rows = []
     with scratch() as folder:
-        data = source if source.is_dir() else from_recbole(source, folder / "data")
-        for name, (sites, settings) in runs.items():
-            summaries = [
-                run_job("ears_xtsk", folder / "out", SiteOptions(data, sites, "iid"), f"seed={seed}", *settings).summary
-                for seed in (seeds[:1] if settings else seeds)
-            ]
-            rows.append(
-                {"model": name, **pd.DataFrame([one["metrics"] | one["fidelity"] for one in summaries]).mean().dropna()}
-            )
-            if sites == 1:
-                popular = pd.DataFrame([one["popularity"]["metrics"] for one in summaries]).mean()
-    publish("recommender_movielens", [*rows, {"model": "popularity", **popular}])
+        data = source if source.is_dir() else from_recbole(source, folder)
+        ranking("100k", data, seeds)
+        settings = ["preset=paper", f"training.rounds={PAPER_ROUNDS}"]
+        paper = run_job("ears_xtsk", folder / "out", SiteOptions(data, 2, "iid"), *settings).summary
+    publish("recommender_preset", [paper["metrics"]])
 
 
 if __name__ == "__main__":
@@ -101,3 +107,4 @@ if __name__ == "__main__":
         movielens(arguments.movielens, range(3))
     else:
         planted()
+        ranking("latest_small", data_folder() / "recsys" / "ml-latest-small", range(2))

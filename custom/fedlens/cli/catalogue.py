@@ -24,12 +24,14 @@ def _key() -> str:
 def fetch_catalogue(wanted: Path, out: Path, limit: int) -> None:
     _check_new(out)
     names = list(dict.fromkeys(filter(None, map(str.strip, wanted.read_text("utf-8-sig", "replace").splitlines()))))
-    table, absent = Omdb(_key, cache_folder() / "omdb", limit).catalogue(names)
+    table, absent, failed = Omdb(_key, cache_folder() / "omdb", limit).catalogue(names)
     as_catalogue(Table(table))
     write_table(table, out)
     print(f"Wrote {len(table):,} items to {out}.")
     if absent:
         print(f"OMDb does not have {quoted(absent)}.")
+    if failed:
+        print(f"OMDb failed on {quoted(failed)}. Another run asks for those again.")
 
 
 def prepare_catalogue(source: Path, out: Path, sentence_model: str | None, fasttext: Path | None) -> None:
@@ -41,6 +43,8 @@ def prepare_catalogue(source: Path, out: Path, sentence_model: str | None, fastt
     print(f"Wrote {len(items):,} vectors of {items.vectors.shape[1]} numbers to {out}.")
     if lacking := [name for name in FIELDS if name not in items.groups]:
         print(f"It has no {quoted(lacking)}.")
+    for name, reason in items.about.set_aside.items():
+        print(f"Column '{name}' is set aside: it {reason}.")
 
 
 def generate_folder(source: Path, out: Path, users: int, negatives: float, seed: int) -> None:

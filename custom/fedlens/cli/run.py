@@ -59,7 +59,7 @@ def simulate(
             cut = Cut(options.data, options.numbered, options.split or "iid", scratch, settings.seed)
             files, inputs = method.split(settings, cut, inputs)
         if files and not inputs.public and not inputs.start:
-            inputs = replace(inputs, public=method.public_part(list(files.values()), scratch))
+            inputs = replace(inputs, public=method.public_part(settings, list(files.values()), scratch))
         configs = options.configs(files or None, settings.dataset, state / "sites")
         if not resume:
             if transcript:

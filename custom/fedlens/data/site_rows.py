@@ -66,6 +66,8 @@ class Part:
 
 @site_cache
 def site_table(site: Site, source: Source) -> Table:
+    if site.prepared is not None:
+        return Table(site.prepared, source.reading)
     required, promise = site.source.group if isinstance(site.source, Dataset) else None, site.mechanism.promise
     if required and name_key(required) != name_key(source.group):
         raise Refusal("wrong_group", detail=f"This site's config asks for data.group={required}.")

@@ -46,6 +46,7 @@ class Site:
     run: str = ""
     network: Any = None  # the job's own network component, if it has one
     public: Any = None  # what the server has sent for later steps, such as a catalogue or a backbone
+    prepared: Any = None  # a table that an earlier step has made, which steps on columns read in place of the file
     rng: Rng = field(default_factory=np.random.default_rng)  # made anew for each call
     cache: dict[object, tuple[str, Any]] = field(default_factory=dict)
     stage_cache: dict[object, tuple[str, Any]] = field(default_factory=dict)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedlens.data import TEST
+from fedlens.data import TEST, VALIDATION
 from fedlens.evaluation.metrics import relative_error
 from fedlens.explain.expected_gradients import expected_gradients
 from fedlens.federation import Site, step
@@ -16,7 +16,7 @@ from fedlens.report.page import Block, Grid
 from fedlens.report.words import percent
 from fedlens.results.delivery import DELIVERY, store_copy
 
-_ERRORS, _OTHERS = 4, 2  # images that are explained
+_SHOWN, _ON_BACKBONE = 8, 4  # images that are explained, of which a quarter are not errors
 _LISTED = 20
 
 
@@ -29,14 +29,16 @@ def keep_image_result(site: Site, *, model: Classifier, audit: ImageAudit, sampl
 def _own_images(site: Site, model: Classifier, samples: int, files: Files) -> list[Block]:
     from fedlens.images.report import heat_maps
 
-    images, rows, classes = image_part(site, model.plan, TEST), held_out(site, model), model.plan.classes
+    part = TEST if len(image_part(site, model.plan, TEST)) else VALIDATION
+    images, rows, classes = image_part(site, model.plan, part), held_out(site, model, part), model.plan.classes
     if not len(images):
         return []
     probabilities, names = rows.target.predictions(rows.margins), site_images(site, model.plan.source).names
     order = np.argsort(probabilities[np.arange(len(images)), rows.y], kind="stable")
     wrong = probabilities.argmax(axis=1)[order] != rows.y[order]
     errors, right = order[wrong], order[~wrong]
-    shown = np.append(errors[:_ERRORS], site.rng.permutation(right)[:_OTHERS])
+    count = _ON_BACKBONE if model.kind == "backbone" else _SHOWN
+    shown = np.append(errors[: count * 3 // 4], site.rng.permutation(right))[:count]
     pixels, (background, logits) = images.pixels.cpu().numpy()[shown], read_background(files)
     network, seed = model.network_at(site), ImageCard.read(files).seed
     maps = expected_gradients(network, scaled(pixels), scaled(background), samples, seed, at_background=logits)
@@ -50,7 +52,7 @@ def _own_images(site: Site, model: Classifier, samples: int, files: Files) -> li
         for row in errors[:_LISTED]
     ]
     return [
-        f"The model gets {len(errors):,} of this site's {len(images):,} test images wrong. The heat maps show its "
+        f"The model gets {len(errors):,} of this site's {len(images):,} held-out images wrong. The maps show its "
         "worst errors first, and then images that it gets right. They are real images, so keep this copy where their "
         "files may be kept.",
         heat_maps(classes, pixels, maps, rows.y[shown]),

@@ -66,6 +66,7 @@ def sheet(rows: Mapping[str, Sequence[Array] | Array], caption: str, titles: Seq
 _CALIBRATION = ("calibration_slope", "observed_expected", "brier")
 _HEADLINE = ("accuracy", "f1")
 _NETWORKS = {"cnn": "A convolutional network", "resnet20": "A ResNet-20", "own": "A neural network"}
+_FAR = 0.25  # the audit's error from which it is named as a worry
 _WEAK = 0.5  # the recall below which a class is named as a worry
 _BACKGROUNDS = {"gan": "Federated GAN", "moments": "Class moments"}
 _SYNTHETIC = "These are synthetic images, which are no one's data. Give images with --public to see heat maps of those."
@@ -102,6 +103,8 @@ def _worries(summary: Summary) -> list[str]:
     found, baseline = [], summary["baselines"].get("constant")
     if baseline and summary["intervals"]["accuracy"][0] <= (baseline["accuracy"] or 0):
         found.append("The accuracy is not surely above that of always naming the commonest class.")
+    if (error := summary["fidelity"]["relative_error"] or 0) > _FAR:
+        found.append(f"The heat maps are {percent(error)} from those of pooled data. Rely only on their broad regions.")
     recalls = {name: group["metrics"].get("recall") for name, group in summary["by_class"].items()}
     if weak := [f"“{name}”" for name, recall in recalls.items() if recall is not None and recall < _WEAK]:
         named = listed(weak) if len(weak) <= 5 else f"{len(weak)} classes"

@@ -41,9 +41,9 @@ def outcomes_of(model: Classifier, network: nn.Module, images: Images) -> Outcom
 
 
 @site_cache
-def held_out(site: Site, model: Classifier) -> Outcomes:
-    images = image_part(site, model.plan, TEST)
-    return _outcomes(model, model.logits_at(site, TEST), images.y.cpu().numpy(), images.persons)
+def held_out(site: Site, model: Classifier, part: int = TEST) -> Outcomes:
+    images = image_part(site, model.plan, part)
+    return _outcomes(model, model.logits_at(site, part), images.y.cpu().numpy(), images.persons)
 
 
 @step("counts of outcomes on test images, and of the images above a few scores", SCORE_CELLS, COUNTS)

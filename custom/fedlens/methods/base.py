@@ -116,7 +116,7 @@ class Method(Generic[S]):
     defaults: Mapping[str, Any] = field(default_factory=dict)  # where they differ from those of `settings`
     paper: Mapping[str, Any] = field(default_factory=dict)
     # For a simulation without --public: what is public in the sites' own data, written into a folder.
-    public_part: Callable[[Sequence[Path], Path], Path | None] = lambda _paths, _folder: None
+    public_part: Callable[[S, Sequence[Path], Path], Path | None] = lambda _settings, _paths, _folder: None
     # The name and the content under which --public travels in a job folder.
     packed_public: Callable[[S, Path], tuple[str, bytes]] = lambda _settings, path: _as_one_file(path)
     aggregator: Callable[[S], Aggregator] = lambda _settings: RowMean()

@@ -1,5 +1,6 @@
 """EARS-XTSK: FedAvg trains a two-tower recommender, which Grad×Input and TSK fuzzy rules explain."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,32 +10,44 @@ import numpy as np
 from pydantic import Field
 
 from fedlens.config import Section
+from fedlens.data import Categorical
+from fedlens.data.targets import Binary
 from fedlens.errors import FedlensError, quoted
 from fedlens.federation import Federation, Stage, stage
 from fedlens.learning import TrainingSettings
 from fedlens.methods.base import AVERAGED_ADAM, Demo, Inputs, Job, JobSettings, Method, Outcome
-from fedlens.recommender.catalogue import generated_catalogue, read_catalogue
-from fedlens.recommender.explanations import explain_towers, log_records, persona_pairs
-from fedlens.recommender.folder import table_file
+from fedlens.reading import find
+from fedlens.recommender.agreement import agree_on_users, prepare_columns
+from fedlens.recommender.catalogue import OWN_COLUMNS, generated_catalogue, read_catalogue
+from fedlens.recommender.explanations import log_records, persona_pairs
+from fedlens.recommender.folder import Layout
 from fedlens.recommender.item_vectors import FIELDS, Items, embed
+from fedlens.recommender.neighbours import add_neighbours
 from fedlens.recommender.result import ITEMS, RecommenderResult, TowerCard, recommender_files
-from fedlens.recommender.site_users import Holding, UserPlan, agree_on_users, count_interactions, receive_items
+from fedlens.recommender.rules import explain_towers
+from fedlens.recommender.site_users import Holding, UserPlan, count_interactions, receive_items
 from fedlens.recommender.towers import TowerSettings
-from fedlens.recommender.training import TowerModel, keep_recommender, score_towers, train_towers
-from fedlens.recommender.users import ages, read_records
+from fedlens.recommender.training import TERM, TowerModel, keep_recommender, score_towers, train_towers
+from fedlens.recommender.users import UserInputs, ages, read_records
 from fedlens.report.page import Page
 from fedlens.results.result import starting_point
 from fedlens.results.summary import JobDetails, Summary, data_summary
 from fedlens.simulation.demo import write_demo_users
 from fedlens.simulation.splitting import Cut, split_users, united_catalogue
+from fedlens.tables.columns.agreement import Given, NoColumns, agree_on_columns
+from fedlens.tables.columns.header import DataSettings as TableSettings
 
 
-class DataSettings(Holding):
+class DataSettings(Holding, Layout):
     dataset: str = Field("default", description="The name that each site's own config maps to a folder.")
 
     @property
     def holding(self) -> Holding:
-        return Holding(**self.model_dump(exclude={"dataset"}))
+        return Holding(**self.model_dump(include=set(Holding.model_fields)))
+
+    @property
+    def layout(self) -> Layout:
+        return Layout(**self.model_dump(include=set(Layout.model_fields)))
 
 
 class CatalogueSettings(Section):
@@ -67,8 +80,9 @@ PAPER = {
 
 
 @stage("catalogue", [], title="Preparing the catalogue")
-def _embed_catalogue(federation: Federation, path: Path | None) -> bytes:
-    return embed(read_catalogue(path) if path else generated_catalogue()).to_bytes()
+def _embed_catalogue(federation: Federation, path: Path | None, *, layout: Layout, published: bool) -> bytes:
+    items = read_catalogue(path, layout) if path else generated_catalogue()
+    return embed(items[list(OWN_COLUMNS)] if published else items, layout=layout).to_bytes()
 
 
 def _distribute_catalogue(job: Job[Settings], path: Path | None) -> Items:
@@ -77,7 +91,11 @@ def _distribute_catalogue(job: Job[Settings], path: Path | None) -> Items:
         if not (job.settings.catalogue.generated or federation.demo):
             raise FedlensError("The job has no catalogue. Give the table of items, which is public, with --public.")
         progress.note("The catalogue is synthetic.")
-    content = path.read_bytes() if path and path.suffix == ".safetensors" else _embed_catalogue(federation, path)
+    if path and path.suffix == ".safetensors":
+        content = path.read_bytes()
+    else:
+        layout, published = job.settings.data.layout, job.settings.towers.published
+        content = _embed_catalogue(federation, path, layout=layout, published=published)
     items = Items.from_bytes(content)
     progress.say(f"{len(items):,} items, each a vector of {items.vectors.shape[1]} numbers.")
     if lacking := [name for name in FIELDS if name not in items.groups]:
@@ -86,15 +104,39 @@ def _distribute_catalogue(job: Job[Settings], path: Path | None) -> Items:
     return items
 
 
-def _first_model(job: Job[Settings]) -> tuple[TowerModel, Items]:
+def _agree_on_inputs(job: Job[Settings]) -> tuple[UserInputs, dict[str, str]]:
+    """Further columns of the users go through a table's agreement. Also return the reasons for those set aside."""
+    federation, layout = job.federation, job.settings.data.layout
+    users = agree_on_users(federation, layout=layout, centred=not job.settings.towers.published)
+    if not users.further:
+        return users.inputs, users.set_aside
+    federation.tell(prepare_columns(layout=layout, names=users.further))
+    missing = {name: codes for name, codes in layout.missing.items() if name == "*" or find(name, users.further)}
+    types = {name: kind for name, kind in layout.types.items() if find(name, users.further)}
+    types |= {name: "categorical" for name in ("gender", "age") if name in users.further}
+    data = TableSettings(
+        target="", group="user_id", missing=missing, types=types, decimal=layout.decimal, validation=0, test=0
+    )
+    try:
+        agreed = agree_on_columns(federation, data=data, given=Given({}, Binary(name="", classes=("no", "yes"))))
+        further, set_aside = agreed.plan.columns.features, agreed.set_aside
+        for warning in agreed.warnings:
+            federation.progress.note(warning)
+    except NoColumns as none:
+        further, set_aside = (), none.set_aside
+    set_aside = {name: reason for name, reason in set_aside.items() if name != "user_id"}
+    return users.inputs.model_copy(update={"further": further}), users.set_aside | set_aside
+
+
+def _first_model(job: Job[Settings]) -> tuple[TowerModel, Items, dict[str, str]]:
     settings, inputs = job.settings, job.inputs
     earlier, weights = starting_point(inputs.start, TowerCard, settings.training.rounds)
     if earlier and inputs.start:
-        return earlier.model, _distribute_catalogue(job, inputs.start / ITEMS)
+        return earlier.model, _distribute_catalogue(job, inputs.start / ITEMS), {}
     items = _distribute_catalogue(job, inputs.public)
-    users = agree_on_users(job.federation, centred=not settings.towers.published)
-    plan = UserPlan(inputs=users, holding=settings.data.holding, catalogue=items.digest, seed=settings.seed)
-    return TowerModel(users=plan, towers=settings.towers, weights=weights), items
+    (users, set_aside), data = _agree_on_inputs(job), settings.data
+    plan = UserPlan(inputs=users, holding=data.holding, catalogue=items.digest, seed=settings.seed, layout=data.layout)
+    return TowerModel(users=plan, towers=settings.towers, weights=weights), items, items.about.set_aside | set_aside
 
 
 def run(job: Job[Settings]) -> Outcome:
@@ -106,7 +148,7 @@ def run(job: Job[Settings]) -> Outcome:
             "Departures from the paper: the server explains personas, not users, and ages are scaled without their "
             "extremes."
         )
-    start, items = _first_model(job)
+    start, items, set_aside = _first_model(job)
     counts = count_interactions(federation, plan=start.users)
     trained, drift = train_towers(
         federation,
@@ -117,10 +159,19 @@ def run(job: Job[Settings]) -> Outcome:
         settings=settings.training,
         archived=bool(settings.preset),
     )
-    model, recommender = trained.model, trained.model.recommender(items)
-    scores, popular = score_towers(federation, model=model, popularity=counts.popularity)
+    details, model = JobDetails(items=len(items), users=counts.users, weight_drift=drift), trained.model
+    if settings.training.rounds == 0:
+        model = start
+    elif settings.towers.neighbours and not model.towers.published:
+        model, alone = add_neighbours(federation, model=model, popularity=counts.popularity)
+        if alone:
+            details["ease"] = alone
+    model = model.with_weights({f"{TERM}popularity": counts.popularity.round().astype(np.float32)} | model.weights)
+    recommender = model.recommender(items)
+    scores, details["popularity"] = score_towers(federation, model=model, popularity=counts.popularity)
     pairs, personas = persona_pairs(recommender, model.users.inputs, job.components.explainer)
-    rules, importance, fidelity = explain_towers(federation, recommender, model=model, groups=list(pairs.contributions))
+    length, groups = float(counts.popularity.sum()) / counts.users, list(pairs.contributions)
+    rules, importance, fidelity = explain_towers(federation, model=model, items=items, length=length, groups=groups)
 
     def page(summary: Summary) -> Page:
         from fedlens.recommender.report import recommender_page
@@ -128,41 +179,54 @@ def run(job: Job[Settings]) -> Outcome:
         return recommender_page(summary, rules, pairs, personas)
 
     dataset = "synthetic demo" if federation.demo else settings.dataset
-    records = log_records(pairs, model.users.inputs, rules, dataset, "personas")
+    records = log_records(pairs, rules, dataset, "personas")
     records = [record | {"persona": persona} for record, persona in zip(records, personas, strict=True)]
     data, delivery = data_summary("recommendation", counts.rows, "user"), partial(keep_recommender, model=model)
-    details = JobDetails(items=len(items), users=counts.users, popularity=popular, weight_drift=drift)
+    data["set_aside"] = set_aside
     files = recommender_files(model, items, rules, records)
     return Outcome(data, scores, trained, importance, fidelity, files, page, delivery, details)
 
 
-def split(_settings: Settings, cut: Cut, inputs: Inputs) -> tuple[dict[str, Path], Inputs]:
-    files = split_users(cut)
-    return files, inputs if inputs.public or inputs.start else replace(inputs, public=table_file(cut.path, "items"))
+def split(settings: Settings, cut: Cut, inputs: Inputs) -> tuple[dict[str, Path], Inputs]:
+    files = split_users(cut, settings.data.layout)
+    if inputs.public or inputs.start:
+        return files, inputs
+    return files, replace(inputs, public=public_part(settings, [cut.path], cut.folder))
+
+
+def public_part(settings: Settings, folders: Sequence[Path], scratch: Path) -> Path | None:
+    return united_catalogue(folders, scratch, settings.data.layout)
 
 
 def check(job: Job[Settings], path: Path) -> list[dict[str, str]]:
-    records, inputs = read_records(path), agree_on_users(job.federation, centred=True)
+    records, (inputs, set_aside) = read_records(path, job.settings.data.layout), _agree_on_inputs(job)
     users, table, positives = records.users, records.interactions, "all"
     if (threshold := job.settings.data.threshold) is not None:
         positives = f"those with a rating of {threshold:g} or more"
     elif "label" in table:
         positives = "those with label 1"
+    gendered = np.count_nonzero(inputs.encode(users)[:, 0] != (0 if inputs.centred else 0.5))
     readings = {
         "users": f"{len(users):,}",
         "interactions": f"{len(table):,}, on {len(table.labels('item_id').names):,} items; positives are {positives}",
-        "gender": f"female or male for {np.count_nonzero(inputs.encode(users)[:, 0]):,} users",
-        "age": f"known for {np.isfinite(ages(users)).sum():,} users",
+        "gender": f"female or male for {gendered:,} users",
+        "age": f"known for {0 if 'age' in inputs.absent else np.isfinite(ages(users)).sum():,} users",
         "location": f"named to the server: {quoted(inputs.locations) or 'none'}",
     }
+    for one in inputs.further:
+        readings[one.name] = f"the categories {quoted(one.categories)}" if isinstance(one, Categorical) else "a number"
+    readings |= {name: f"set aside: it {reason}" for name, reason in set_aside.items()}
     return [{"Field": name, "Read as": text} for name, text in readings.items()]
 
 
-def stages(_settings: Settings) -> list[Stage[..., Any]]:
-    return [agree_on_users, count_interactions, train_towers, score_towers, explain_towers]
+def stages(settings: Settings) -> list[Stage[..., Any]]:
+    every: list[Stage[..., Any]] = [agree_on_users, agree_on_columns, count_interactions, train_towers, add_neighbours]
+    return [
+        *(one for one in every if not settings.towers.published or one not in (agree_on_columns, add_neighbours)),
+        score_towers,
+        explain_towers,
+    ]
 
 
 DEMO = Demo("synthetic users, who are no one's data", {"catalogue": {"generated": True}}, write_demo_users)
-METHOD = Method(
-    "ears_xtsk", Settings, run, stages, RecommenderResult, split, check, DEMO, DEFAULTS, PAPER, united_catalogue
-)
+METHOD = Method("ears_xtsk", Settings, run, stages, RecommenderResult, split, check, DEMO, DEFAULTS, PAPER, public_part)

@@ -226,7 +226,9 @@ def run(job: Job[Settings]) -> Outcome:
         trained = _train_on_backbone(job, own, agreed, kept)
     else:
         kind: ClassifierKind = settings.network.kind or ("cnn" if plan.shape[2] == 1 else "resnet20")
-        start = kept or Classifier(plan=plan, kind=kind if own is None else "own", stride=stride_for(plan.shape), weights=weights)
+        start = kept or Classifier(
+            plan=plan, kind=kind if own is None else "own", stride=stride_for(plan.shape), weights=weights
+        )
         trained = _train(job, settings, start)
     model, network = trained.model, trained.model.network(own)
     scored = score_classifier(federation, network, model=model, test=test)

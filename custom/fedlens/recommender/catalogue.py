@@ -6,13 +6,15 @@ import numpy as np
 import pandas as pd
 
 from fedlens.errors import FedlensError
-from fedlens.reading import Table, label_key
+from fedlens.reading import Table, find, label_key
 from fedlens.reading.cells import flattened
 from fedlens.reading.words import MISSING
-from fedlens.recommender.folder import read_named_table, table_file
+from fedlens.recommender.folder import USUAL, Layout, read_named_table, table_file
 
 MAX_ITEMS, MAX_GENRES = 50_000, 1000
 TEXTS, LISTS = ("title", "summary", "plot"), ("genres", "keywords", "directors", "cast")
+OWN_COLUMNS = ("item_id", "year", *TEXTS, *LISTS)
+_YEAR_IN_TITLE = r"\(((?:18|19|20)\d\d)(?:[-–]\d*)?\)$"
 _THEMES = {
     "Action": "chase explosion rescue",
     "Comedy": "prank wedding mix-up",
@@ -29,15 +31,15 @@ _THEMES = {
 }
 
 
-def read_catalogue(path: Path) -> pd.DataFrame:
+def read_catalogue(path: Path, layout: Layout = USUAL) -> pd.DataFrame:
     """Read a table, or the `items` table of a folder."""
-    if not (file := table_file(path, "items") if path.is_dir() else path):
+    if not (file := table_file(path, "items", layout) if path.is_dir() else path):
         raise FedlensError(f"{path} has no items table.")
-    return as_catalogue(read_named_table(file, "item_id"))
+    return as_catalogue(read_named_table(file, "item_id", layout))
 
 
 def as_catalogue(table: Table) -> pd.DataFrame:
-    """`item_id`, `year`, the `TEXTS` and the `LISTS`. What the table lacks is empty."""
+    """`item_id`, `year`, the `TEXTS` and the `LISTS`. What the table lacks is empty. Its further columns follow."""
     if len(table) > MAX_ITEMS:
         raise FedlensError(f"The catalogue has {len(table):,} items, and the limit is {MAX_ITEMS:,}.")
     ids = _text(table, "item_id")
@@ -47,11 +49,13 @@ def as_catalogue(table: Table) -> pd.DataFrame:
     items = pd.DataFrame({"item_id": ids, "year": _text(table, "year").str.extract(r"(\d{4})")[0].astype(float)})
     for name in TEXTS:
         items[name] = _text(table, name)
+    items["year"] = items["year"].fillna(items["title"].str.extract(_YEAR_IN_TITLE)[0].astype(float))
     for name in LISTS:
-        cells = _text(table, name)
+        cells = _text(table, name).replace("(no genres listed)", "")
         separator = next((mark for mark in "|;" if cells.str.contains(mark, regex=False).any()), ",")
         items[name] = [[part.strip() for part in cell.split(separator) if part.strip()] for cell in cells]
-    return items
+    further = [name for name in table.names if not find(name, OWN_COLUMNS)]
+    return pd.concat([items, *(_text(table, name).rename(name) for name in further)], axis=1)
 
 
 def _text(table: Table, name: str) -> pd.Series:

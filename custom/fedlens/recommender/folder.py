@@ -1,47 +1,149 @@
-"""A folder of recommendation data: `users`, `items` and `interactions` tables, or MovieLens 100K as published."""
+"""A folder of recommendation data: tables of users, items and interactions, also as MovieLens and RecBole have them."""
 
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import pandas as pd
+from pydantic import Field
 
-from fedlens.errors import FedlensError, Refusal
-from fedlens.reading import Reading, Table, name_key, read_table
+from fedlens.config import Section, Several
+from fedlens.errors import FedlensError, Refusal, quoted, suggestion
+from fedlens.reading import Reading, Table, find, name_key, read_table
 
-_PUBLISHED = {"users": "u.user", "items": "u.item", "interactions": "u.data"}
+Kind = Literal["users", "items", "interactions"]
+
+_STEMS = {"users": ("users",), "items": ("items", "movies"), "interactions": ("interactions", "ratings")}
+_MOVIELENS = {"users": "u.user", "items": "u.item", "interactions": "u.data"}
+_RECBOLE = {"users": ".user", "items": ".item", "interactions": ".inter"}
 _SPELLINGS = {
     "user_id": ("user id", "userid"),
     "item_id": ("item id", "itemid", "movie id", "movieid"),
     "gender": ("gender", "sex"),
+    "title": ("title", "movie title"),
+    "year": ("year", "release year"),
     "genres": ("genres", "genre"),
     "directors": ("directors", "director"),
     "cast": ("cast", "casts", "actors"),
 }
+_OTHERS = ("rating", "label", "age", "location", "summary", "plot", "keywords")
 _FILM_GENRES = (
     "unknown,Action,Adventure,Animation,Children's,Comedy,Crime,Documentary,Drama,Fantasy,Film-Noir,Horror,Musical,"
     "Mystery,Romance,Sci-Fi,Thriller,War,Western"
 )
+_DAT_COLUMNS = {
+    "ratings": ["user_id", "item_id", "rating", "timestamp"],
+    "users": ["user_id", "gender", "age", "occupation", "zip_code"],
+    "movies": ["item_id", "title", "genres"],
+}
 
 
-def table_file(folder: Path, name: str) -> Path | None:
+class Layout(Section):
+    """Which files and columns hold what, and how they are read."""
+
+    files: dict[str, str] = Field({}, description="The file of `users`, `items` or `interactions`, if named otherwise.")
+    columns: dict[str, str] = Field({}, description="Your column for one of ours, such as columns.item_id=placeID.")
+    missing: dict[str, Several[str]] = Field({}, description="Further codes for a missing cell, by column; * for all.")
+    decimal: Literal["point", "comma"] | None = Field(None, description="The decimal mark, where a file is ambiguous.")
+    encoding: str | None = Field(None, description="The encoding of text that is not Unicode; by default Windows-1252.")
+    date_order: Literal["dmy", "mdy"] | None = Field(None, description="Day or month first, where that is ambiguous.")
+    drop: Several[str] = Field((), description="Columns of users or items to leave out.")
+    types: dict[str, Literal["numeric", "categorical"]] = Field({}, description="Types that override the inferred.")
+
+    def model_post_init(self, _context: object) -> None:
+        for setting, known in (("files", list(_STEMS)), ("columns", [*_SPELLINGS, *_OTHERS])):
+            if unknown := getattr(self, setting).keys() - set(known):
+                raise ValueError(f"data.{setting} takes {quoted(known)}, and not '{min(unknown)}'")
+
+    @property
+    def reading(self) -> Reading:
+        return Reading(**self.model_dump(include=set(Reading.model_fields)))
+
+
+USUAL = Layout()
+
+
+def table_file(folder: Path, kind: Kind, layout: Layout = USUAL) -> Path | None:
+    """Our own name comes before another's, and `data.files` before both."""
     if not folder.is_dir():
-        raise Refusal("bad_tables", detail=f"{folder} is no folder. Give one that holds users and interactions tables.")
-    files = folder.iterdir()
-    found = [file for file in files if file.name.lower().partition(".")[0] == name or file.name == _PUBLISHED[name]]
+        raise Refusal("bad_tables", detail=f"{folder} is no folder. Give one that holds a table of interactions.")
+    files, wanted = (
+        sorted(file for file in folder.iterdir() if not file.name.startswith((".", "~$"))),
+        layout.files.get(kind),
+    )
+    choices = [[file for file in files if wanted in (file.name, file.stem)]]
+    choices += [[file for file in files if file.name.lower().partition(".")[0] == stem] for stem in _STEMS[kind]]
+    choices.append([file for file in files if file.name == _MOVIELENS[kind] or file.suffix == _RECBOLE[kind]])
+    found = next(filter(None, choices), [])
     if len(found) > 1:
-        raise Refusal("bad_tables", detail=f"{folder} has {len(found)} tables called {name}. Keep one of them.")
+        names = quoted(file.name for file in found)
+        raise Refusal("bad_tables", detail=f"{folder} has {names} for {kind}. Choose one with data.files.{kind}.")
+    if wanted and not found:
+        hint = suggestion(wanted, [file.name for file in files])
+        raise Refusal("bad_tables", detail=f"{folder} has no file {wanted}, which data.files.{kind} names.{hint}")
     return found[0] if found else None
 
 
-def read_named_table(path: Path, needed: str) -> Table:
+def read_named_table(path: Path, needed: str, layout: Layout = USUAL) -> Table:
     """Return one of the tables, with our names for its columns. It must have the column `needed`."""
-    if path.name.endswith(tuple(_PUBLISHED.values())):
-        return Table(_movielens(path))
-    table = read_table(path, Reading(), [needed, *_SPELLINGS[needed], "age", "rating", "label"], verbatim=True)
-    ours = {spelling: name for name, spellings in _SPELLINGS.items() for spelling in spellings}
-    table = Table(table.frame.rename(columns=lambda name: ours.get(name_key(name), name)))
-    table.column(needed)
+    if path.name.endswith(tuple(_MOVIELENS.values())):
+        frame = _movielens(path)
+    elif path.suffix in _RECBOLE.values():
+        frame = _recbole(path)
+    elif path.suffix == ".dat" and (stem := path.stem.rpartition(".")[2]) in _DAT_COLUMNS:
+        frame = _with_places(_double_colons(path, _DAT_COLUMNS[stem]))
+    else:
+        expected = [needed, *_SPELLINGS[needed], "age", "rating", "label"]
+        expected += [layout.columns[name] for name in expected if name in layout.columns]
+        frame = read_table(path, layout.reading, expected, verbatim=True).frame
+    names = list(frame.columns)
+    chosen = {found: ours for ours, theirs in layout.columns.items() if (found := find(theirs, names))}
+    for ours, spellings in _SPELLINGS.items():
+        usual = [name for spelling in spellings for name in names if name_key(name) == spelling and name not in chosen]
+        if usual and ours not in chosen.values():
+            chosen[usual[0]] = ours
+    displaced = [name for name in names if name not in chosen and find(name, list(chosen.values()))]
+    dropped = [name for name in names if find(name, layout.drop) or find(chosen.get(name, name), layout.drop)]
+    table = Table(frame.drop(columns=[*displaced, *dropped]).rename(columns=chosen), layout.reading)
+    require(table, needed, path.name)
     return table
+
+
+def require(table: Table, name: str, where: str) -> None:
+    if name not in table:
+        raise FedlensError(f"There is no column '{name}' in {where}. Name yours with data.columns.{name}.")
+
+
+def _with_places(users: pd.DataFrame) -> pd.DataFrame:
+    """A zip code's first character is the location, and a numbered occupation is no quantity."""
+    if "zip_code" in users:
+        users = users.assign(location=users["zip_code"].str[0]).drop(columns="zip_code")
+    if "occupation" in users:
+        users["occupation"] = users["occupation"].str.replace(r"^(\d+)$", r"number \1", regex=True)
+    return users
+
+
+def _double_colons(path: Path, names: list[str]) -> pd.DataFrame:
+    """MovieLens 1M is in Latin-1, and 10M, which has tags beside it, in UTF-8."""
+    lines = path.read_text("utf-8" if path.with_name("tags.dat").exists() else "latin-1").split("\n")
+    frame = pd.Series([line for line in lines if line], dtype="str").str.split("::", expand=True)
+    if frame.shape[1] != len(names):
+        raise FedlensError(f"{path} is not as MovieLens publishes it, with {len(names)} fields between ::.")
+    return frame.set_axis(names, axis=1)
+
+
+def _recbole(path: Path) -> pd.DataFrame:
+    """Its header has name:type, and the entries of a list have spaces between them."""
+    frame = read_table(path, Reading(), verbatim=True).frame
+    columns = {}
+    for header in frame.columns:
+        name, _, kind = header.partition(":")
+        is_list = kind == "token_seq" and not any(word in name for word in ("title", "name", "summary", "plot"))
+        name = "genres" if is_list and name in ("class", "categories") else name
+        columns[name] = frame[header].astype("str")
+        if is_list:
+            columns[name] = columns[name].str.replace("(no genres listed)", "").str.replace(" ", "|")
+    return _with_places(pd.DataFrame(columns))
 
 
 def _movielens(path: Path) -> pd.DataFrame:
@@ -49,9 +151,9 @@ def _movielens(path: Path) -> pd.DataFrame:
         separator = "\t" if path.suffix == ".data" else "|"
         frame = pd.read_csv(path, sep=separator, header=None, dtype=str, encoding="latin-1")
         if path.suffix == ".data":
-            return frame.set_axis(["user_id", "item_id", "rating", "timestamp"], axis=1)
+            return frame.set_axis(_DAT_COLUMNS["ratings"], axis=1)
         if path.suffix == ".user":
-            return pd.DataFrame({"user_id": frame[0], "age": frame[1], "gender": frame[2], "location": frame[4].str[0]})
+            return _with_places(frame.set_axis(["user_id", "age", "gender", "occupation", "zip_code"], axis=1))
         names, flags = np.array(_FILM_GENRES.split(",")), frame.iloc[:, 5:].eq("1").to_numpy()
         genres = ["|".join(names[1:][row[1:]]) for row in flags]
         return pd.DataFrame({"item_id": frame[0], "title": frame[1], "year": frame[2].str[-4:], "genres": genres})

@@ -26,7 +26,7 @@ class Generated:
 
     def share(self, index: int, sites: int) -> tuple[pd.DataFrame, pd.DataFrame]:
         """Return one site's users and their interactions."""
-        users = self.users.iloc[index::sites]
+        users = self.users.iloc[index::sites].drop(columns="class")
         return users, self.interactions[self.interactions["user_id"].isin(users["user_id"])]
 
 

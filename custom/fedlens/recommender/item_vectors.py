@@ -11,13 +11,17 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import safetensors.numpy
+from pydantic import Field
 
 from fedlens.arrays import Array, fingerprint
 from fedlens.config import Section
+from fedlens.data.features import Feature
 from fedlens.errors import FedlensError
-from fedlens.reading import label_key
+from fedlens.reading import Table, label_key
 from fedlens.reading.cells import key
-from fedlens.recommender.catalogue import genres_of
+from fedlens.recommender.catalogue import OWN_COLUMNS, genres_of
+from fedlens.recommender.folder import USUAL, Layout
+from fedlens.recommender.further import encode_further, item_features
 from fedlens.recommender.text_models import SENTENCE_MODEL, sentence_vectors, word_vectors
 
 FIELDS = ("title", "summary", "keywords", "directors", "cast", "year", "genres")
@@ -32,6 +36,8 @@ class Description(Section):
     genres: tuple[str, ...]
     years: tuple[float, float]
     sentence_model: str
+    further: tuple[Feature, ...] = ()
+    set_aside: dict[str, str] = Field({})  # the reason, by further column
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,7 @@ class Items:
 
     @cached_property
     def digest(self) -> str:
-        return fingerprint(self.about, self.vectors)
+        return fingerprint(self.about.model_dump(exclude_defaults=True), self.vectors)
 
     @property
     def genre_flags(self) -> Array:
@@ -61,6 +67,9 @@ class Items:
     def genres(self, item: int) -> list[str]:
         flags = self.vectors[item, self.groups.get("genres", slice(0))]
         return [name for name, has in zip(self.about.genres, flags, strict=True) if has]
+
+    def name(self, item: int) -> str:
+        return self.about.titles[item] or f"Item {self.about.ids[item]}"
 
     def positions(self, ids: Sequence[object]) -> Array:
         """Return each identifier's position, or -1 if it is not in the catalogue."""
@@ -75,6 +84,7 @@ class Items:
         if (known := self.positions(list(items["item_id"])) >= 0).any():
             raise FedlensError(f"Item '{items['item_id'][known].iloc[0]}' is in the catalogue already.")
         blocks = _blocks(items, self.about.sentence_model, self.about.years, list(self.about.genres))
+        blocks |= _further_blocks(Table(items), [one for one in self.about.further if one.name in Table(items)])
         new = np.full((len(items), len(self.centre)), np.nan, np.float32)
         for name in blocks.keys() & self.groups.keys():
             new[:, self.groups[name]] = blocks[name]
@@ -95,18 +105,26 @@ class Items:
             raise FedlensError("That is not a catalogue that `fedlens catalogue` prepared.") from None
 
 
-def embed(items: pd.DataFrame, sentence_model: str = SENTENCE_MODEL, fasttext: Path | None = None) -> Items:
+def embed(
+    items: pd.DataFrame, sentence_model: str = SENTENCE_MODEL, fasttext: Path | None = None, layout: Layout = USUAL
+) -> Items:
     known = items["year"].dropna()
     years, genres = (known.min(), known.max()) if len(known) else (0.0, 0.0), genres_of(items)[0]
     blocks = _blocks(items, sentence_model, years, genres) | _word_blocks(items, fasttext)
-    if not (blocks := {name: blocks[name] for name in FIELDS if name in blocks}):
-        raise FedlensError(f"The catalogue has none of the columns {', '.join(FIELDS)}.")
+    table = Table(items.drop(columns=list(OWN_COLUMNS)), layout.reading)
+    further, set_aside = item_features(table)
+    if not (blocks := _further_blocks(table, further) | {name: blocks[name] for name in FIELDS if name in blocks}):
+        raise FedlensError(
+            f"The catalogue has none of the columns {', '.join(FIELDS)}, and no other that describes items."
+        )
     vectors = np.hstack(list(blocks.values())).astype(np.float32)
     centre = np.nanmean(vectors, axis=0)
     centre[len(centre) - len(genres) :] = 0  # so that only the genres that an item has get an attribution
     widths = {name: block.shape[1] for name, block in blocks.items()}
     names = {"ids": tuple(items["item_id"]), "titles": tuple(items["title"]), "genres": tuple(genres)}
-    about = Description(**names, widths=widths, years=years, sentence_model=sentence_model)
+    about = Description(
+        **names, widths=widths, years=years, sentence_model=sentence_model, further=tuple(further), set_aside=set_aside
+    )
     return Items(about, np.nan_to_num(vectors - centre), centre)
 
 
@@ -125,6 +143,10 @@ def _blocks(items: pd.DataFrame, model: str, years: tuple[float, float], genres:
     if items["year"].notna().any():
         blocks["year"] = ((items["year"].to_numpy() - years[0]) / (years[1] - years[0] or 1))[:, None]
     return blocks | ({"genres": genres_of(items, genres)[1]} if genres else {})
+
+
+def _further_blocks(table: Table, further: Sequence[Feature]) -> dict[str, Array]:
+    return dict(zip((one.name for one in further), encode_further(further, table), strict=True))
 
 
 def _unit_length(vectors: Array, present: Array) -> Array:

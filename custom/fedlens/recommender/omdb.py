@@ -22,7 +22,8 @@ DAILY_LIMIT = 1000  # of a free key
 _FIELDS = dict(
     item_id="imdbID", title="Title", year="Year", genres="Genre", directors="Director", cast="Actors", plot="Plot"
 )
-_ABSENT = re.compile("not found|incorrect imdb id|error getting data", re.IGNORECASE)
+_ABSENT = re.compile("not found|incorrect imdb id", re.IGNORECASE)
+_PASSING = re.compile("error getting data", re.IGNORECASE)  # which it also says of some identifiers that it lacks
 _ATTEMPTS = 3
 
 
@@ -36,29 +37,37 @@ class Omdb:
     address: str = "https://www.omdbapi.com/"
     pause: float = 0.1
 
-    def catalogue(self, wanted: Sequence[str]) -> tuple[pd.DataFrame, list[str]]:
-        """Return the table of `wanted` IMDb identifiers or titles, and those that OMDb does not have."""
-        rows, absent, requests = [], [], 0
+    def catalogue(self, wanted: Sequence[str]) -> tuple[pd.DataFrame, list[str], list[str]]:
+        """Return the table of `wanted` IMDb identifiers or titles, those that OMDb lacks, and those it failed on."""
+        rows, absent, failed, requests = [], [], [], 0
         for number, name in enumerate(wanted):
             path = self.cache / f"{fingerprint(name)}.json"
-            if not path.exists():
+            if not (reply := json.loads(path.read_bytes()) if path.exists() else {}):
                 if (requests := requests + 1) > self.limit:
                     raise FedlensError(
                         f"Stopped at --limit, with {number:,} of {len(wanted):,} items. Run it again tomorrow to go on."
                     )
-                write_file(path, json.dumps(self._fetch(name)).encode())
-            if reply := json.loads(path.read_bytes()):
-                rows.append([reply[field] if reply.get(field, "N/A") != "N/A" else "" for field in _FIELDS.values()])
-            else:
+                if reply := self._fetch(name):
+                    write_file(path, json.dumps(reply).encode())
+            if not reply:
+                failed.append(name)
+            elif "absent" in reply:
                 absent.append(name)
-        return pd.DataFrame(rows, columns=list(_FIELDS)).drop_duplicates("item_id"), absent
+            else:
+                rows.append([reply[field] if reply.get(field, "N/A") != "N/A" else "" for field in _FIELDS.values()])
+        return pd.DataFrame(rows, columns=list(_FIELDS)).drop_duplicates("item_id"), absent, failed
 
     def _fetch(self, name: str) -> dict[str, Any]:
+        """Return nothing where another try may give more."""
         query = {"i" if re.fullmatch(r"tt\d+", name) else "t": name, "plot": "full", "apikey": self.key()}
+        if dated := re.fullmatch(r"(.+?)\s*\((\d{4})\)", name):
+            query |= {"t": dated[1], "y": dated[2]}
         reply = self._get(f"{self.address}?{urllib.parse.urlencode(query)}")
         if reply.get("Response") == "True":
             return {field: reply[field] for field in _FIELDS.values() if field in reply}
         if _ABSENT.search(error := str(reply.get("Error"))):
+            return {"absent": True}
+        if _PASSING.search(error):
             return {}
         raise FedlensError(f"OMDb answered: {error.replace(self.key(), '…')} What was fetched is kept.")
 

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from fedlens.explain.tsk import FIXED_RULES, RuleBase, fixed_memberships
+from fedlens.recommender.facts import MEANINGS
 from fedlens.recommender.pairs import Pairs
 from fedlens.report.drawing import BLUE, GREY, RED, drawing, short
 from fedlens.report.explanation_plots import importance_plot
@@ -17,7 +18,15 @@ from fedlens.results.summary import Summary
 
 _HEADLINE = ("ndcg_at_10", "recall_at_10")
 _USERS_SHOWN = 12
-_SHARES = "A contribution is a group's share of the cosine. The user's groups and the item's each account for it."
+_SHARES = (
+    "A contribution is a share of the score. The item's groups and “liked together” add up to it, and the user's "
+    "groups tell what the towers' part of it rests on."
+)
+_JUDGED = {
+    "rules": "These rules",
+    "popularity alone": "Rules that know only the popularity",
+    "random weights": "Rules for a model with random weights",
+}
 
 
 def recommender_page(summary: Summary, rules: RuleBase, pairs: Pairs, personas: Sequence[str]) -> Page:
@@ -26,15 +35,18 @@ def recommender_page(summary: Summary, rules: RuleBase, pairs: Pairs, personas: 
     baseline = ""
     if popular is not None:
         baseline = f" Offering everyone the most popular items reaches NDCG@10 {figure(popular)}."
+    if "ease" in summary and (ease := summary["ease"]["metrics"].get("ndcg_at_10")) is not None:
+        baseline += f" EASE, the item-to-item term alone, reaches {figure(ease)}."
     opening = [
         f"A two-tower recommender for {counted(summary['items'], 'item')} {verb} "
         f"{counted(summary['rows']['train'], 'interaction')} of {counted(summary['users'], 'user')} at "
         f"{counted(len(summary['participation']), 'site')}. {chapters.quality_sentence(summary, _HEADLINE)}{baseline}",
         f"Its recommendations depend most on {listed(list(summary['importance'])[:3])}. "
-        f"{counted(len(rules.rules), 'fuzzy rule')} imitate it with R² {figure(fidelity['rules_r2'])} on unseen "
-        f"synthetic pairs, and {figure(fidelity['rules_r2_users'])} on real users. The server explained personas only.",
+        f"On real users, {counted(len(rules.rules), 'fuzzy rule')} over facts that anyone can check imitate it with R² "
+        f"{figure(fidelity['rules_r2_users'])}, where popularity alone has "
+        f"{figure(fidelity['rules_on_users']['popularity alone']['r2'])}. The server explained personas only.",
     ]
-    titles = [pairs.recommender.items.about.titles[item] for item in pairs.items]
+    titles = [pairs.recommender.items.name(item) for item in pairs.items]
     shown = zip(titles, personas, pairs.sentences(rules), strict=True)
     captions = [f"{title}, for the persona {who}. {why}" for title, who, why in shown]
     drivers: list[Block] = [
@@ -47,7 +59,7 @@ def recommender_page(summary: Summary, rules: RuleBase, pairs: Pairs, personas: 
         ],
     ]
     by_site = chapters.sites_chapter(summary, _HEADLINE)
-    own = [_performance(summary), by_site, Chapter("What drives it", *drivers), _rules(rules)]
+    own = [_performance(summary), by_site, Chapter("What drives it", *drivers), _rules(summary, rules)]
     return chapters.whole_page(summary, "A federated recommender", opening, _HEADLINE, own)
 
 
@@ -58,7 +70,8 @@ def users_page(summary: Summary, table: pd.DataFrame) -> Page:
     plots = []
     for place in np.flatnonzero(table["rank"] == 1)[:_USERS_SHOWN]:
         row, values = table.iloc[place], dict(zip(groups.columns, groups.iloc[place], strict=True))
-        plots.append(_contribution_plot(values, f"{row['title']}, for user {row['user_id']}. {row['reason']}"))
+        title = row["title"] or f"Item {row['item_id']}"
+        plots.append(_contribution_plot(values, f"{title}, for user {row['user_id']}. {row['reason']}"))
     overall = importance_plot(dict(zip(sizes.index, sizes, strict=True)), "mean absolute contribution")
     return Page(
         "Why these items",
@@ -71,6 +84,8 @@ def users_page(summary: Summary, table: pd.DataFrame) -> Page:
 
 def _performance(summary: Summary) -> Chapter:
     groups = {"This model": chapters.overall_group(summary), "Most popular items": summary["popularity"]}
+    if "ease" in summary:
+        groups["EASE alone"] = summary["ease"]
     drift = summary["weight_drift"]
     return Chapter(
         "How good the model is",
@@ -83,7 +98,7 @@ def _performance(summary: Summary) -> Chapter:
     )
 
 
-def _rules(rules: RuleBase) -> Chapter:
+def _rules(summary: Summary, rules: RuleBase) -> Chapter:
     cosines = np.linspace(-1, 1, 201)
     with drawing(3.9, 2.7) as fixed:
         fixed.axes.plot((cosines + 1) / 2, fixed_memberships(cosines))
@@ -99,12 +114,19 @@ def _rules(rules: RuleBase) -> Chapter:
             canvas.axes.figure.legend(["low", "high"], loc="outside upper center", ncols=2)
             canvas.axes.set(xlabel=name, ylabel="membership")
             canvas.axes.locator_params(nbins=5)
-        plots.append(Plot(canvas.svg, f"Membership functions of the {name}."))
+        plots.append(Plot(canvas.svg, f"{name.capitalize()}. {MEANINGS[name]}"))
+    judged = [
+        [_JUDGED[name], figure(found["r2"]), figure(found["agreement"])]
+        for name, found in summary["fidelity"]["rules_on_users"].items()
+    ]
     ordered = sorted(rules.rules, key=lambda rule: -rule.output)
     return Chapter(
         "The rules",
-        "A match is what some of an item's fields contribute for one user. The rules' outputs, weighted by how "
-        "well each one fits, give the similarity, by which items are ranked.",
+        "The rules know only facts that can be checked without the model. Their outputs, weighted by how well each "
+        "rule fits, imitate the similarity, by which items are ranked. They were fitted on synthetic users. Each "
+        "sampled real user judged them on four items from their top 50 and four from anywhere. The agreement is the "
+        "share of pairs of those items that the rules put in the model's order, and guessing has 0.5.",
+        Grid(["On real users", "R²", "Agreement"], judged),
         Grid(["Rule"], [[str(rule)] for rule in ordered], None),
         plots,
     )

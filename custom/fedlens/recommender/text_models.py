@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import math
 import sqlite3
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from functools import cache
 from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -44,9 +46,22 @@ def _sentence_model(name: str) -> Any:
         ) from None
 
 
+def _of_whole_texts(model: Any, texts: Sequence[str]) -> Array:
+    """The model would cut a text at its window. So a long one is read in equal pieces, whose vectors are averaged."""
+    window = model.max_seq_length - 4  # room for its own marks, and for a word that is cut in two
+    tokens = model.tokenizer(list(texts), add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    pieces, counts = [], []
+    for text, offsets in zip(texts, tokens["offset_mapping"], strict=True):
+        counts.append(count := max(math.ceil(len(offsets) / window), 1))
+        starts = [0, *(offsets[len(offsets) * number // count][0] for number in range(1, count)), len(text)]
+        pieces += [text[start:end] for start, end in pairwise(starts)]
+    vectors = model.encode(pieces, show_progress_bar=False)
+    return np.asarray(np.add.reduceat(vectors, np.cumsum(counts) - counts) / np.array(counts)[:, None])
+
+
 def sentence_vectors(texts: Sequence[str], model: str) -> Array:
     """Each text's vector is computed once on a machine, and kept in an SQLite file."""
-    keys = {text: hashlib.sha256(f"{model}\n{text}".encode()).digest() for text in texts}
+    keys = {text: hashlib.sha256(f"{model}\nwhole\n{text}".encode()).digest() for text in texts}
     with closing(sqlite3.connect(cache_folder() / "embeddings.sqlite", timeout=60)) as store:
         store.execute("CREATE TABLE IF NOT EXISTS vectors (key BLOB PRIMARY KEY, vector BLOB)")
 
@@ -56,7 +71,7 @@ def sentence_vectors(texts: Sequence[str], model: str) -> Array:
         new = sorted((text for text in keys if not stored(text)), key=len)
         for start in range(0, len(new), _BATCH):
             batch = new[start : start + _BATCH]
-            vectors = _sentence_model(model).encode(batch, show_progress_bar=False).astype("<f4")
+            vectors = _of_whole_texts(_sentence_model(model), batch).astype("<f4")
             with store:
                 pairs = [(keys[text], vector.tobytes()) for text, vector in zip(batch, vectors, strict=True)]
                 store.executemany("INSERT OR IGNORE INTO vectors VALUES (?, ?)", pairs)

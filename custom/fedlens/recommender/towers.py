@@ -13,6 +13,7 @@ class TowerSettings(Section):
     published: bool = Field(False, description="The paper's towers and loss: no history, identity or temperature.")
     width: int = Field(64, ge=2, le=1024, description="The length of a user's or an item's vector.")
     temperature: float = Field(0.2, gt=0, description="Divides the cosine.")
+    neighbours: bool = Field(True, description="Add the item-to-item term, unless the towers are the paper's.")
     negatives: int = Field(1, ge=1, le=100, description="Items drawn for each positive, where a site has no negatives.")
 
 

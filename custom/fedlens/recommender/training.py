@@ -63,6 +63,7 @@ from fedlens.results.delivery import DELIVERY, store_copy
 from fedlens.results.folder import to_json
 from fedlens.results.summary import Scores
 
+TERM = "term."  # begins the names of the weights that are not the towers'
 _NEW_USERS = 0.2  # the share of users whose history is hidden in a step, so that new users are served too
 _HISTORY_SHARE = 0.3, 0.9  # the least and the most of the other users' items that is shown as their history
 _LINE_WEIGHT = 0.1
@@ -79,11 +80,16 @@ class TowerModel(Model):
         return build_seeded(lambda: Towers(self.towers, *sizes), seed)
 
     def recommender(self, items: Items) -> Recommender:
-        return Recommender(load_weights(self.build(items), self.weights), items)
+        return self._recommender(self.build(items), items)
 
     def at(self, site: Site) -> tuple[Recommender, Audience]:
         (towers, vectors), items = _on_device(site, self.with_weights({})), site_items(site)
-        return Recommender(load_weights(towers, self.weights), items, vectors), site_audience(site, self.users)
+        return self._recommender(towers, items, vectors), site_audience(site, self.users)
+
+    def _recommender(self, towers: Towers, items: Items, vectors: Tensor | None = None) -> Recommender:
+        term = {name.removeprefix(TERM): value for name, value in self.weights.items() if name.startswith(TERM)}
+        weights = {name: value for name, value in self.weights.items() if not name.startswith(TERM)}
+        return Recommender(load_weights(towers, weights), items, vectors, term)
 
 
 @site_cache

@@ -52,6 +52,9 @@ class Fidelity(TypedDict):
     noise_floor: NotRequired[float]
     rules_r2: NotRequired[float | None]
     rules_r2_users: NotRequired[float | None]
+    rules_on_users: NotRequired[
+        dict[str, dict[str, float | None]]
+    ]  # `r2` and `agreement`, of the rules and two controls
 
 
 class CandidateSummary(TypedDict):
@@ -137,6 +140,7 @@ class JobDetails(TypedDict, total=False):
     items: int
     users: int
     popularity: GroupMetrics
+    ease: GroupMetrics
     weight_drift: dict[str, float]
 
 

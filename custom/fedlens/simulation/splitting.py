@@ -16,8 +16,8 @@ from fedlens.images.pictures import ImageSource
 from fedlens.images.reading import SHARE, read_images, write_share
 from fedlens.reading import label_key
 from fedlens.recommender.catalogue import read_catalogue
-from fedlens.recommender.folder import table_file
-from fedlens.recommender.users import ages, read_records
+from fedlens.recommender.folder import USUAL, Layout, table_file
+from fedlens.recommender.users import ages, has_age_bands, read_records
 from fedlens.tables.columns.profile import FEW_VALUES
 
 Split = Literal["iid", "dirichlet", "skewed"]
@@ -98,12 +98,13 @@ def split_images(cut: Cut, source: ImageSource) -> dict[str, Path]:
     return files
 
 
-def split_users(cut: Cut) -> dict[str, Path]:
+def split_users(cut: Cut, layout: Layout) -> dict[str, Path]:
     """Sites hold different users. Uneven splits go by age, and skewed ones also by how active a user is."""
-    records = read_records(cut.path)
+    records = read_records(cut.path, layout)
     everyone = np.arange(len(records.users))
     activity = np.bincount(records.user_of[records.user_of >= 0], minlength=len(everyone))
-    assigned = assign(everyone, np.nan_to_num(ages(records.users)), lambda: activity, cut)
+    age = records.users.labels("age").codes if has_age_bands(records.users) else np.nan_to_num(ages(records.users))
+    assigned = assign(everyone, age, lambda: activity, cut)
     for number, site in enumerate(cut.sites):
         users = records.users.frame[assigned == number].to_parquet(index=False)
         interactions = records.interactions.frame[assigned[records.user_of] == number].to_parquet(index=False)
@@ -111,10 +112,11 @@ def split_users(cut: Cut) -> dict[str, Path]:
     return {site: cut.folder / site for site in cut.sites}
 
 
-def united_catalogue(folders: Sequence[Path], scratch: Path) -> Path | None:
+def united_catalogue(folders: Sequence[Path], scratch: Path, layout: Layout = USUAL) -> Path | None:
     """Return the items tables of all simulated sites, as one."""
-    files = [file for folder in folders if (file := table_file(folder, "items"))]
+    files = [file for folder in folders if (file := table_file(folder, "items", layout))]
     if not files:
         return None
-    pd.concat(map(read_catalogue, files)).drop_duplicates("item_id").to_parquet(scratch / "items.parquet", index=False)
+    items = pd.concat(read_catalogue(file, layout) for file in files)
+    items.drop_duplicates("item_id").to_parquet(scratch / "items.parquet", index=False)
     return scratch / "items.parquet"

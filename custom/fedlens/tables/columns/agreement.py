@@ -28,6 +28,13 @@ MAX_INPUTS = 5000
 Features = dict[str, Numeric | Categorical]
 
 
+class NoColumns(FedlensError):
+    def __init__(self, target: str, set_aside: dict[str, str]) -> None:
+        self.set_aside = set_aside
+        reasons = "; ".join(f"'{name}' {reason}" for name, reason in set_aside.items())
+        super().__init__(f"No column is left to predict '{target}' from. {reasons}".strip())
+
+
 @dataclass(frozen=True)
 class Agreement:
     plan: Plan
@@ -38,7 +45,7 @@ class Agreement:
 
 @dataclass(frozen=True)
 class Given:
-    """What a model that exists already decides: the type of each of its columns, and the target if no file has one."""
+    """What a model decides: the type of each of its columns if it exists already, and the target if no file has one."""
 
     kinds: dict[str, str]
     target: AnyTarget | None
@@ -53,14 +60,15 @@ def agree_on_columns(
     public: Table | None = None,
     given: Given | None = None,
 ) -> Agreement:
-    declared = agree_on_header(federation, data, given.kinds if given else ())
+    fixed = given.kinds if given else {}
+    declared = agree_on_header(federation, data, fixed)
     evidence, name = _evidence(federation, declared, public), declared.source.target
     facts = evidence.facts(declared.source, [*declared.candidates, name] if name else declared.candidates)
     if name and not facts[name].filled:
         raise FedlensError(f"The target '{name}' is empty, or nearly so.")
     kinds, set_aside = agree_on_kinds(evidence, declared, facts)
-    if given:
-        kinds, set_aside = kinds_of_a_model(given.kinds, [*kinds, *set_aside], facts)
+    if fixed:
+        kinds, set_aside = kinds_of_a_model(fixed, [*kinds, *set_aside], facts)
     column = TargetColumn(declared.entries[name], facts[name], data.positive, task, declared.ones) if name else None
     categorical = [name for name, kind in kinds.items() if kind == "categorical"]
     asked = [*categorical, name] if column and column.may_be_classes else categorical
@@ -72,7 +80,7 @@ def agree_on_columns(
         target, warnings = given.target, []
     else:
         raise FedlensError("The job names no target. Set data.target to the column to predict.")
-    features = _unscaled_features(declared, kinds, named, keep_all=bool(given))
+    features = _unscaled_features(declared, kinds, named, keep_all=bool(fixed))
     set_aside |= {name: too_varied(name, facts[name], declared) for name in kinds if name not in features}
 
     holdout = _holdout(federation, features, target, source, data)
@@ -94,7 +102,7 @@ def agree_on_columns(
             features[name], set_aside[name] = Numeric(name=name, missing=True), evidence.too_sparse
         if _is_constant(features[name]):
             set_aside.setdefault(name, "is the same for all but a few")
-        if given:
+        if fixed:
             set_aside.pop(name, None)
     if column and isinstance(target, Regression):
         target = scaled_target(target, scales.get(target.name))
@@ -242,8 +250,7 @@ def _holdout(federation: Federation, features: Features, target: Target, source:
 def _schema(features: Features, target: AnyTarget, source: Source, set_aside: dict[str, str]) -> Schema:
     kept = tuple(feature for name, feature in features.items() if name not in set_aside)
     if not kept:
-        reasons = "; ".join(f"'{name}' {reason}" for name, reason in set_aside.items())
-        raise FedlensError(f"No column is left to predict '{target.name}' from. {reasons}".strip())
+        raise NoColumns(target.name, set_aside)
     widest = max(kept, key=lambda feature: feature.width)
     if widest.width > MAX_CATEGORIES or sum(feature.width for feature in kept) > MAX_INPUTS:
         raise FedlensError(

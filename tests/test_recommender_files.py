@@ -1,0 +1,116 @@
+"""The recommender on files as people have them."""
+
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import fedlens
+import helpers
+from fedlens.config import leaves
+from fedlens.errors import FedlensError
+from fedlens.methods.ears_xtsk import Settings
+from fedlens.progress import unwatched
+from fedlens.recommender.catalogue import read_catalogue
+from fedlens.recommender.item_vectors import embed
+from fedlens.recommender.site_users import Audience
+from fedlens.recommender.users import read_records
+from fedlens.results.result import Options
+
+PUBLISHED = {
+    "latest-small": {
+        "ratings.csv": "userId,movieId,rating,timestamp\n1,2,5.0,9\n1,1,2.0,8\n",
+        "movies.csv": "movieId,title,genres\n1,Café (1995),Action|Comedy\n2,Untitled,(no genres listed)\n",
+    },
+    "1M": {
+        "ratings.dat": "1::2::5::9\n1::1::2::8\n",
+        "movies.dat": "1::Café (1995)::Action|Comedy\n2::Untitled::(no genres listed)\n",
+        "users.dat": "1::F::25::10::48067\n",
+    },
+    "RecBole": {
+        "a.inter": "user_id:token\titem_id:token\trating:float\ttimestamp:float\n1\t2\t5\t9\n1\t1\t2\t8\n",
+        "a.item": "item_id:token\tmovie_title:token_seq\trelease_year:token\tclass:token_seq\n"
+        "1\tCafé (1995)\t1995\tAction Comedy\n2\tUntitled\tunkonwn\t\n",
+        "a.user": "user_id:token\tage:token\tgender:token\toccupation:token\tzip_code:token\n1\t25\tF\t10\t48067\n",
+    },
+}
+
+
+@pytest.mark.parametrize("source", PUBLISHED)
+def test_published_files_read_alike(tmp_path, source):
+    for name, text in PUBLISHED[source].items():
+        (tmp_path / name).write_text(text, "latin-1" if source == "1M" else "utf-8")
+    catalogue, records = read_catalogue(tmp_path), read_records(tmp_path)
+    assert catalogue[["title", "genres"]].to_numpy().tolist() == [
+        ["Café (1995)", ["Action", "Comedy"]],
+        ["Untitled", []],
+    ]
+    np.testing.assert_array_equal(catalogue["year"], [1995, np.nan])
+    assert records.pairs(embed(catalogue.assign(title="")), 4)["liked"].tolist() == [False, True]
+    if source != "latest-small":
+        user = records.users.frame.iloc[0]
+        assert user[["gender", "age", "location", "occupation"]].tolist() == ["F", "25", "4", "number 10"]
+
+
+def shop(folder, genders=("women", "men")):
+    """Women like the red coats and men the blue ones. Those who love fashion also like the dear ones."""
+    rng = np.random.default_rng(0)
+    items = pd.DataFrame({"sku": range(60), "colour": ["red", "blue"] * 30, "price": rng.random(60) * 100})
+    users = pd.DataFrame(
+        {"customer": range(240), "gender": genders * 120, "age": rng.choice(["20-30", "over 60"], 240)}
+    )
+    users["fashion"], users["email"] = rng.choice(["very", "no"], 240), [f"user{n}@example.org" for n in range(240)]
+    rows = []
+    for user in users.itertuples():
+        for when, item in enumerate(rng.permutation(60)[:30]):
+            liked = item % 2 == user.customer % 2 and (user.fashion == "very") == (items["price"][item] > 50)
+            rows.append((user.customer, item, 5 if liked else 1, f"2024-01-{when + 1:02}"))
+    folder.mkdir(exist_ok=True)
+    items.assign(url=[f"/coat/{n}" for n in range(60)]).to_csv(folder / "coats.csv", index=False)
+    users.to_csv(folder / "users.csv", index=False)
+    pd.DataFrame(rows, columns=["customer", "sku", "stars", "day"]).to_csv(folder / "sales.csv", index=False)
+    return folder
+
+
+NAMED = ["data.files.items=coats.csv", "data.files.interactions=sales.csv", "data.threshold=4", "data.time=day"]
+NAMED += ["data.columns.user_id=customer", "data.columns.item_id=sku", "data.columns.rating=stars"]
+
+
+@pytest.mark.parametrize("genders", [("women", "men"), (2, 1), ("weiblich", "männlich")])
+def test_named_files_further_columns_and_other_words_for_gender(tmp_path, genders):
+    folder = shop(tmp_path / "shop", genders)
+    settings = [part for one in [*NAMED, "training.rounds=15"] for part in ("--set", one)]
+    helpers.cli("run", "ears_xtsk", "--data", folder, "--out", tmp_path / "out", "--in-process", *settings)
+    result, prices = fedlens.load(tmp_path / "out"), pd.read_csv(folder / "coats.csv")["price"]
+    assert result.summary["set_aside"].keys() == {"email", "url"}
+    assert "location" not in result.summary["importance"]
+    assert min(result.summary["importance"][name] for name in ("gender", "age", "fashion", "colour", "price")) > 0
+    for colour, gender in enumerate(genders):
+        top = result.recommend({"gender": gender, "fashion": "very", "age": "20-30"}, k=5)["item_id"]
+        assert (top % 2 == colour).all()
+        assert (prices[top] > 50).all()
+    offered, sales = result.explain_file(folder, Options(), unwatched).table, pd.read_csv(folder / "sales.csv")
+    assert not set(zip(offered["user_id"].astype(int), offered["item_id"], strict=True)) & set(
+        zip(sales["customer"], sales["sku"], strict=True)
+    )
+    pairs = Audience.of(read_records(folder, result.plan.layout), result.recommender.items, result.plan).pairs
+    latest = pairs[pairs["liked"]].pivot_table("time", "user", "part", "max").dropna()
+    assert len(latest) > 100
+    assert ((latest[0] < latest[1]) & (latest[1] < latest[2])).all()
+
+
+@pytest.mark.parametrize(
+    ("left_out", "spoil"),
+    [(setting, None) for setting in NAMED[1:2] + NAMED[4:6]]
+    + [("", lambda users: users.assign(age=["old", *range(20, 259)]))],
+)
+def test_errors_advise_only_settings_that_the_job_has(tmp_path, left_out, spoil):
+    folder = shop(tmp_path / "shop")
+    if spoil:
+        spoil(pd.read_csv(folder / "users.csv")).to_csv(folder / "users.csv", index=False)
+    with pytest.raises(FedlensError) as error:
+        helpers.run(tmp_path, [folder], *(one for one in NAMED if one != left_out), job="ears_xtsk")
+    advised = set(re.findall(r"data\.\w+", str(error.value)))
+    assert advised
+    assert advised <= {name for name, _ in leaves(Settings)}

@@ -13,6 +13,7 @@ from fedlens.errors import FedlensError
 from fedlens.methods.ears_xtsk import Settings
 from fedlens.progress import unwatched
 from fedlens.recommender.catalogue import read_catalogue
+from fedlens.recommender.folder import Layout
 from fedlens.recommender.item_vectors import embed
 from fedlens.recommender.site_users import Audience
 from fedlens.recommender.users import read_records
@@ -68,7 +69,9 @@ def shop(folder, genders=("women", "men")):
             rows.append((user.customer, item, 5 if liked else 1, f"2024-01-{when + 1:02}"))
     folder.mkdir(exist_ok=True)
     items.assign(url=[f"/coat/{n}" for n in range(60)]).to_csv(folder / "coats.csv", index=False)
-    users.to_csv(folder / "users.csv", index=False)
+    users.assign(income=rng.normal(500, 90, 240).round(1)).to_csv(
+        folder / "users.csv", index=False, sep=";", decimal=","
+    )
     pd.DataFrame(rows, columns=["customer", "sku", "stars", "day"]).to_csv(folder / "sales.csv", index=False)
     return folder
 
@@ -86,6 +89,7 @@ def test_named_files_further_columns_and_other_words_for_gender(tmp_path, gender
     assert result.summary["set_aside"].keys() == {"email", "url"}
     assert "location" not in result.summary["importance"]
     assert min(result.summary["importance"][name] for name in ("gender", "age", "fashion", "colour", "price")) > 0
+    assert [one.kind for one in result.plan.inputs.further if one.name == "income"] == ["numeric"]
     for colour, gender in enumerate(genders):
         top = result.recommend({"gender": gender, "fashion": "very", "age": "20-30"}, k=5)["item_id"]
         assert (top % 2 == colour).all()
@@ -108,9 +112,31 @@ def test_named_files_further_columns_and_other_words_for_gender(tmp_path, gender
 def test_errors_advise_only_settings_that_the_job_has(tmp_path, left_out, spoil):
     folder = shop(tmp_path / "shop")
     if spoil:
-        spoil(pd.read_csv(folder / "users.csv")).to_csv(folder / "users.csv", index=False)
+        spoil(pd.read_csv(folder / "users.csv", sep=";")).to_csv(folder / "users.csv", index=False)
     with pytest.raises(FedlensError) as error:
         helpers.run(tmp_path, [folder], *(one for one in NAMED if one != left_out), job="ears_xtsk")
     advised = set(re.findall(r"data\.\w+", str(error.value)))
     assert advised
     assert advised <= {name for name, _ in leaves(Settings)}
+
+
+def test_settings_are_obeyed_or_refused(tmp_path):
+    folder, quick = shop(tmp_path / "shop"), [*NAMED, "training.rounds=1"]
+    result = helpers.run(tmp_path, [folder], *quick, "data.drop=fashion,price,gender", job="ears_xtsk")
+    assert not {"fashion", "price", "gender"} & set(result.features)
+    with pytest.raises(FedlensError, match="the model's bands"):
+        result.recommend({"age": 25})
+    (tmp_path / "again").mkdir()
+    for setting, inputs, cause in (
+        ("data.drop=fasion", {}, "Did you mean 'fashion'"),
+        ("data.columns.location=town", {}, "which no user has"),
+        ("data.threshold=5", {"start": result.folder}, "has data.threshold=4"),
+    ):
+        with pytest.raises(FedlensError, match=cause):
+            helpers.run(tmp_path / "again", [folder], *quick, setting, job="ears_xtsk", **inputs)
+    (folder / "interactions.csv").write_text("user_id,item_id,label\n0,1,1\n0,2,2\n")
+    with pytest.raises(FedlensError, match="a label other than 0 or 1"):
+        read_records(folder, Layout(columns={"user_id": "customer"})).outcomes(None)
+    (folder / "interactions.csv").write_text("user_id,item_id\nU0,1\n")
+    with pytest.raises(FedlensError, match="No user_id of the interactions"):
+        read_records(folder, Layout(columns={"user_id": "customer"}))

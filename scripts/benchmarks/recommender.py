@@ -62,7 +62,7 @@ def from_recbole(wheel: Path, folder: Path) -> Path:
 
 
 def pooled_ease(result, data: Path) -> float:
-    """The NDCG@10 of exact EASE over all items, on the run's own parts. Validation chooses its penalty, and then joins."""
+    """The NDCG@10 of exact EASE over all items, on the run's own parts. Validation picks the penalty, then joins."""
     audience = Audience.of(read_records(data), result.recommender.items, result.plan)
 
     def ndcg(penalty: float, part: int) -> float:

@@ -11,16 +11,16 @@ from pydantic import Field
 
 from fedlens.config import Section
 from fedlens.data import Categorical
-from fedlens.data.targets import Binary
 from fedlens.errors import FedlensError, quoted
 from fedlens.federation import Federation, Stage, stage
 from fedlens.learning import TrainingSettings
 from fedlens.methods.base import AVERAGED_ADAM, Demo, Inputs, Job, JobSettings, Method, Outcome
+from fedlens.methods.ears_columns import agree_on_inputs
 from fedlens.reading import find
-from fedlens.recommender.agreement import agree_on_users, prepare_columns
+from fedlens.recommender.agreement import agree_on_users
 from fedlens.recommender.catalogue import OWN_COLUMNS, generated_catalogue, read_catalogue
 from fedlens.recommender.explanations import log_records, persona_pairs
-from fedlens.recommender.folder import Layout
+from fedlens.recommender.folder import Layout, table_file
 from fedlens.recommender.item_vectors import FIELDS, Items, embed
 from fedlens.recommender.neighbours import add_neighbours
 from fedlens.recommender.result import ITEMS, RecommenderResult, TowerCard, recommender_files
@@ -28,14 +28,13 @@ from fedlens.recommender.rules import explain_towers
 from fedlens.recommender.site_users import Holding, UserPlan, count_interactions, receive_items
 from fedlens.recommender.towers import TowerSettings
 from fedlens.recommender.training import TERM, TowerModel, keep_recommender, score_towers, train_towers
-from fedlens.recommender.users import UserInputs, ages, read_records
+from fedlens.recommender.users import ages, read_records
 from fedlens.report.page import Page
 from fedlens.results.result import starting_point
 from fedlens.results.summary import JobDetails, Summary, data_summary
 from fedlens.simulation.demo import write_demo_users
 from fedlens.simulation.splitting import Cut, split_users, united_catalogue
-from fedlens.tables.columns.agreement import Given, NoColumns, agree_on_columns
-from fedlens.tables.columns.header import DataSettings as TableSettings
+from fedlens.tables.columns.agreement import agree_on_columns
 
 
 class DataSettings(Holding, Layout):
@@ -104,37 +103,28 @@ def _distribute_catalogue(job: Job[Settings], path: Path | None) -> Items:
     return items
 
 
-def _agree_on_inputs(job: Job[Settings]) -> tuple[UserInputs, dict[str, str]]:
-    """Further columns of the users go through a table's agreement. Also return the reasons for those set aside."""
-    federation, layout = job.federation, job.settings.data.layout
-    users = agree_on_users(federation, layout=layout, centred=not job.settings.towers.published)
-    if not users.further:
-        return users.inputs, users.set_aside
-    federation.tell(prepare_columns(layout=layout, names=users.further))
-    missing = {name: codes for name, codes in layout.missing.items() if name == "*" or find(name, users.further)}
-    types = {name: kind for name, kind in layout.types.items() if find(name, users.further)}
-    types |= {name: "categorical" for name in ("gender", "age") if name in users.further}
-    data = TableSettings(
-        target="", group="user_id", missing=missing, types=types, decimal=layout.decimal, validation=0, test=0
-    )
-    try:
-        agreed = agree_on_columns(federation, data=data, given=Given({}, Binary(name="", classes=("no", "yes"))))
-        further, set_aside = agreed.plan.columns.features, agreed.set_aside
-        for warning in agreed.warnings:
-            federation.progress.note(warning)
-    except NoColumns as none:
-        further, set_aside = (), none.set_aside
-    set_aside = {name: reason for name, reason in set_aside.items() if name != "user_id"}
-    return users.inputs.model_copy(update={"further": further}), users.set_aside | set_aside
+def _continued(model: TowerModel, data: DataSettings) -> TowerModel:
+    """The files may be laid out anew. The hold-out and the inputs stay, since the model has learnt from them."""
+    plan = model.users
+    for name, value in data.holding.model_dump(exclude_defaults=True).items():
+        if value != (earlier := getattr(plan.holding, name)):
+            raise FedlensError(f"The result given with --start has data.{name}={earlier}. Leave that setting out.")
+    if not set(data.drop) <= set(plan.layout.drop):
+        raise FedlensError("The result given with --start keeps its columns. Leave data.drop out, or train anew.")
+    layout = plan.layout.model_copy(update=data.layout.model_dump(exclude_defaults=True, exclude={"drop"}))
+    return model.model_copy(update={"users": plan.model_copy(update={"layout": layout})})
 
 
 def _first_model(job: Job[Settings]) -> tuple[TowerModel, Items, dict[str, str]]:
     settings, inputs = job.settings, job.inputs
     earlier, weights = starting_point(inputs.start, TowerCard, settings.training.rounds)
     if earlier and inputs.start:
-        return earlier.model, _distribute_catalogue(job, inputs.start / ITEMS), {}
+        return _continued(earlier.model, settings.data), _distribute_catalogue(job, inputs.start / ITEMS), {}
     items = _distribute_catalogue(job, inputs.public)
-    (users, set_aside), data = _agree_on_inputs(job), settings.data
+    data, of_items = settings.data, [*OWN_COLUMNS, *items.groups, *items.about.set_aside]
+    if used := [name for name in items.groups if find(name, data.drop)]:
+        raise FedlensError(f"The prepared catalogue has '{used[0]}', which data.drop names. Prepare it without that.")
+    users, set_aside = agree_on_inputs(job.federation, data.layout, of_items, published=settings.towers.published)
     plan = UserPlan(inputs=users, holding=data.holding, catalogue=items.digest, seed=settings.seed, layout=data.layout)
     return TowerModel(users=plan, towers=settings.towers, weights=weights), items, items.about.set_aside | set_aside
 
@@ -199,7 +189,14 @@ def public_part(settings: Settings, folders: Sequence[Path], scratch: Path) -> P
 
 
 def check(job: Job[Settings], path: Path) -> list[dict[str, str]]:
-    records, (inputs, set_aside) = read_records(path, job.settings.data.layout), _agree_on_inputs(job)
+    data, published = job.settings.data, job.settings.towers.published
+    records, catalogue = read_records(path, data.layout), job.inputs.public or table_file(path, "items", data.layout)
+    readable = catalogue and catalogue.suffix != ".safetensors"
+    of_items = list(read_catalogue(catalogue, data.layout).columns) if catalogue and readable else None
+    inputs, set_aside = agree_on_inputs(job.federation, data.layout, of_items, published=published)
+    records.moments(data.time)
+    if not (liked := np.sum(records.outcomes(data.threshold) >= 0)):
+        raise FedlensError("No interaction is a positive. Check the labels, and data.threshold.")
     users, table, positives = records.users, records.interactions, "all"
     if (threshold := job.settings.data.threshold) is not None:
         positives = f"those with a rating of {threshold:g} or more"
@@ -208,7 +205,8 @@ def check(job: Job[Settings], path: Path) -> list[dict[str, str]]:
     gendered = np.count_nonzero(inputs.encode(users)[:, 0] != (0 if inputs.centred else 0.5))
     readings = {
         "users": f"{len(users):,}",
-        "interactions": f"{len(table):,}, on {len(table.labels('item_id').names):,} items; positives are {positives}",
+        "interactions": f"{len(table):,}, on {len(table.labels('item_id').names):,} items; "
+        f"the {liked:,} positives are {positives}",
         "gender": f"female or male for {gendered:,} users",
         "age": f"known for {0 if 'age' in inputs.absent else np.isfinite(ages(users)).sum():,} users",
         "location": f"named to the server: {quoted(inputs.locations) or 'none'}",

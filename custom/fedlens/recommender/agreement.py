@@ -8,7 +8,7 @@ from fedlens.data.labels import MAX_CATEGORIES, label_counts, united
 from fedlens.errors import FedlensError, Refusal, quoted
 from fedlens.federation import Blurred, Federation, Header, Labels, Site, Sum, Votes, stage, step
 from fedlens.reading import find, label_key
-from fedlens.recommender.folder import Layout
+from fedlens.recommender.folder import DROPPED, Layout
 from fedlens.recommender.site_users import site_records
 from fedlens.recommender.users import FIELDS, MEN, WOMEN, UserInputs, ages, has_age_bands
 
@@ -50,6 +50,7 @@ def prepare_columns(site: Site, *, layout: Layout, names: list[str]) -> None:
 @dataclass(frozen=True)
 class UserAgreement:
     inputs: UserInputs
+    names: list[str]  # of all columns
     further: list[str]  # the columns that remain to be agreed on, as a table's are
     set_aside: dict[str, str]  # the reason, by column
 
@@ -62,6 +63,10 @@ def agree_on_users(federation: Federation, *, layout: Layout, centred: bool) -> 
         raise FedlensError(f"There are {len(locations):,} locations, and the limit is {MAX_CATEGORIES:,}. Merge some.")
     sums, genders = federation.sum(age_moments(layout=layout)), united(named, "gender")
     (count, total, squares), bands = sums["moments"], bool(sums["bands"] > 0.5)
+    if bands and federation.enough(count):
+        raise FedlensError(
+            "Some sites have ages in years, and others in bands. Write them alike, or set data.drop=age."
+        )
     standard, square = (total / count, squares / count) if federation.enough(count) else (0.0, 1.0)
     mean, spread = _USUAL_AGE + _AGE_SPREAD * standard, max(2 * _AGE_SPREAD * np.sqrt(max(square - standard**2, 0)), 1)
     women, unknown = _read_genders(federation, {label for answer in named.values() for label in answer["gender"]})
@@ -79,8 +84,9 @@ def agree_on_users(federation: Federation, *, layout: Layout, centred: bool) -> 
     names += ["gender"] * bool(unknown) + ["age"] * bands
     reason = "is not at every site" if centred else "is no input of the paper's towers"
     further = [name for name in names if centred and all(find(name, header) for header in headers)]
-    further = [name for name in further if find(name, further) == name]
-    return UserAgreement(inputs, further, {name: reason for name in names if not find(name, further)})
+    further = [name for name in further if find(name, further) == name and not find(name, layout.drop)]
+    set_aside = {name: DROPPED if find(name, layout.drop) else reason for name in names if not find(name, further)}
+    return UserAgreement(inputs, sorted({name for header in headers for name in header}), further, set_aside)
 
 
 def _read_genders(federation: Federation, labels: set[str]) -> tuple[tuple[str, ...], list[str]]:

@@ -49,6 +49,7 @@ class Layout(Section):
     date_order: Literal["dmy", "mdy"] | None = Field(None, description="Day or month first, where that is ambiguous.")
     drop: Several[str] = Field((), description="Columns of users or items to leave out.")
     types: dict[str, Literal["numeric", "categorical"]] = Field({}, description="Types that override the inferred.")
+    values: dict[str, Several[str]] = Field({}, description="The public categories of a column, by column.")
 
     def model_post_init(self, _context: object) -> None:
         for setting, known in (("files", list(_STEMS)), ("columns", [*_SPELLINGS, *_OTHERS])):
@@ -61,6 +62,7 @@ class Layout(Section):
 
 
 USUAL = Layout()
+DROPPED = "is left out by data.drop"
 
 
 def table_file(folder: Path, kind: Kind, layout: Layout = USUAL) -> Path | None:
@@ -93,20 +95,41 @@ def read_named_table(path: Path, needed: str, layout: Layout = USUAL) -> Table:
     elif path.suffix == ".dat" and (stem := path.stem.rpartition(".")[2]) in _DAT_COLUMNS:
         frame = _with_places(_double_colons(path, _DAT_COLUMNS[stem]))
     else:
-        expected = [needed, *_SPELLINGS[needed], "age", "rating", "label"]
-        expected += [layout.columns[name] for name in expected if name in layout.columns]
-        frame = read_table(path, layout.reading, expected, verbatim=True).frame
-    names = list(frame.columns)
+        frame = _plain_table(path, needed, layout)
+    require(table := with_our_names(frame, layout), needed, path.name)
+    return table
+
+
+def _plain_table(path: Path, needed: str, layout: Layout) -> pd.DataFrame:
+    """Identifiers and texts stay as they are written. Further columns of users or items may be numbers in any form."""
+    expected = [needed, *_SPELLINGS[needed], "age", "rating", "label"]
+    expected += [layout.columns[name] for name in expected if name in layout.columns]
+    frame = read_table(path, layout.reading, expected, verbatim=True).frame
+    ours = _our_names(list(frame.columns), layout)
+    further = [name for name in frame.columns if name not in ours and not find(name, _OTHERS)]
+    if further and not {"user_id", "item_id"} <= set(ours.values()):
+        as_text = dict.fromkeys(frame.columns.difference(further), "categorical")
+        reading = layout.reading.model_copy(update={"types": layout.types | as_text})
+        frame[further] = read_table(path, reading, expected).frame[further]
+    return frame
+
+
+def _our_names(names: list[str], layout: Layout) -> dict[str, str]:
     chosen = {found: ours for ours, theirs in layout.columns.items() if (found := find(theirs, names))}
     for ours, spellings in _SPELLINGS.items():
         usual = [name for spelling in spellings for name in names if name_key(name) == spelling and name not in chosen]
         if usual and ours not in chosen.values():
             chosen[usual[0]] = ours
+    return chosen
+
+
+def with_our_names(frame: pd.DataFrame, layout: Layout) -> Table:
+    """A column of `data.drop` is emptied, so that its name can still be checked."""
+    chosen = _our_names(names := list(frame.columns), layout)
     displaced = [name for name in names if name not in chosen and find(name, list(chosen.values()))]
     dropped = [name for name in names if find(name, layout.drop) or find(chosen.get(name, name), layout.drop)]
-    table = Table(frame.drop(columns=[*displaced, *dropped]).rename(columns=chosen), layout.reading)
-    require(table, needed, path.name)
-    return table
+    frame = frame.assign(**dict.fromkeys(dropped, "")).drop(columns=displaced)
+    return Table(frame.rename(columns=chosen), layout.reading)
 
 
 def require(table: Table, name: str, where: str) -> None:

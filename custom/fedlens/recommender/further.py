@@ -8,6 +8,7 @@ import pandas as pd
 from fedlens.arrays import Array
 from fedlens.data import Categorical, Numeric
 from fedlens.reading import Table
+from fedlens.recommender.folder import DROPPED
 
 _MOST_CATEGORIES = 100
 _FEW = 5  # items: a rarer category says no more than the item's own embedding
@@ -38,7 +39,9 @@ def item_features(table: Table) -> tuple[list[Numeric | Categorical], dict[str, 
         counts = pd.Series(labels.codes[labels.codes >= 0]).value_counts()
         common = counts[counts >= _FEW][:_MOST_CATEGORIES]
         numbered = len(known) > _FEW and (known % 1 == 0).all() and len(np.unique(known)) == len(known)
-        if len(labels.names) < 2:
+        if "drop" in table.declared(name).roles:
+            set_aside[name] = DROPPED
+        elif len(labels.names) < 2:
             set_aside[name] = "is the same for all items"
         elif declared == "numeric" or not (declared or parsed.text.any() or numbered):
             low, high = np.quantile(known, [0.01, 0.99]) if len(np.unique(known)) > 2 else (known.min(), known.max())

@@ -20,7 +20,7 @@ from fedlens.reading import Table, find
 from fedlens.reading.cells import typed_labels
 from fedlens.recommender.catalogue import as_catalogue
 from fedlens.recommender.explanations import histories_of, log_records
-from fedlens.recommender.folder import read_named_table
+from fedlens.recommender.folder import read_named_table, with_our_names
 from fedlens.recommender.item_vectors import Items
 from fedlens.recommender.pairs import Pairs, best_pairs
 from fedlens.recommender.ranking import TOP, Recommender, held_out_pairs, held_out_ranking, ranking_group
@@ -98,14 +98,15 @@ class RecommenderResult:
         if k < 1:
             raise FedlensError("k must be 1 or more.")
         fields = list(dict.fromkeys([*FIELDS, *self.plan.inputs.groups]))
-        for name in user:
+        row = with_our_names(pd.DataFrame([user], index=[0]), self.plan.layout)
+        for name in row.names:
             if not find(name, [*fields, "user_id", *self.summary["set_aside"]]):
                 raise FedlensError(f"A user has {listed(fields)}, but no '{name}'.{suggestion(name, fields)}")
         recommender, items = self.recommender, self.recommender.items
         if new_items is not None:
-            items = items.with_new(as_catalogue(Table(new_items)))
+            items = items.with_new(as_catalogue(with_our_names(new_items, self.plan.layout)))
             recommender = Recommender(recommender.towers, items, term=recommender.term)
-        x = self.plan.inputs.encode(Table(pd.DataFrame([user], index=[0]), self.plan.layout.reading))
+        x = self.plan.inputs.encode(row)
         liked, met = (histories_of([_positions(items, some)], len(items)) for some in (history, disliked))
         return best_pairs(recommender, self.plan.inputs, x, liked, k, met)
 
@@ -181,9 +182,9 @@ class RecommenderResult:
 
 
 def _positions(items: Items, history: Sequence[object]) -> Array:
+    if isinstance(history, str):
+        raise FedlensError(f"Give items as a list, such as ['{history}'].")
     positions = items.positions(history)
     if (positions < 0).any():
-        raise FedlensError(
-            f"The history has the item '{list(history)[int(np.argmin(positions))]}', which is not in the catalogue."
-        )
+        raise FedlensError(f"The item '{list(history)[int(np.argmin(positions))]}' is not in the catalogue.")
     return positions

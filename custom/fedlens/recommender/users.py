@@ -11,7 +11,7 @@ from fedlens.config import Section
 from fedlens.data import TEST, TRAIN, VALIDATION, Categorical
 from fedlens.data.features import Feature
 from fedlens.data.holdout import uniform_draws
-from fedlens.errors import FedlensError, Refusal
+from fedlens.errors import FedlensError, Refusal, quoted
 from fedlens.reading import Table, label_key
 from fedlens.reading.dates import times
 from fedlens.recommender.folder import USUAL, Layout, read_named_table, require, table_file
@@ -77,6 +77,11 @@ class UserInputs(Section):
             gender = labels.mapped(np.array([codes.get(label_key(name), 0.5) for name in labels.names]), 0.5)
         if "location" in users:
             place = Categorical(name="location", categories=self.locations).codes(users)
+        for bands in (
+            one for one in self.further if one.name == "age" and isinstance(one, Categorical) and "age" in users
+        ):
+            if ((bands.codes(users) == len(bands.categories)) & np.isfinite(users.parse("age").values)).mean() > 0.5:
+                raise Refusal("bad_tables", detail=f"Ages must be in the model's bands: {quoted(bands.categories)}.")
         years = np.full(len(users), np.nan) if "age" in self.absent else ages(users)
         age = np.nan_to_num(((years - self.ages[0]) / (self.ages[1] - self.ages[0])).clip(0, 1), nan=0.5)
         if self.centred:
@@ -99,32 +104,45 @@ class Records:
         active = interactions.labels("user_id")
         frame = users.frame.drop_duplicates() if users else pd.DataFrame({"user_id": pd.Series([], dtype="str")})
         frame = frame.rename(columns={users.resolve("user_id"): "user_id"}) if users else frame
+        frame = frame[frame["user_id"].astype("str").fillna("").str.strip() != ""]
         keys = pd.Index(frame["user_id"].map(label_key))
         if keys.has_duplicates:
             raise Refusal("bad_tables", detail=f"User '{keys[keys.duplicated()][0]}' has two different rows in users.")
         unlisted = list({label_key(name): name for name in active.names if label_key(name) not in keys}.values())
+        if len(keys) and active.names and not keys.isin(map(label_key, active.names)).any():
+            detail = f"No user_id of the interactions, such as '{active.names[0]}', is in users, which has '{keys[0]}'."
+            raise Refusal("bad_tables", detail=detail)
         if unlisted:
             frame = pd.concat([frame.astype({"user_id": "str"}), pd.DataFrame({"user_id": unlisted})])
         rows = pd.Index(frame["user_id"].map(label_key)).get_indexer(pd.Index(list(map(label_key, active.names))))
         return cls(Table(frame.reset_index(drop=True), interactions.reading), interactions, active.mapped(rows, -1))
 
+    def outcomes(self, threshold: float | None) -> Array:
+        """Return a number for each interaction: below 0 for a negative, and NaN where it is unknown."""
+        table = self.interactions
+        if threshold is not None:
+            if "rating" not in table:
+                advice = "Rename yours or, for training, name it with data.columns.rating."
+                raise Refusal("bad_tables", detail=f"The interactions have no 'rating' for data.threshold. {advice}")
+            return table.numbers("rating") - threshold
+        labels = table.numbers("label", flag=True) if "label" in table else np.ones(len(table))
+        if not np.isin(labels[np.isfinite(labels)], (-1, 0, 1)).all():
+            advice = "For ratings, set data.columns.rating=label and data.threshold."
+            raise Refusal("bad_tables", detail=f"The interactions have a label other than 0 or 1. {advice}")
+        return labels - 0.5
+
+    def moments(self, time: str | None) -> Array | float:
+        if time and time not in self.interactions:
+            raise Refusal("bad_tables", detail=f"The interactions have no column '{time}', which data.time names.")
+        return np.nan_to_num(times(self.interactions, time)[0], nan=-np.inf) if time else 0.0
+
     def pairs(self, items: Items, threshold: float | None, time: str | None = None) -> pd.DataFrame:
         """`user`, `item`, `liked` and the first `time`, once for each pair whose item and outcome are known."""
-        table, named = self.interactions, self.interactions.labels("item_id")
-        outcome = np.ones(len(table))
-        if time and time not in table:
-            raise Refusal("bad_tables", detail=f"The interactions have no column '{time}', which data.time names.")
-        if threshold is not None and "rating" not in table:
-            detail = "The interactions have no column 'rating' for data.threshold. Name yours with data.columns.rating."
-            raise Refusal("bad_tables", detail=detail)
-        if threshold is not None:
-            outcome = table.numbers("rating") - threshold
-        elif "label" in table:
-            outcome = table.numbers("label") - 0.5
+        named, outcome = self.interactions.labels("item_id"), self.outcomes(threshold)
         pairs = pd.DataFrame(
             {"user": self.user_of, "item": named.mapped(items.positions(named.names), -1), "liked": outcome >= 0}
         )
-        pairs["time"] = np.nan_to_num(times(table, time)[0], nan=-np.inf) if time else 0.0
+        pairs["time"] = self.moments(time)
         usable = pairs[(pairs["user"] >= 0) & (pairs["item"] >= 0) & np.isfinite(outcome)]
         return usable.groupby(["user", "item"], as_index=False).agg(liked=("liked", "any"), time=("time", "min"))
 
@@ -154,6 +172,8 @@ def read_records(folder: Path, layout: Layout = USUAL) -> Records:
         if users and (folder / "classes.json").exists():  # of `fedlens generate`, whose class is the planted answer
             users = users.with_rows(users.frame.drop(columns="class", errors="ignore"))
         require(interactions := read_named_table(met, "user_id", layout), "item_id", met.name)
+        if "label" in layout.columns:
+            require(interactions, "label", met.name)
         return Records.joined(users, interactions)
     except FedlensError as error:
         raise Refusal("bad_tables", detail=str(error)) from None

@@ -40,6 +40,7 @@ def write_dicom(path, stored, **tags):
     if stored is None:
         file.file_meta = pydicom.dataset.FileMetaDataset()
         file.file_meta.TransferSyntaxUID, file.SOPInstanceUID = pydicom.uid.ExplicitVRLittleEndian, "1.2.3"
+        file.SOPClassUID = pydicom.uid.BasicTextSRStorage
     else:
         file.set_pixel_data(stored, tags.pop("kind", "MONOCHROME2"), 16)
     file.update(tags)
@@ -99,7 +100,7 @@ def test_sites_share_one_scale_so_that_a_dark_image_stays_dark(tmp_path):
     plan, folder = plan_for(4, 3)
     assert plan.source.bits == 12
     np.testing.assert_array_equal(read_images(folder / "1.npz", plan.source).pixels[..., 0], X[1::2][:200] >> 1)
-    with pytest.raises(FedlensError, match="use 12 bits and another's 16"):
+    with pytest.raises(FedlensError, match="use 12 bits and others 16"):
         plan_for(4, 8)
     assert plan_for(4, 8, bits=16)[0].source.bits == 16
 
@@ -113,6 +114,8 @@ def test_sites_share_one_scale_so_that_a_dark_image_stays_dark(tmp_path):
         (["seg_test/seg_test/a", "seg_train/seg_train/b"], "ab", "10"),
         (["a/test", "a/train", "b/train"], "aab", "100"),
         (["train/a", "train/b", "test"], ["a", "b", None], "001"),
+        (["fold_0/test/a", "fold_1/train/b"], "ab", "00"),
+        (["test_no", "test_yes"], ["test_no", "test_yes"], "00"),
         (["valid", "invalid"], ["valid", "invalid"], "00"),
         (["train", "car"], ["train", "car"], "00"),
         (["a/front", "a/side", "b/front"], "aab", "000"),
@@ -171,6 +174,11 @@ def test_no_file_is_skipped_without_a_count(tmp_path):
     (folder / "0/scan.nii.gz").write_bytes(gzip.compress(b"volume"))
     with pytest.raises(FedlensError, match=r"scan\.nii\.gz is of a format that is not read"):
         read_images(folder)
+    whole = write_dicom(tmp_path / "torn.dcm", X[0].astype(np.uint16)).read_bytes()
+    for length in range(140, len(whole) - 1, 13):
+        (tmp_path / "torn.dcm").write_bytes(whole[:length])
+        with pytest.raises(FedlensError, match=r"torn\.dcm is unreadable"):
+            read_images(tmp_path / "torn.dcm")
     tifffile.imwrite(tmp_path / "stack.tif", X[:5], photometric="minisblack")
     with pytest.raises(FedlensError, match="it has 5 frames"):
         read_images(tmp_path / "stack.tif")
@@ -182,6 +190,8 @@ LAYOUTS = {
     "named last": (lambda n, p: f"{n % 2}/{n}-subj_{p}.png", r"subj_(\d+)"),
     "numbered": (lambda n, p: f"{p % 2}/CNV-{1000 + p}-{n % 3}.png", r"^\D*\d+"),
     "class/patient": (lambda n, p: f"{p % 2}/{p}/{n % 3}.png", "folder"),
+    "class/scanner/patient": (lambda n, p: f"{p % 2}/scanner{p % 3}/{p}/{n % 3}.png", "folder"),
+    "surname/class": (lambda n, p: f"{chr(65 + p // 6)}{chr(97 + p % 6)}x/{n % 2}/{n % 3}.png", "folder"),
     "patient/class": (lambda n, p: f"{100 + p}/{n % 2}/{n % 3}.png", "folder"),
 }
 
@@ -212,6 +222,13 @@ def test_patients_in_a_table_an_array_and_dicom(tmp_path):
         for path in ("listed", "listed/labels.csv"):
             assert_stops_and_groups(tmp_path / path, "patient id", lambda _images: PEOPLE)
             assert read_images(tmp_path / path).skipped == ["images/090.png"]
+    (tmp_path / "listed/labels.csv").write_text("path,label\nimages/000.png,sick\nimages/001.png,well\n")
+    assert classes(read_images(tmp_path / "listed/labels.csv")) == ["sick", "well"]
+    np.savez(tmp_path / "pickled.npz", x=X[:90], patient_id=PEOPLE.astype(object))
+    with pytest.raises(FedlensError, match="is a pickle"):
+        read_images(tmp_path / "pickled.npz")
+    with pytest.raises(FedlensError, match="people have several images"):
+        refuse_repeats(read_images(folder_of(tmp_path / "one", [f"a/patient{max(n, 1)}_{n}.png" for n in range(200)])))
     np.savez(tmp_path / "a.npz", x=X[:90], y=PEOPLE % 2, patient=PEOPLE, notes=np.array([{}], object))
     assert_stops_and_groups(tmp_path / "a.npz", "patient", lambda _images: PEOPLE)
     for n, person in enumerate(PEOPLE):

@@ -46,17 +46,21 @@ def list_folder(root: Path, source: ImageSource) -> Listing:
     if not names:
         raise FedlensError("it has no PNG, JPEG, TIFF or DICOM file")
     folders, tested = _without_splits([Path(name).parent.parts for name in names])
-    by_patient = _patients_first(folders)
+    by_patient = _patients_first(folders, source.group)
     labels = cells.labels(pd.Series([_at(parts, int(by_patient)) for parts in folders], dtype=object))
     if len(labels.names) < 2 or source.target or source.group:
-        tables = dict(_listing_tables(root, others))
+        tables = dict(_listing_tables(root, others, source))
         if len(labels.names) > 1 and not source.target:
             tables = {name: table for name, table in tables.items() if (source.group or "") in table}
         if len(tables) > 1:
             raise FedlensError(f"{quoted(tables)} all list images. Give one of them in place of the folder")
         if tables:
             return list_table(root / next(iter(tables)), next(iter(tables.values())), source)
-    patients = cells.labels(pd.Series([_at(parts, 1 - by_patient) for parts in folders], dtype=object))
+    below = [[_at(parts, level) for parts in folders] for level in range(1, max(map(len, folders)) + 2)]
+    many = (names for names in below if len(set(names)) >= fewest_patients(len(labels.names)))
+    patients = cells.labels(
+        pd.Series([parts[0] for parts in folders] if by_patient else next(many, below[0]), dtype=object)
+    )
     return Listing(root, names, labels, tested, {FOLDER: patients}, others)
 
 
@@ -88,12 +92,14 @@ def _without_splits(folders: list[tuple[str, ...]]) -> tuple[list[tuple[str, ...
 
     Beside other names, a folder that holds images is a class: valid/ and invalid/, or train/ and car/.
     """
-    tested, level = np.zeros(len(folders), bool), 0
+    tested, level, in_folds = np.zeros(len(folders), bool), 0, False
     while names := {parts[level] for parts in folders if len(parts) > level}:
         splits = {name: match[1].lower() for name in names if (match := _SPLIT.fullmatch(name))}
         holding = {parts[level] for parts in folders if len(parts) > level + 1}
-        if len(splits) == len(names):
-            tested |= [splits.get(_at(parts, level) or "", "").startswith("test") for parts in folders]
+        results = not holding and len(names) > 1 and set(splits.values()) == {"test"}  # test_positive, test_negative
+        if len(splits) == len(names) and not results:
+            in_folds |= len(names) > 1 and set(splits.values()) <= {"fold", "split"}  # whose test sets take turns
+            tested |= [splits.get(_at(parts, level) or "", "").startswith("test") and not in_folds for parts in folders]
             first = 0 if holding and len({parts[:level] for parts in folders}) == 1 else level
             folders, level = [parts[:first] + parts[level + 1 :] for parts in folders], first
         elif not level and (nested := holding & splits.keys()):
@@ -106,23 +112,32 @@ def _without_splits(folders: list[tuple[str, ...]]) -> tuple[list[tuple[str, ...
     return folders, tested
 
 
-def _patients_first(folders: Sequence[tuple[str, ...]]) -> bool:
-    """Tell patient/class/ from class/patient/: many numbered folders then hold the same few."""
+def fewest_patients(classes: int) -> int:
+    """Fewer folders or prefixes than this are kinds of image, such as scanners or views."""
+    return 2 * max(classes, 2) + 1
+
+
+def _patients_first(folders: Sequence[tuple[str, ...]], group: str | None) -> bool:
+    """Tell patient/class/ from class/patient/: many folders then hold the same few.
+
+    They might be classes with the same views. Without data.group they count as patients, whose names must not leave.
+    """
     first, second = ({_at(parts, level) for parts in folders} for level in (0, 1))
     numbered = all(re.search(r"\d", name or "") for name in first)
-    return numbered and None not in second and len(second) > 1 and len(first) > max(_MANY_PATIENTS, 2 * len(second))
+    likely = group in (None, FOLDER) or (numbered and len(first) > _MANY_PATIENTS)
+    return likely and None not in second and len(second) > 1 and len(first) >= fewest_patients(len(second))
 
 
-def _listing_tables(root: Path, files: Sequence[str]) -> Iterator[tuple[str, Table]]:
+def _listing_tables(root: Path, files: Sequence[str], source: ImageSource) -> Iterator[tuple[str, Table]]:
     for name in files:
         if "/" not in name and Path(name).suffix.lower() in TABLES:
-            table = read_list(root / name)
+            table = read_list(root / name, source)
             if column_of(table, _PATH_COLUMNS):
                 yield name, table
 
 
-def read_list(path: Path) -> Table:
-    return read_table(path, Reading(), verbatim=True)
+def read_list(path: Path, source: ImageSource) -> Table:
+    return read_table(path, Reading(), [*_PATH_COLUMNS, source.target or "label"], verbatim=True)
 
 
 def column_of(table: Table, names: Sequence[str]) -> str | None:

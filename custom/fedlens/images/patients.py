@@ -14,19 +14,17 @@ from torch.nn import functional
 
 from fedlens.arrays import Array, seeded
 from fedlens.errors import Refusal, quoted
-from fedlens.images.listing import FOLDER
+from fedlens.images.listing import FOLDER, fewest_patients
 from fedlens.images.pictures import resized
-from fedlens.images.reading import Images
+from fedlens.images.reading import PERSON, Images, names_people
 from fedlens.reading import cells, find, label_key
 
 NO_GROUP = "none"
 """The value of data.group which says that every image is another person's."""
 
-_PERSON = r"patient|subject|person|participant|case|lesion|study|mrn|subj|sub|pat|pid|pt"
-_NAMED = rf"(?i)(?<![a-z])(?:{_PERSON}|uid|p)[-_ ]?(?:id)?[-_ ]?\d+"
+_NAMED = rf"(?i)(?<![a-z])(?:{PERSON}|uid|p)[-_ ]?(?:id)?[-_ ]?\d+"
 _LEADING = r"^\D*\d+(?=[-_ ])"  # 1016042 in CNV-1016042-3.jpeg, or 10 in 10_left.jpeg
-_FEWEST_PEOPLE = 10  # fewer folders or prefixes are kinds of image, such as scanners or views
-_SOME, _MANY = 0.02, 0.2  # shares of images that repeat a name: where it says patient, and where it is a guess
+_ANY, _MANY = 0.0, 0.2  # shares of images that repeat a name: where it says patient, and where it is a guess
 _SIDE, _SHIFT, _QUERIES, _NEIGHBOURS = 32, 2, 100, 40
 _GAP, _ALIKE = 0.5, 0.3  # how much nearer than the next a person's images are, and the share that has such
 
@@ -91,12 +89,12 @@ def refuse_repeats(images: Images) -> None:
 
 def _signs(images: Images) -> Iterator[tuple[str, str, float]]:
     for name, fact in images.facts.items():
-        if re.fullmatch(rf"({_PERSON}|group)s?[-_ ]?(id|ids|no|number)?", name, re.I):
-            yield f"'{name}' shows", name, _SOME
+        if names_people(name):
+            yield f"'{name}' shows", name, _ANY
         elif name == FOLDER and len(fact.names) > len(images.labels.names):
             yield "The folders show", name, _MANY
     if images.names:
-        yield "The files' names show", _NAMED, _SOME
+        yield "The files' names show", _NAMED, _ANY
         yield "The files' names suggest", _LEADING, _MANY
 
 
@@ -107,7 +105,7 @@ def _repeats(images: Images, patients: cells.LabelColumn, share: float) -> bool:
     rows = pd.DataFrame({"patient": patients.codes, "name": names})[known]
     by_name = not any(patients is fact for fact in images.facts.values())
     counts = (rows.drop_duplicates() if by_name else rows)["patient"].value_counts()
-    enough = len(counts) >= (2 if share == _SOME else max(_FEWEST_PEOPLE, 2 * len(images.labels.names)))
+    enough = len(counts) >= (2 if share == _ANY else fewest_patients(len(images.labels.names)))
     return enough and counts[counts > 1].sum() > share * len(images)
 
 

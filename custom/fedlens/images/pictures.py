@@ -51,12 +51,10 @@ def _is_dicom(path: Path) -> bool:
 
 def read_picture(root: Path, name: str, source: ImageSource) -> Picture | None:
     """Return None for a DICOM file without an image, such as a report."""
-    from pydicom.errors import InvalidDicomError
-
     try:
         with warnings.catch_warnings(action="ignore"):
             picture = _read_dicom(root / name, source) if _is_dicom(root / name) else _read_file(root / name, source)
-    except (OSError, ValueError, SyntaxError, RuntimeError, InvalidDicomError, Image.DecompressionBombError) as error:
+    except Exception as error:  # the decoders fail on a damaged file in many ways
         reason = " ".join(str(error).split()).replace(str(root / name), name)
         raise FedlensError(f"{name} is unreadable ({reason}). Replace it, or move it out") from None
     return picture and Picture(_reduced(picture.pixels, source.side), picture.bits, picture.patient)
@@ -104,7 +102,7 @@ def _read_dicom(path: Path, source: ImageSource) -> Picture | None:
     from pydicom.pixels.processing import apply_color_lut, apply_modality_lut, apply_voi
 
     file = pydicom.dcmread(path)
-    if "Rows" not in file and "Modality" in file:
+    if "Rows" not in file and "Storage" in file.SOPClassUID.name and "Image" not in file.SOPClassUID.name:
         return None
     if "PixelData" not in file:
         raise ValueError("it has no pixel data")

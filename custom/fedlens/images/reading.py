@@ -21,6 +21,7 @@ from fedlens.images.pictures import ImageSource, eight_bits, is_picture, read_pi
 from fedlens.reading import Table, cells
 
 MAX_BYTES = 8 << 30
+PERSON = r"patient|subject|person|participant|case|lesion|study|mrn|subj|sub|pat|pid|pt"
 PATIENT_ID = "PatientID"
 SHARE = ".share"
 """The suffix of a simulated site's file, which holds the path of the pooled images and which are its own."""
@@ -135,7 +136,7 @@ def _find(path: Path, source: ImageSource, testing: bool) -> Images | Listing:
             return _read_idx_pair(min(pairs, key=lambda file: ("train" in file.name) == testing))
         return list_folder(path, source)
     if path.suffix.lower() in TABLES:
-        table = read_list(path)
+        table = read_list(path, source)
         return list_table(path, table, source) if lists_files(table) else _read_pixel_table(table, source)
     if is_picture(path):
         return Listing(path.parent, [path.name], cells.labels(pd.Series([None])), np.zeros(1, bool))
@@ -149,7 +150,14 @@ def _read_npz(path: Path, source: ImageSource) -> Images:
         if "x" in arrays:
             images = as_images(arrays["x"], arrays.get("y"), source.bits)
             others = {name: arrays[name] for name in arrays if name not in ("x", "y") and _is_plain(arrays.zip, name)}
-            facts = {name: one for name, one in others.items() if one.shape == (len(images),)}
+            for name in set(arrays) - {"x", "y", *others}:
+                if names_people(name) or name == source.group:
+                    raise FedlensError(
+                        f"its array '{name}' is a pickle, which is not opened. Save it with .astype(str)"
+                    )
+            facts = {
+                name: one.ravel() for name, one in others.items() if one.shape in ((len(images),), (len(images), 1))
+            }
             return replace(images, facts={name: cells.labels(pd.Series(one)) for name, one in facts.items()})
         for x, y in (("{}_images", "{}_labels"), ("x_{}", "y_{}")):
             if parts := [part for part in _PARTS if x.format(part) in arrays and y.format(part) in arrays]:
@@ -158,6 +166,10 @@ def _read_npz(path: Path, source: ImageSource) -> Images:
                 tested = np.repeat([part == "test" for part in parts], list(map(len, labels)))
                 return replace(as_images(pixels, np.concatenate(labels), source.bits), tested=tested)
         raise FedlensError(f"it has the arrays {quoted(arrays)}, and needs x and y, or train_images and train_labels")
+
+
+def names_people(column: str) -> bool:
+    return bool(re.fullmatch(rf"({PERSON}|group)s?[-_ .]?(ids?|n[or]|num|number|name|code|key|uid)?", column, re.I))
 
 
 def _is_plain(archive: zipfile.ZipFile, name: str) -> bool:

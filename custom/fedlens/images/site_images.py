@@ -155,6 +155,12 @@ def site_images(site: Site, source: ImageSource) -> Images:
     return images
 
 
+def _bits_in_use(by_person: Array, least: int) -> list[int]:
+    """Return the bits that the smallest group of people reaches, and those that half of them stay within."""
+    deep = np.sort(by_person[by_person > 0])
+    return [deep[-least], deep[min(max(len(deep) // 2, least - 1), len(deep) - least)]] if len(deep) >= least else []
+
+
 def _numbered(hashes: Array) -> Array:
     return np.asarray(np.unique(hashes, return_inverse=True)[1])
 
@@ -194,7 +200,7 @@ def image_sizes(site: Site, *, source: ImageSource) -> Sum:
         "sites": 1,
         "sides": np.median(shapes[:, :2], axis=0),
         "coloured": count_people(persons[shapes[:, 2] == 3]),
-        "bits": np.arange(_MOST_BITS + 1) == np.sort(bits)[-least],  # as many as the smallest group of people reaches
+        "bits": np.isin(np.arange(_MOST_BITS + 1), _bits_in_use(bits, least)),
     }
     return Sum(sums, people, {"sides": shapes[:, :2].std(axis=0) / people})
 
@@ -235,7 +241,8 @@ def _new_plan(federation: Federation, settings: ImageSettings, backbone_side: in
     if not 2 <= len(classes) <= MAX_CLASSES:
         raise FedlensError(
             f"The sites have {len(classes)} classes with enough images, and the job takes 2 to {MAX_CLASSES}. Give "
-            "labels as y, as an IDX file of labels, as a folder for each class, or in a table of paths."
+            "labels as y, as an IDX file of labels, as a folder for each class, or in a table of paths. The class "
+            "folders must lie directly in the folder that is given."
         )
     return ImagePlan(
         shape=(int(size[0]), int(size[1]), 3 if federation.enough(sums["coloured"]) else 1),
@@ -252,7 +259,7 @@ def _shared_bits(federation: Federation, votes: Array) -> int | None:
         return None
     if used[-1] - used[0] >= NEARLY_BLACK:
         raise FedlensError(
-            f"One site's images use {used[0]} bits and another's {used[-1]}, so on one scale the first would be nearly "
+            f"Many images use {used[0]} bits and others {used[-1]}, so on one scale the first would be nearly "
             "black. Export them alike or, if some are just dark, set data.bits."
         )
     federation.progress.note(f"Images of more than 8 bits are scaled so that {2 ** used[-1] - 1:,} is white.")

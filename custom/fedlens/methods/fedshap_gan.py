@@ -9,6 +9,7 @@ from pydantic import Field
 from torch import nn
 
 from fedlens.config import Section
+from fedlens.data.holdout import part_counts, row_totals
 from fedlens.data.labels import label_counts
 from fedlens.errors import FedlensError, quoted
 from fedlens.federation import Stage
@@ -269,7 +270,8 @@ def check(job: Job[Settings], path: Path) -> list[dict[str, str]]:
     settings, say = job.settings, job.federation.progress.note
     side = MAX_SIDE if settings.network.backbone else None
     agreed = agree_on_images(job.federation, settings=settings.data, backbone_side=side)
-    images, rows = read_images(path, agreed.plan.source), agreed.rows
+    images, plan = read_images(path, agreed.plan.source), agreed.plan
+    rows = row_totals(part_counts(plan.parts(images, plan.persons(images))))
     say(f"{rows['train']:,} images to train, {rows['validation']:,} to validate, {rows['test']:,} to test.")
     if images.skipped:
         say(f"The files that are not read begin with {quoted(images.skipped[:5])}.")

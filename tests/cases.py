@@ -7,6 +7,8 @@ from functools import cached_property
 import lightgbm
 import numpy as np
 import pandas as pd
+import torch
+import json
 from PIL import Image
 
 import helpers
@@ -54,6 +56,24 @@ def lightgbm_file(path):
         path
     )
     return path
+
+
+BACKBONES = {
+    "dinov2": dict(hidden_size=32, num_hidden_layers=2, num_attention_heads=2, patch_size=8, image_size=48),
+    "vit": dict(hidden_size=32, num_hidden_layers=2, num_attention_heads=2, patch_size=8, image_size=48),
+    "resnet": dict(embedding_size=16, hidden_sizes=[32, 64], depths=[1, 1], layer_type="basic"),
+    "convnext": dict(hidden_sizes=[16, 32], depths=[1, 1], num_stages=2),
+}
+
+
+def tiny_backbone(folder, kind):
+    import transformers
+
+    torch.manual_seed(0)
+    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **BACKBONES[kind])).eval()
+    model.save_pretrained(folder / kind)
+    (folder / kind / "preprocessor_config.json").write_text(json.dumps({"size": 48, "image_mean": [0.1, 0.2, 0.3]}))
+    return folder / kind, model
 
 
 def planted_image():

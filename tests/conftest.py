@@ -1,13 +1,20 @@
 import os
+from collections import Counter
 from pathlib import Path
 
-# Tests run two at a time, and many start processes of their own.
+# Tests run three at a time, and many start processes of their own.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
 
 import cases
 import helpers
+
+
+def pytest_collection_modifyitems(items):
+    """Files with many slow tests go first, so that no worker is left alone with one at the end."""
+    slow = Counter(item.path for item in items if item.get_closest_marker("slow"))
+    items.sort(key=lambda item: -slow[item.path])
 
 
 @pytest.fixture(scope="session")

@@ -25,25 +25,11 @@ from fedlens.simulation.demo import demo_images
 
 X, Y = demo_images(DemoShare(0, 1))
 QUICK = [*cases.SETTINGS["fedshap_gan"], "background.method=moments"]
-TINY = {
-    "dinov2": dict(hidden_size=32, num_hidden_layers=2, num_attention_heads=2, patch_size=8, image_size=48),
-    "vit": dict(hidden_size=32, num_hidden_layers=2, num_attention_heads=2, patch_size=8, image_size=48),
-    "resnet": dict(embedding_size=16, hidden_sizes=[32, 64], depths=[1, 1], layer_type="basic"),
-    "convnext": dict(hidden_sizes=[16, 32], depths=[1, 1], num_stages=2),
-}
 
 
-def saved(folder, kind):
-    torch.manual_seed(0)
-    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **TINY[kind])).eval()
-    model.save_pretrained(folder / kind)
-    (folder / kind / "preprocessor_config.json").write_text(json.dumps({"size": 48, "image_mean": [0.1, 0.2, 0.3]}))
-    return folder / kind, model
-
-
-@pytest.mark.parametrize("kind", TINY)
+@pytest.mark.parametrize("kind", cases.BACKBONES)
 def test_a_carried_backbone_computes_what_the_library_does(tmp_path, kind):
-    folder, model = saved(tmp_path, kind)
+    folder, model = cases.tiny_backbone(tmp_path, kind)
     features = Features(Backbone.read(fetch_backbone(str(folder)).for_images(48, enlarge=True).files()))
     images = torch.rand(3, 3, 48, 48)
     given = (images - torch.tensor([0.1, 0.2, 0.3]).view(3, 1, 1)) / torch.tensor([0.229, 0.224, 0.225]).view(3, 1, 1)
@@ -54,7 +40,7 @@ def test_a_carried_backbone_computes_what_the_library_does(tmp_path, kind):
 
 
 def test_a_site_builds_only_known_networks_and_takes_only_their_sizes(tmp_path):
-    backbone = fetch_backbone(str(saved(tmp_path, "vit")[0]))
+    backbone = fetch_backbone(str(cases.tiny_backbone(tmp_path, "vit")[0]))
     backbone.config.update({"_attn_implementation_internal": "some/code", "attn_implementation": "some/code"})
     assert Features(backbone).body.config._attn_implementation == "sdpa"
     backbone.config["model_type"] = "timm_wrapper"
@@ -84,7 +70,7 @@ def study(tmp_path_factory):
         ("new", np.s_[1400:]),
     ):
         np.savez(folder / f"{name}.npz", x=X[rows], y=Y[rows])
-    backbone = f"network.backbone={saved(folder, 'resnet')[0]}"
+    backbone = f"network.backbone={cases.tiny_backbone(folder, 'resnet')[0]}"
     return folder, [folder / "a.npz", folder / "b.npz"], backbone
 
 

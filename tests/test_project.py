@@ -107,6 +107,9 @@ def desk(tmp_path_factory, prepared):
     for number, (image, label) in enumerate(zip(*demo_images(DemoShare(0, 3)), strict=True)):
         (folder / f"pictures/{label}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(folder / f"pictures/{label}/{number}.png")
+        (patient := folder / f"scans/{label % 2}/{number // 2}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(patient / f"{number}.png")
+    cases.tiny_backbone(folder / "facebook", "dinov2")[0].rename(folder / "facebook/dinov2-small")  # the real one is slow
     shutil.copytree(folder / "pictures/4", folder / "new_pictures")
     shutil.copytree(prepared("fedshap_fcm").result.folder, folder / "out")
     kits = provision(helpers.ROOT / "workspace_templates/project.localhost.yml", ["site"], folder / "kits")

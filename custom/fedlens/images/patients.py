@@ -44,7 +44,8 @@ def owners(
     unknown = np.flatnonzero(patients.codes < 0) if patients else np.arange(len(images))
     if strict and patients and len(unknown):
         name = images.names[unknown[0]] if images.names else f"image {unknown[0] + 1}"
-        known = f" Besides a pattern for the names, it can be {quoted(images.facts)}." if images.facts else ""
+        usable = [name for name, fact in images.facts.items() if (fact.codes >= 0).all()]
+        known = f" Besides a pattern for the names, it can be {quoted(usable)}." if usable else ""
         raise Refusal(
             "no_patient",
             detail=f"data.group={group} finds no patient for {len(unknown):,} images, such as {name}.{known}",

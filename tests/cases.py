@@ -1,6 +1,7 @@
 """One small federation for every job, with a secret planted at its first site, and the search for that secret."""
 
 import io
+import json
 import zipfile
 from functools import cached_property
 
@@ -8,7 +9,6 @@ import lightgbm
 import numpy as np
 import pandas as pd
 import torch
-import json
 from PIL import Image
 
 import helpers

@@ -1,13 +1,10 @@
 """Pretrained backbones, patients through the whole image job, and what its reports show."""
 
-import json
-
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import shap
 import torch
-import transformers
 from PIL import Image
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.metrics import brier_score_loss, recall_score

@@ -109,7 +109,9 @@ def desk(tmp_path_factory, prepared):
         Image.fromarray(image).save(folder / f"pictures/{label}/{number}.png")
         (patient := folder / f"scans/{label % 2}/{number // 2}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(patient / f"{number}.png")
-    cases.tiny_backbone(folder / "facebook", "dinov2")[0].rename(folder / "facebook/dinov2-small")  # the real one is slow
+    cases.tiny_backbone(folder / "facebook", "dinov2")[0].rename(
+        folder / "facebook/dinov2-small"
+    )  # the real one is slow
     shutil.copytree(folder / "pictures/4", folder / "new_pictures")
     shutil.copytree(prepared("fedshap_fcm").result.folder, folder / "out")
     kits = provision(helpers.ROOT / "workspace_templates/project.localhost.yml", ["site"], folder / "kits")

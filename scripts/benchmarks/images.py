@@ -2,8 +2,6 @@
 
 import argparse
 import copy
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +26,7 @@ from fedlens.images.report import heat_map
 from fedlens.images.site_images import scaled
 from fedlens.report.drawing import drawing
 from fedlens.results.folder import read_result
+from size import watched
 
 IMAGES, SAMPLES, BACKGROUND = 12, 2000, 2000
 VARIANT_ROUNDS = 8  # of the default's 40
@@ -222,27 +221,18 @@ def against_pooled(out: Path) -> dict[str, float]:
     return found | map_checks(result, test.pixels[:4])
 
 
-_MEASURED_RUN = """
-import resource, sys
-from pathlib import Path
-import transformers.models.dinov2.modeling_dinov2, common
-from fedlens.cli.sites import SiteOptions
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-common.run_job("fedshap_gan", Path(sys.argv[1], "out"), SiteOptions(named=[f"a={sys.argv[1]}/a.npz"]), *sys.argv[2:])
-print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024)
-"""
-
-
 def memory() -> None:
-    """One site and the server share a process, so its growth beyond the libraries bounds the site's."""
+    """The peak of the site's own process under NVFLARE. size.py has that of the interpreter alone."""
     source, rows = read_images(data_folder() / "images" / "cifar10" / "train.npz")[np.arange(2000)], []
     short = ["training.rounds=2", "gan.rounds=1", "background.probes=2", "background.audit_samples=16"]
     with scratch() as folder:
         np.savez(folder / "a.npz", x=(x := source.shaped((224, 224, 3))), y=source.labels.codes)
-        for settings in (["data.size=224"], ["network.backbone=timm/resnet18.a1_in1k"]):
-            command = [sys.executable, "-c", _MEASURED_RUN, str(folder), *short, *settings]
-            printed = subprocess.run(command, cwd=Path(__file__).parent, check=True, stdout=subprocess.PIPE).stdout
-            rows.append({"settings": settings[0], "images, MiB": x.nbytes / 2**20, "growth, MiB": float(printed)})
+        for setting in ("data.size=224", "network.backbone=timm/resnet18.a1_in1k"):
+            flags = [part for one in [*short, setting] for part in ("--set", one)]
+            _, peaks = watched(
+                "run", "fedshap_gan", "--site", f"a={folder}/a.npz", "--out", folder / "out", "--overwrite", *flags
+            )
+            rows.append({"settings": setting, "images, MiB": x.nbytes / 2**20, "site, MiB": peaks["site"]})
     publish("image_memory", rows)
 
 

@@ -29,18 +29,23 @@ NEAR = 1 / 3
 """An image copies a real one if it is this much nearer to it than to any image of the site's fifth nearest person."""
 
 _NEIGHBOURS = 5
-_BLOCK = 4_000_000  # values
+_BLOCK = 2_000_000  # values
 _DECOYS = 4  # for each near copy
 _CHANCE = 0.02  # the share of flagged images above which their source has memorised
+
+
+def _centred(pixels: Tensor) -> Tensor:
+    return pixels.flatten(1).float().sub_(128)
 
 
 def near_copies(synthetic: Tensor, real: Tensor, persons: Array) -> Array:
     """Both are uint8 images. `persons` says whose each real one is."""
     owners, size = hardware.tensor(np.unique(persons, return_inverse=True)[1]), max(_BLOCK // real[0].numel(), 16)
     flagged = []
-    for some in synthetic.split(min(size, 256)):
-        points = some.flatten(1) / 255
-        distances = torch.cat([torch.cdist(points, block.flatten(1) / 255) for block in real.split(size)], dim=1)
+    for some in synthetic.split(min(8 * size, 256)):
+        points = _centred(some)
+        squares = [block.square().sum(1) - 2 * points @ block.T for block in map(_centred, real.split(size))]
+        distances = (torch.cat(squares, dim=1) + points.norm(dim=1, keepdim=True).square()).clamp_min(0).sqrt()
         by_person = distances.new_full((len(some), int(owners.max()) + 1), torch.inf)
         by_person.scatter_reduce_(1, owners.expand_as(distances), distances, "amin")
         nearest = by_person.topk(min(_NEIGHBOURS, by_person.shape[1]), largest=False).values

@@ -11,7 +11,7 @@ from fedlens.images.audit import ImageAudit, own_maps
 from fedlens.images.networks import Classifier
 from fedlens.images.result import ImageCard, read_background
 from fedlens.images.scores import held_out, own_image_metrics
-from fedlens.images.site_images import image_part, scaled, site_images
+from fedlens.images.site_images import image_part, scaled
 from fedlens.report.page import Block, Grid
 from fedlens.report.words import percent
 from fedlens.results.delivery import DELIVERY, store_copy
@@ -33,7 +33,7 @@ def _own_images(site: Site, model: Classifier, samples: int, files: Files) -> li
     images, rows, classes = image_part(site, model.plan, part), held_out(site, model, part), model.plan.classes
     if not len(images):
         return []
-    probabilities, names = rows.target.predictions(rows.margins), site_images(site, model.plan.source).names
+    probabilities = rows.target.predictions(rows.margins)
     order = np.argsort(probabilities[np.arange(len(images)), rows.y], kind="stable")
     wrong = probabilities.argmax(axis=1)[order] != rows.y[order]
     errors, right = order[wrong], order[~wrong]
@@ -44,7 +44,7 @@ def _own_images(site: Site, model: Classifier, samples: int, files: Files) -> li
     maps = expected_gradients(network, scaled(pixels), scaled(background), samples, seed, at_background=logits)
     listed = [
         [
-            names[images.positions[row]] if names else f"image {images.positions[row] + 1}",
+            images.names[row],
             classes[rows.y[row]],
             classes[probabilities[row].argmax()],
             percent(probabilities[row].max()),

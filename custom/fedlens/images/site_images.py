@@ -1,5 +1,6 @@
 """Sites agree on the size, the depth and the classes of their images, and hold some out."""
 
+import inspect
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -124,7 +125,7 @@ class ImagePart:
     y: Tensor
     by_class: Array  # how many people each class has
     persons: Array  # equal for a patient's images, and for the copies of an image
-    positions: Array  # among all the site's images
+    names: list[str]  # of the files, or the images' numbers
 
     def __len__(self) -> int:
         return len(self.y)
@@ -166,11 +167,19 @@ def _numbered(hashes: Array) -> Array:
 
 
 def image_part(site: Site, plan: ImagePlan, part: int) -> ImagePart:
-    return _image_parts(site, plan)[part]
+    return _holdings(site, plan).parts[part]
+
+
+@dataclass(frozen=True)
+class _Holdings:
+    parts: list[ImagePart]
+    left_out: Array  # the person of each image that is in no part
+    skipped: int  # files
 
 
 @site_cache
-def _image_parts(site: Site, plan: ImagePlan) -> list[ImagePart]:
+def _holdings(site: Site, plan: ImagePlan) -> _Holdings:
+    """The images as they were read are then let go, so that the site does not hold them twice."""
     images = site_images(site, plan.source)
     check_room(len(images), plan.shape)
     codes, hashes, found = plan.codes(images), plan.persons(images), []
@@ -180,8 +189,10 @@ def _image_parts(site: Site, plan: ImagePlan) -> list[ImagePart]:
         for number, row in enumerate(rows.tolist()):
             pixels[number] = resized(images.pixels[row], plan.shape)
         by_class = people_by_code(codes[rows], persons[rows], len(plan.classes))
-        found.append(ImagePart(hardware.tensor(pixels), hardware.tensor(codes[rows]), by_class, persons[rows], rows))
-    return found
+        names = [images.names[row] if images.names else f"image {row + 1}" for row in rows.tolist()]
+        found.append(ImagePart(hardware.tensor(pixels), hardware.tensor(codes[rows]), by_class, persons[rows], names))
+    del site.cache[inspect.unwrap(site_images)]
+    return _Holdings(found, persons[parts < 0], len(images.skipped))
 
 
 @step(
@@ -219,12 +230,11 @@ def image_classes(site: Site, *, source: ImageSource) -> Labels:
     COUNTS,
 )
 def image_counts(site: Site, *, plan: ImagePlan) -> Sum:
-    images, parts = site_images(site, plan.source), [image_part(site, plan, part) for part in range(3)]
-    if (people := parts[TRAIN].people) < site.policy.min_group:
+    held = _holdings(site, plan)
+    if (people := held.parts[TRAIN].people) < site.policy.min_group:
         raise Refusal("too_few_rows")
-    left_out = np.flatnonzero(plan.codes(images) < 0)
-    by_part = [*(part.people for part in parts), len(np.unique(plan.persons(images[left_out])))]
-    counts = {"parts": [*map(len, parts), len(left_out)], "people": people, "skipped": len(images.skipped)}
+    by_part = [*(part.people for part in held.parts), count_people(held.left_out)]
+    counts = {"parts": [*map(len, held.parts), len(held.left_out)], "people": people, "skipped": held.skipped}
     return Sum(counts, people, behind={"parts": by_part})
 
 

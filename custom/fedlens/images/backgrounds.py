@@ -12,7 +12,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from fedlens import hardware
-from fedlens.arrays import Array, seeded
+from fedlens.arrays import Array, seeded, slices
 from fedlens.config import Section
 from fedlens.data import TRAIN
 from fedlens.errors import FedlensError
@@ -44,8 +44,12 @@ def near_copies(synthetic: Tensor, real: Tensor, persons: Array) -> Array:
     flagged = []
     for some in synthetic.split(min(8 * size, 256)):
         points = _centred(some)
-        squares = [block.square().sum(1) - 2 * points @ block.T for block in map(_centred, real.split(size))]
-        distances = (torch.cat(squares, dim=1) + points.norm(dim=1, keepdim=True).square()).clamp_min(0).sqrt()
+        # It is filled in place, since small results between the large blocks would keep their memory from being reused.
+        squares = points.norm(dim=1, keepdim=True).square().repeat(1, len(real))
+        for rows in slices(len(real), size):
+            block = _centred(real[rows])
+            squares[:, rows] += block.norm(dim=1).square() - 2 * (points @ block.T)
+        distances = squares.clamp_min(0).sqrt()
         by_person = distances.new_full((len(some), int(owners.max()) + 1), torch.inf)
         by_person.scatter_reduce_(1, owners.expand_as(distances), distances, "amin")
         nearest = by_person.topk(min(_NEIGHBOURS, by_person.shape[1]), largest=False).values

@@ -31,8 +31,13 @@ _BLOCK = 2_000_000  # values
 def in_blocks(network: Logits, pixels: Tensor | Array) -> Array:
     """Return the outputs for uint8 images, of which only a block is held as floats. Without images it is empty."""
     size = max(_BLOCK // math.prod(pixels.shape[1:]), 1)
-    blocks = [logits_of(network, scaled(pixels[some])).flatten(1).cpu() for some in slices(len(pixels), size)]
-    return torch.cat(blocks).double().numpy() if blocks else np.zeros((0, 0))
+    outputs = np.zeros((0, 0))
+    for some in slices(len(pixels), size):
+        block = logits_of(network, scaled(pixels[some])).flatten(1).cpu().numpy()
+        if not some.start:  # filled in place, as a list of small blocks would fragment the memory
+            outputs = np.empty((len(pixels), block.shape[1]))
+        outputs[some] = block
+    return outputs
 
 
 def features_of(network: nn.Module, pixels: Tensor | Array) -> Array:

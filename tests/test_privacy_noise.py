@@ -20,9 +20,9 @@ from fedlens.privacy.budget import published_noise
 from fedlens.privacy.ledger import Ledger
 from fedlens.privacy.noise import affordable_cost, epsilon_of, gaussian, with_noise
 from fedlens.privacy.policy import Promise
+from fedlens.tables.background.pooled import Question, audit_sums
 from fedlens.tables.background.sketch import sketch_sums
 from fedlens.tables.columns.blurred import row_counts
-from fedlens.tables.evidence.audit import PROBES, Question, audit_sums
 from fedlens.tables.models.private_training import linear_start, private_gradient
 from fedlens.tables.models.shap_weighting import BY_IMPORTANCE, ShapWeighted, site_importance
 from fedlens.tables.models.training import weight_update
@@ -155,7 +155,7 @@ def test_a_step_without_a_mechanism_is_refused(tmp_path):
 def test_an_audit_that_is_not_clipped_is_refused(tmp_path):
     rows = helpers.patients(60)
     card = helpers.run(tmp_path, [rows], *PRIVATE, "training.rounds=1", "background.audit=false").card
-    question = Question(probes=[[0.0] * card.plan.columns.inputs] * PROBES, output="probability", passes=1, clip=0)
+    question = Question(probes=np.zeros((4, card.plan.columns.inputs), np.float32), output="probability", seed="")
     federation = helpers.federation_of(tmp_path, [rows], Promise(epsilon=1, unit="record"), noise=50)
     with pytest.raises(SiteFailure, match="no privacy mechanism"):
         federation.sum(audit_sums(plan=card.plan, model=card.model, question=question))

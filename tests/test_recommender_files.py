@@ -94,7 +94,7 @@ def test_named_files_further_columns_and_other_words_for_gender(tmp_path, gender
         top = result.recommend({"gender": gender, "fashion": "very", "age": "20-30"}, k=5)["item_id"]
         assert (top % 2 == colour).all()
         assert (prices[top] > 50).all()
-    offered, sales = result.explain_file(folder, Options(), unwatched).table, pd.read_csv(folder / "sales.csv")
+    offered, sales = result.explain_file(folder, Options(), unwatched).blocks[0], pd.read_csv(folder / "sales.csv")
     assert not set(zip(offered["user_id"].astype(int), offered["item_id"], strict=True)) & set(
         zip(sales["customer"], sales["sku"], strict=True)
     )

@@ -5,8 +5,10 @@ import os
 import secrets
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 Files = dict[str, bytes]
 """The content of files, by name."""
@@ -17,20 +19,23 @@ def _beside(path: Path) -> Path:
     return path.with_name(f".{path.name}.{secrets.token_hex(4)}")
 
 
-def _write(path: Path, content: bytes) -> None:
-    with path.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def write_file(path: Path, content: bytes) -> None:
+@contextmanager
+def writing(path: Path) -> Iterator[BinaryIO]:
+    """Open a draft, which takes the place of `path` once it is whole."""
     draft = _beside(path)
     try:
-        _write(draft, content)
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_file(path: Path, content: bytes) -> None:
+    with writing(path) as file:
+        file.write(content)
 
 
 def write_folder(path: Path, files: Mapping[str, bytes]) -> None:
@@ -38,8 +43,7 @@ def write_folder(path: Path, files: Mapping[str, bytes]) -> None:
     draft, old = _beside(path), _beside(path)
     try:
         for name, content in files.items():
-            (draft / name).parent.mkdir(parents=True, exist_ok=True)
-            _write(draft / name, content)
+            write_file(draft / name, content)
         if path.exists():
             path.rename(old)
         draft.rename(path)

@@ -1,13 +1,14 @@
 """Which device computes, and with how many threads."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import threadpoolctl
 import torch
+from torch import Tensor
 
 from fedlens.arrays import Array
 
@@ -19,9 +20,20 @@ def device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def tensor(array: Array) -> torch.Tensor:
+def tensor(array: Array) -> Tensor:
     """Put an array on this machine's device. On a CPU it shares the array's memory."""
     return torch.as_tensor(array, device=device())
+
+
+def fuses(x: Tensor) -> bool:
+    """Tell whether `fused_linear` takes these rows."""
+    fits = torch.is_inference_mode_enabled() and x.is_cpu and len(x) >= 256 and x.dtype == torch.float32
+    return fits and torch.backends.mkldnn.is_available()
+
+
+def fused_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, relu: bool = False) -> Tensor:
+    """oneDNN's dense layer is twice as fast on a CPU, and explaining is nearly all forward passes."""
+    return cast(Tensor, torch.ops.mkldnn._linear_pointwise(x, weight, bias, "relu" if relu else "none", [], ""))
 
 
 def cores() -> int:
@@ -36,6 +48,24 @@ def in_threads(work: Callable[[T], R], parts: Iterable[T]) -> list[R]:
     """Run compiled code on each of `parts`, with as many threads as torch has. The results keep their order."""
     parts = list(parts)
     return list(map(work, parts) if min(threads(), len(parts)) < 2 else _pool(threads()).map(work, parts))
+
+
+def side_by_side(work: Callable[[T], R], parts: Sequence[T], count: int) -> Iterator[R]:
+    """Run torch code on `count` threads of one core each, which beats sharing each small operation among the cores."""
+    if min(count, len(parts)) < 2:
+        yield from map(work, parts)
+        return
+    before, pool = threads(), ThreadPoolExecutor(count, initializer=_one_core)
+    try:
+        yield from pool.map(work, parts)
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(before)
+
+
+def _one_core() -> None:
+    threads()  # torch gives a new thread the process's number when that is first read
+    torch.set_num_threads(1)
 
 
 @cache

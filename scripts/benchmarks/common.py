@@ -78,7 +78,7 @@ class Experiment:
     def background(self, **settings: Any) -> Background:
         chosen = BackgroundSettings(**settings)
         builder = builder_for(self.federation, self.result, len(self.train), chosen.frequencies)
-        return builder.build(chosen.method, min(chosen.size, builder.largest))
+        return builder.build(chosen.method, chosen.size)
 
     def private_background(self, epsilon: float) -> Background:
         """The sketch alone under differential privacy: the model, the columns' scale and the row count are public."""
@@ -95,7 +95,7 @@ class Experiment:
         """Exact where that takes no more `evaluations` for a row, and else sampled with as many."""
         owners = self.result.schema.owners
         exact = 2 ** (int(owners.max()) + 1) * len(background.points) <= evaluations
-        settings = ShapleySettings(exact_up_to=16 if exact else 1, evaluations=evaluations)
+        settings = ShapleySettings(exact_up_to=16 if exact else 1, evaluations=evaluations, tolerance=1e-9)
         return shapley_values(
             self.result.predictor.function(), rows, background, owners, settings, len(background.points)
         ).values

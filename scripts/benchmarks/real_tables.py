@@ -61,6 +61,32 @@ def _progression() -> pd.DataFrame:
     return load_diabetes(as_frame=True, scaled=False).frame
 
 
+def _heavy_tails() -> pd.DataFrame:
+    """Generated: log-normal, Student and Pareto columns, of which the outcome follows the logarithms."""
+    rng, count = np.random.default_rng(0), 8000
+    x = np.hstack([rng.lognormal(0, 1.5, (count, 6)), rng.standard_t(2, (count, 5)), rng.pareto(1.2, (count, 5))])
+    x[:, 1] *= x[:, 0] ** 0.5
+    logs, signs = np.log(x[:, :3]), np.tanh(x[:, 6:9])
+    risk = logs @ [0.6, -0.4, 0] + 2 * signs[:, 0] * signs[:, 1] + np.log1p(x[:, 11]) + logs[:, 2] * signs[:, 2] / 2
+    return pd.DataFrame(x).add_prefix("x").assign(y=(risk + rng.logistic(size=count) > 1) * 1)
+
+
+def wide_rows(columns: int, count: int = 3000) -> pd.DataFrame:
+    """Generated: correlated columns of which half the cells are missing in every third, and a tenth are categories."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(count, columns)) + rng.normal(size=(count, 5)) @ rng.normal(0, 0.4, (5, columns))
+    rows = pd.DataFrame(x.round(3)).add_prefix("x").mask((rng.random(x.shape) < 0.5) & (np.arange(columns) % 3 == 2))
+    for name in rows.columns[9::10]:
+        rows[name] = pd.cut(rows[name], [-np.inf, -1, 0, 1, np.inf], labels=list("abcd"))
+    risk = x[:, :10].sum(axis=1) / 2 + x[:, 0] * x[:, 1]
+    return pd.concat([rows, pd.Series((risk + rng.logistic(size=count) > 0) * 1, name="y")], axis=1)
+
+
+FURTHER_TABLES = {
+    "cards": RealTable(lambda: pd.read_parquet(data_folder() / "fraud/creditcard.parquet"), "Class"),
+    "heavy tails": RealTable(_heavy_tails, "y"),
+    "wide": RealTable(lambda: wide_rows(100), "y"),
+}
 TABLES = {
     **{name: _shared(name, tuned_on=True) for name in ("wdbc", "concrete", "abalone", "phoneme", "powerplant")},
     "randhie": RealTable(lambda: _statsmodels("randhie"), "mdvis", tuned_on=True),

@@ -15,7 +15,7 @@ from fedlens.report.page import REPORT, render
 from fedlens.results.folder import SUMMARY
 from fedlens.results.result import Options
 from fedlens.results.summary import Summary, demo_notice
-from fedlens.results.table_files import check_suffix, write_table
+from fedlens.results.table_files import check_suffix, write_blocks, write_table
 from fedlens.tables.result import TableResult
 
 
@@ -28,9 +28,9 @@ def explain_file(
     _spare_the_input([out, beside, page] if report else [out, beside], folder, result.summary, rows)
     with row_bar("Explaining") as advance:
         answer = result.explain_file(rows, options, advance)
-    write_table(answer.table, out)
+        write_blocks(answer.blocks, out)
     print(*demo_notice(result.summary), f"{answer.done}: {out}", sep="\n")
-    _warn(answer.warnings)
+    _warn(answer.warnings())
     if answer.beside:
         write_folder(beside, answer.beside)
         print(f"Heat maps: {beside}")

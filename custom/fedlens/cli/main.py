@@ -131,7 +131,10 @@ def explain(
     ] = None,
     method: Annotated[str | None, Option(help="For fraud_fedavg: lime or shap. [default: shap]")] = None,
     threshold: Threshold = None,
-    settings: Reading = None,
+    settings: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="How rows are read and explained: data.decimal, explain.tolerance…"),
+    ] = None,
     top: Annotated[int | None, Option(min=1, help="Reasons for a row, up to 4; or a user's items.")] = None,
     report: Annotated[bool, Option("--report", help="Also plot these rows, in an .html file beside --out.")] = False,
     network: Network = None,

@@ -51,15 +51,23 @@ def shares_of(weights: Array | None, rows: int) -> Array:
     return np.asarray(shares / shares.sum())
 
 
+def _as_numbers(column: pd.Series) -> pd.Series:
+    return column if pd.api.types.is_numeric_dtype(column) else column.rank(method="dense") - 1
+
+
 def explanation(attribution: Attribution, rows: pd.DataFrame, outputs: list[str] | None) -> shap.Explanation:
-    """Without names for `outputs` there is one, and its axis is dropped."""
+    """Without names for `outputs` there is one, and its axis is dropped.
+
+    shap computes with `data` and prints `display_data`. So in `data` a text is its place in alphabetical order.
+    """
     import shap
 
     which = slice(None) if outputs else 0
     return shap.Explanation(
         values=attribution.values[..., which],
         base_values=np.tile(attribution.base, (len(rows), 1))[..., which],
-        data=rows.to_numpy(),
+        data=rows.apply(_as_numbers).to_numpy(np.float64),
+        display_data=None if all(map(pd.api.types.is_numeric_dtype, rows.dtypes)) else rows.to_numpy(),
         feature_names=[str(name) for name in rows.columns],
         output_names=outputs,
         error_std=attribution.errors[..., which],

@@ -1,6 +1,7 @@
-"""Sampled Shapley values. Each estimator returns the values `(rows, features, outputs)` and their variances."""
+"""Shapley values from a fixed number of evaluations.
 
-from collections.abc import Iterator
+Each estimator returns the values `(rows, features, outputs)` and their variances.
+"""
 
 import numpy as np
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from fedlens.arrays import Array, Rng, seeded, slices
 from fedlens.explain.game import BLOCK, Game
+from fedlens.explain.orders import order_gains
 
 
 def sampled(game: Game, x: Tensor, evaluations: int, seed: int) -> tuple[Tensor, Tensor]:
@@ -23,14 +25,14 @@ def by_regression(game: Game, x: Tensor, evaluations: int, seed: int) -> tuple[T
     errors cancel, which those of one shared sample do not.
     """
     features, rng = game.features, seeded("shapley", seed)
-    at_rows = game.outputs(x)
+    at_rows, parts = game.outputs(x), game.parts(x)
     values = ((at_rows - game.base) / features)[:, None].repeat(1, features, 1)
     variance = torch.zeros_like(values)
     for among in slices(len(game.points), 1):
         weights = game.weights[among]
         pairs = max(int(evaluations * float(weights) / 2), 4 * features)
         coalitions, kernel = (torch.from_numpy(part).to(game.device) for part in _coalitions(features, pairs, rng))
-        worth = game.worth(x, torch.cat([coalitions, ~coalitions]), among)
+        worth = game.worth(parts, torch.cat([coalitions, ~coalitions]), among)
         gap, fraction = weights * (at_rows - game.at_points[among]), coalitions.double().mean(1, True)
         # What is left after an even split of the gap. Its values add up to zero, as the centred design enforces.
         surplus = (worth[:, :pairs] - worth[:, pairs:]) / 2 - (fraction - 0.5) * gap[:, None]
@@ -62,30 +64,6 @@ def _coalitions(features: int, pairs: int, rng: Rng) -> tuple[Array, Array]:
     return np.concatenate(blocks), kernel / kernel.sum()
 
 
-def order_gains(game: Game, x: Tensor, points: Tensor, rng: Rng) -> Iterator[tuple[slice, Tensor]]:
-    """Return each feature's gain `(some rows, points, features, outputs)` along one random order for each of `points`.
-
-    The order is walked forwards and backwards, which is exact for interactions of two features.
-    """
-    features, at_rows = game.features, game.outputs(x)
-    ranks = torch.from_numpy(rng.random((len(points), features)).argsort(axis=1)).to(game.device)
-    forwards = ranks[:, None] < torch.arange(1, features, device=game.device)[:, None]
-    coalitions, walk = torch.stack([forwards, ~forwards], dim=1).flatten(0, 2), 2 * (features - 1)
-    if not walk:
-        yield slice(None), (at_rows[:, None] - game.at_points[points])[:, :, None]
-        return
-    for rows, outputs in game.pairwise(x, coalitions, game.points[points].repeat_interleave(walk, 0)):
-        walks = outputs.unflatten(1, (len(points), 2, features - 1))
-        # f(S) − f(complement of S) rises from −gap to +gap; half of each rise is the two walks' mean gain.
-        gap = (at_rows[rows, None] - game.at_points[points])[:, :, None]
-        gains = torch.cat([-gap, walks[:, :, 0] - walks[:, :, 1], gap], dim=2).diff(dim=2) / 2
-        yield rows, gains.gather(2, ranks[None, :, :, None].expand_as(gains))
-
-
-def orders_in_a_block(features: int) -> int:
-    return max(BLOCK // (4 * features), 1) * 2
-
-
 def by_orders(game: Game, x: Tensor, evaluations: int, seed: int) -> tuple[Tensor, Tensor]:
     """Each background point gets random orders in proportion to its weight. Unbiased however few it gets."""
     spare = max(evaluations // (2 * game.features - 2) - 2 * len(game.points), 0)
@@ -93,12 +71,17 @@ def by_orders(game: Game, x: Tensor, evaluations: int, seed: int) -> tuple[Tenso
     point_of = torch.arange(len(orders), device=game.device).repeat_interleave(orders)
     rng, shape = seeded("shapley", seed), (len(x), game.features, len(game.base))
     values, variance = (torch.zeros(shape, dtype=torch.float64, device=game.device) for _ in range(2))
-    for points in point_of.split(orders_in_a_block(game.features)):
+    walkers = game.prepared(x)
+    for points in point_of.split(max(BLOCK // (4 * game.features), 1) * 2):
         weight = game.weights[points] / orders[points]
         # Successive orders of one point differ by sampling alone: half their squared difference is its variance.
         followed, present = points[1:] == points[:-1], torch.bincount(points)[points[1:]]
         spread = followed * weight[1:] ** 2 * present / (present - 1).clamp_min(1) / 2
-        for rows, gains in order_gains(game, x, points, rng):
-            values[rows] += torch.einsum("p,rpfo->rfo", weight, gains)
-            variance[rows] += torch.einsum("p,rpfo->rfo", spread, gains.diff(dim=1).square())
+        ranks = torch.from_numpy(rng.random((len(points), game.features)).argsort(axis=1)).to(game.device)
+        rows = torch.arange(len(x), device=game.device).repeat_interleave(len(points))
+        gains = order_gains(game, walkers, rows, points.repeat(len(x)), ranks.repeat(len(x), 1)).unflatten(
+            0, (len(x), -1)
+        )
+        values += torch.einsum("p,rpfo->rfo", weight, gains)
+        variance += torch.einsum("p,rpfo->rfo", spread, gains.diff(dim=1).square())
     return values, variance

@@ -127,7 +127,9 @@ class ImageResult:
         beside["values.npz"] = npz(values=maps.values.transpose(0, 2, 3, 1), errors=maps.errors.transpose(0, 2, 3, 1))
         error = percent(maps.relative_errors.mean())
         done = f"Explained {counted(len(images), 'image')}, with a sampling error of {error}"
-        return ExplainedFile(table, done, lambda: maps_page(self.summary, pixels, maps), beside, self._warnings(images))
+        return ExplainedFile(
+            [table], done, lambda: maps_page(self.summary, pixels, maps), beside, lambda: self._warnings(images)
+        )
 
     def predict_file(self, path: Path, options: Options) -> tuple[pd.DataFrame, list[str]]:
         options.allow(self.summary["job"])

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
-from typing import Self, TypeVar
+from typing import Self, TypeVar, cast
 
 import numpy as np
 import torch
@@ -23,18 +23,22 @@ def linear_layers(inputs: int, hidden: tuple[int, ...], outputs: int) -> nn.Modu
     return nn.ModuleList(nn.Linear(a, b) for a, b in pairwise([inputs, *hidden, outputs]))
 
 
-def perceptron(layers: nn.ModuleList, x: Tensor, dropped: float) -> Tensor:
-    # oneDNN's fused layer is twice as fast on a CPU, and explaining is nearly all forward passes.
-    fused = torch.is_inference_mode_enabled() and x.is_cpu and len(x) >= 256 and x.dtype == torch.float32
-    fused = fused and torch.backends.mkldnn.is_available()
-    for number, layer in enumerate(layers, 1):
+def perceptron(layers: nn.ModuleList | list[nn.Module], x: Tensor, dropped: float) -> Tensor:
+    fused = hardware.fuses(x)
+    for number, layer in enumerate(cast(list[nn.Linear], layers), 1):
         hidden = number < len(layers)
         if fused:
-            activation = "relu" if hidden else "none"
-            x = torch.ops.mkldnn._linear_pointwise(x, layer.weight, layer.bias, activation, [], "")
+            x = hardware.fused_linear(x, layer.weight, layer.bias, relu=hidden)
         else:
             x = dropout(layer(x).relu_(), dropped) if hidden else layer(x)
     return x
+
+
+def after_first_layer(layers: nn.ModuleList, products: Tensor) -> Tensor:
+    """Finish a `perceptron` from the `products` of its inputs and its first weights."""
+    first, *others = layers
+    x = products + first.get_parameter("bias")
+    return perceptron(others, x.relu_(), 0.0) if others else x
 
 
 class MLP(nn.Module):

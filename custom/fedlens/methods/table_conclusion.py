@@ -19,9 +19,10 @@ from fedlens.results.chapters import site_group
 from fedlens.results.folder import to_json
 from fedlens.results.summary import Decision, JobDetails, Scores, Summary, data_summary
 from fedlens.tables.background.sketch import measure_sketch
+from fedlens.tables.background.variants import Variants, measure_distributions
 from fedlens.tables.checks.scoring import doubt_scores
 from fedlens.tables.drift.reference import REFERENCE, measure_reference
-from fedlens.tables.evidence.audit import choose_background, run_audit
+from fedlens.tables.evidence.closeness import choose_background
 from fedlens.tables.evidence.cohort import describe_cohort
 from fedlens.tables.evidence.importance import ROUGH, measure_importance
 from fedlens.tables.evidence.outcomes import Scored
@@ -77,8 +78,9 @@ def conclude(
 
     wanted, rows = settings.background, settings.explain.importance_rows
     sketch = measure_sketch(federation, study=study, count=wanted.frequencies) if settings.sketched else None
-    audit = run_audit(federation, study=study, sketch=sketch) if settings.audited else None
-    background, fidelity = choose_background(federation, study=study, sketch=sketch, audit=audit, settings=wanted)
+    found = {} if federation.accountant else measure_distributions(federation, study=study)
+    chosen = choose_background(federation, study, sketch, Variants(plan, found), wanted, audited=settings.audited)
+    background = chosen.background
     importance = measure_importance(federation, study=study, background=background, rows=rows)
     ranked = importance.ranked(schema)
     if predictor.counted(output) and len(ranked) > 1:
@@ -93,7 +95,7 @@ def conclude(
         details["cohort"] = describe_cohort(federation, agreement=agreement)
         held_out = counts.rows["validation"] + counts.rows["test"]
         reference = measure_reference(
-            federation, study=study, background=background, importance=importance, held_out=held_out
+            federation, study=study, found=found, background=background, importance=importance, held_out=held_out
         )
         files[REFERENCE] = to_json(reference.model_dump())
     if labels := {name: wording.heading(name) for name, entry in wording.entries.items() if entry.label or entry.unit}:
@@ -111,8 +113,8 @@ def conclude(
     data = data_summary(target.task, counts.rows, "row", target.classes)
     data.update({"target": plan.source.target or None, "set_aside": agreement.set_aside})
     data["warnings"] = doubts + start.warnings
-    delivery = partial(keep_table_result, plan=plan, model=model, scored=scored, audit=audit)
-    return Outcome(data, scores, trained, ranked, fidelity, files, page, delivery, details)
+    delivery = partial(keep_table_result, plan=plan, model=model, scored=scored, audit=chosen.audit)
+    return Outcome(data, scores, trained, ranked, chosen.fidelity, files, page, delivery, details)
 
 
 def _with_threshold(job: Job[T], start: Start, model: TableModel, presentation: Presentation) -> tuple[TableModel, str]:

@@ -18,14 +18,17 @@ from fedlens.reading import read_table
 from fedlens.simulation.demo import CANCER, CANCER_TARGET, write_cancer_rows
 from fedlens.simulation.splitting import Cut
 from fedlens.simulation.tables import SHARD, split_into_sites
+from fedlens.tables.background.building import build_background
 from fedlens.tables.background.sketch import measure_sketch
+from fedlens.tables.background.variants import measure_distributions
 from fedlens.tables.checks.giveaways import find_giveaways
 from fedlens.tables.checks.preview import column_readings
 from fedlens.tables.checks.scoring import doubt_scores
 from fedlens.tables.checks.units import compare_units
 from fedlens.tables.columns.agreement import agree_on_columns
 from fedlens.tables.drift.reference import measure_reference
-from fedlens.tables.evidence.audit import choose_background, run_audit
+from fedlens.tables.evidence.audit import run_audit
+from fedlens.tables.evidence.closeness import fit_background
 from fedlens.tables.evidence.cohort import describe_cohort
 from fedlens.tables.evidence.importance import measure_importance
 from fedlens.tables.evidence.scores import score_baseline, score_model
@@ -56,10 +59,11 @@ def table_stages(settings: TableSettings, training: Sequence[Stage[..., Any]] = 
         (threshold_by_rule, settings.threshold.rule),
         (measure_sketch, settings.sketched),
         (run_audit, settings.audited),
+        (fit_background, settings.audited),
         (score_left_out, report.leave_site_out),
     ]
     stages: list[Stage[..., Any]] = [agree_on_columns, find_giveaways, compare_units, *training]
-    stages += [score_model, score_baseline, doubt_scores, choose_background, measure_importance]
+    stages += [score_model, score_baseline, doubt_scores, measure_distributions, build_background, measure_importance]
     stages += [describe_cohort, measure_reference]
     return stages + [one for one, wanted in optional if wanted]
 

@@ -128,7 +128,7 @@ class RecommenderResult:
 
             return users_page(self.summary, table)
 
-        return ExplainedFile(table, f"Recommended {len(table):,} items to {len(users):,} users", page)
+        return ExplainedFile([table], f"Recommended {len(table):,} items to {len(users):,} users", page)
 
     def evaluate_file(self, path: Path, options: Options) -> EvaluatedFile:
         """A tenth of each user's items is held out as in training, and the rest is their history."""

@@ -19,6 +19,7 @@ def from_format_1(summary: dict[str, Any], card: dict[str, Any]) -> None:
         architecture, target = card.pop("architecture"), card["plan"]["columns"]["target"]
         decision = {"calibration": architecture.pop("calibration"), "threshold": target.pop("threshold")}
         card["model"] = {"family": "network", "architecture": architecture, **decision}
+        card["shapley"]["tolerance"] = 0  # it always spent all its evaluations
         for key, task in (("positive", "binary"), ("numeric", "regression")):
             if target["task"] != task:
                 del target[key]

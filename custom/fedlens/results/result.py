@@ -1,7 +1,7 @@
 """What every loaded result has: its card of the model, and the forms in which it answers the commands."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -69,7 +69,7 @@ class Options:
     threshold: float | None = None
     top: int | None = None
     subgroup: Sequence[str] | None = None
-    set: Sequence[str] | None = None  # KEY=VALUE, for how the file is read
+    set: Sequence[str] | None = None  # KEY=VALUE, for how the file is read and explained
 
     def allow(self, job: str, *names: str) -> None:
         for option in fields(self):
@@ -79,11 +79,13 @@ class Options:
 
 @dataclass(frozen=True)
 class ExplainedFile:
-    table: pd.DataFrame
+    """The rows are explained as the `blocks` of the table are taken. The page and the warnings come after those."""
+
+    blocks: Iterable[pd.DataFrame]
     done: str  # in words
     page: Callable[[], Page]
     beside: Mapping[str, bytes] = field(default_factory=dict)  # files for a folder beside the table
-    warnings: Sequence[str] = ()
+    warnings: Callable[[], Sequence[str]] = tuple
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,8 @@ class TrainingSummary(TypedDict):
 
 
 class TriedSize(TypedDict):
+    fitted: NotRequired[bool]  # to the pooled explanations of probes
+    kept: NotRequired[bool]
     size: int
     relative_error: float
 

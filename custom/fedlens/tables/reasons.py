@@ -59,7 +59,7 @@ def reasons_table(
     columns |= top_reasons(wording, rows, values, [subjects[index] for index in which], towards, top)
     columns |= {"base_value": attribution.base[which]}
     columns |= {f"shap:{name}": values[:, index] for index, name in enumerate(rows.columns)}
-    return pd.DataFrame(columns | ({"standard_error": errors.max(axis=1)} if errors.any() else {}))
+    return pd.DataFrame(columns | ({"standard_error": errors.max(axis=1)} if attribution.sampled else {}))
 
 
 def top_reasons(
@@ -106,20 +106,30 @@ def _reason(wording: Wording, cells: Sequence[tuple[str, object]], value: float,
     return f"{facts}, which {'raises' if value > 0 else 'lowers'} {what} by {size}"
 
 
-def barred_warnings(answers: pd.DataFrame) -> list[str]:
-    if BARRED not in answers or not len(found := answers[BARRED][answers[BARRED].fillna("") != ""]):
+def barred_cells(answers: pd.DataFrame) -> list[str]:
+    return [names for names in answers[BARRED].fillna("") if names] if BARRED in answers else []
+
+
+def barred_warnings(found: Sequence[str], rows: int) -> list[str]:
+    """`found` are the `barred_cells` of so many rows."""
+    if not found:
         return []
     names = quoted(dict.fromkeys(name for names in found for name in names.split("; ")))
     return [
-        f"In {len(found):,} of {len(answers):,} rows, a leading reason is barred from customers: {names}. Its code is "
+        f"In {len(found):,} of {rows:,} rows, a leading reason is barred from customers: {names}. Its code is "
         f"{_WITHHELD}, and no other reason takes its place. The column {BARRED} names it."
     ]
 
 
-def with_other_columns(table: Table, features: Sequence[str], answers: pd.DataFrame) -> pd.DataFrame:
-    """`answers`, after each row's number and the columns that are no features, such as identifiers."""
-    known, taken = set(map(name_key, features)), {"row", *answers.columns}
+def other_columns(table: Table, features: Sequence[str]) -> pd.DataFrame:
+    """Return the columns that are no features, such as identifiers, indexed by the rows' numbers from 1."""
+    known = set(map(name_key, features))
     others = table.frame[[name for name in table.names if name_key(name) not in known]]
     others = others.drop(columns=[name for name in others.columns if is_unnamed(name) and others[name].eq("").all()])
-    others = others.rename(columns=lambda name: f"input:{name}" if name in taken else name).reset_index(drop=True)
-    return pd.concat([pd.DataFrame({"row": np.arange(1, len(table) + 1)}), others, answers], axis=1)
+    return others.set_axis(pd.RangeIndex(1, len(table) + 1, name="row"))
+
+
+def with_other_columns(others: pd.DataFrame, answers: pd.DataFrame) -> pd.DataFrame:
+    taken = {"row", *answers.columns}
+    others = others.rename(columns=lambda name: f"input:{name}" if name in taken else name).reset_index()
+    return pd.concat([others, answers.reset_index(drop=True)], axis=1)

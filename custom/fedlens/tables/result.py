@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, Self, cast
 import numpy as np
 import pandas as pd
 
-from fedlens.arrays import Array
+from fedlens.arrays import Array, slices
 from fedlens.config import Section, assignment, merged, validated
-from fedlens.data import Numeric, Output, Plan, Schema
+from fedlens.data import Encoded, Numeric, Output, Plan, Schema
 from fedlens.data.targets import Binary
 from fedlens.errors import FedlensError, quoted
 from fedlens.explain.any_model import Predict, explain_function, explanation, shap_background, shares_of
@@ -34,9 +34,17 @@ from fedlens.tables.checks.novelty import novelties, refuse_empty_columns, unkno
 from fedlens.tables.drift.comparison import Drift
 from fedlens.tables.drift.reference import REFERENCE, Reference
 from fedlens.tables.evaluating import Evaluation, drift, evaluate
+from fedlens.tables.explained_rows import Gathered
 from fedlens.tables.frames import table_from
 from fedlens.tables.models.model import TableModel
-from fedlens.tables.reasons import barred_warnings, prediction_columns, reasons_table, with_other_columns
+from fedlens.tables.reasons import (
+    barred_cells,
+    barred_warnings,
+    other_columns,
+    prediction_columns,
+    reasons_table,
+    with_other_columns,
+)
 from fedlens.tables.trees.export import XGBOOST_FILE, xgboost_json, xgboost_rows
 from fedlens.tables.trees.model import Trees
 from fedlens.tables.wording import Wording
@@ -45,11 +53,13 @@ if TYPE_CHECKING:
     import shap
 
 BACKGROUND = "background.json"
+BLOCK_CELLS = 1 << 18  # of a file, that are explained and written at a time
 Rows = pd.DataFrame | Table
 
 
 class _FileSettings(Section):
     data: Reading
+    explain: ShapleySettings
 
 
 class TableCard(Card):
@@ -71,6 +81,10 @@ def table_files(card: TableCard, background: Background) -> Files:
     return files
 
 
+def _within(advance: Advance, start: int, rows: int, done: int, _block: int) -> None:
+    advance(start + done, rows)
+
+
 class TableResult:
     """`summary` is results.json. `background` holds synthetic rows in the user's units, with `background_weights`."""
 
@@ -80,6 +94,7 @@ class TableResult:
         self.predictor = self.card.model.predictor(self.schema, network)
         self.background = self.readable(self.schema.table(pd.DataFrame(stored["rows"])))
         self.background_weights = np.array(stored["weights"])
+        self._shapley = self.card.shapley
         self.reference = Reference.model_validate_json(files[REFERENCE]) if REFERENCE in files else None
 
     @property
@@ -141,16 +156,28 @@ class TableResult:
         background: Rows | None = None,
         weights: Array | None = None,
         output: Output | None = None,
-        advance: Advance = unwatched,
     ) -> Attribution:
         """Return Shapley values as plain arrays, which spares importing shap."""
+        return self._explainer(background, weights, output)(self.schema.encode_compactly(self._table(rows)), unwatched)
+
+    def with_settings(self, **settings: float) -> Self:
+        """Return a copy that explains with another `tolerance`, `exact_up_to` or number of `evaluations`."""
+        other = copy.copy(self)
+        other._shapley = validated(ShapleySettings, self._shapley.model_dump() | settings)
+        return other
+
+    def _explainer(
+        self, background: Rows | None, weights: Array | None, output: Output | None
+    ) -> Callable[[Encoded, Advance], Attribution]:
         explain = self.predictor.explain if background is None and weights is None else self.predictor.shapley
         if background is None or background is self.background:
             background = self.schema.table(self.background)
             weights = self.background_weights if weights is None else weights
-        points, x = (self.schema.encode_compactly(self._table(some)) for some in (background, rows))
+        points = self.schema.encode_compactly(self._table(background))
         against = RealRows(points[:], shares_of(weights, len(points)), points)
-        return explain(x, against, output or self.card.output, self.card.shapley, self.card.seed, advance)
+        return lambda x, advance: explain(
+            x, against, output or self.card.output, self._shapley, self.card.seed, advance
+        )
 
     def explain(
         self, rows: Rows, background: Rows | None = None, *, weights: Array | None = None, output: Output | None = None
@@ -164,7 +191,7 @@ class TableResult:
         return explanation(attribution, self.readable(rows), list(self.schema.target.classes) if several else None)
 
     def shap_background(self) -> Any:
-        """Return the background with its weights, as shap's KernelExplainer and SamplingExplainer take it."""
+        """Return the background with its weights for shap's KernelExplainer. Its others need `repeated_background`."""
         return shap_background(self.background, self.background_weights)
 
     def repeated_background(self, rows: int = 1000) -> pd.DataFrame:
@@ -175,7 +202,7 @@ class TableResult:
     def explain_model(self, predict: Predict, rows: Rows) -> shap.Explanation:
         """Explain any other model against this background. `predict` takes a DataFrame of `features`."""
         table, weights = self.readable(rows), self.background_weights
-        return explain_function(predict, table, self.background, weights, self.card.shapley, self.card.seed)
+        return explain_function(predict, table, self.background, weights, self._shapley, self.card.seed)
 
     def xgboost_rows(self, rows: Rows) -> pd.DataFrame:
         """Return `rows` as the xgboost.json of boosted trees takes them: numbers, and categories that it knows."""
@@ -197,25 +224,37 @@ class TableResult:
     def explain_file(self, path: Path, options: Options, advance: Advance) -> ExplainedFile:
         options.allow(self.summary["job"], "output", "threshold", "top", "set")
         table, output = self._read(path, options), cast(Output, options.output or self.card.output)
-        threshold, predicted = self._with(options.threshold).threshold, self.predict(table)
-        attribution, rows = self.attribute(table, output=output, advance=advance), self.readable(table)
-        reasons = reasons_table(self.schema, rows, predicted, attribution, output, threshold=threshold, top=options.top)
-        page = partial(self._page, rows, attribution, output, f"rows of {path.name}")
-        answers, done = with_other_columns(table, self.features, reasons), f"Explained {len(table):,} rows"
-        return ExplainedFile(answers, done, page, warnings=self.warnings(table) + barred_warnings(reasons))
+        own, x, rows = self._for(options), self.schema.encode_compactly(table), self.readable(table)
+        explain, gathered, barred = own._explainer(None, None, output), Gathered(len(x)), list[str]()
+        others, warnings = other_columns(table, self.features), self.warnings(table)
+
+        def blocks() -> Iterator[pd.DataFrame]:
+            for some in self._blocks(len(x)):
+                found = explain(x.among(some), partial(_within, advance, some.start, len(x)))
+                predicted = self.predictor.predict(x.among(some))
+                reasons = reasons_table(
+                    self.schema, rows[some], predicted, found, output, threshold=own.threshold, top=options.top
+                )
+                gathered.add(some.start, found)
+                barred.extend(barred_cells(reasons))
+                yield with_other_columns(others.iloc[some], reasons)
+
+        page = partial(self._page, rows, gathered, output, f"rows of {path.name}")
+        done = f"Explained {len(x):,} rows"
+        return ExplainedFile(blocks(), done, page, warnings=lambda: warnings + barred_warnings(barred, len(x)))
 
     def predict_file(self, path: Path, options: Options) -> tuple[pd.DataFrame, list[str]]:
         """Return the predictions beside the file's other columns, and the warnings."""
-        table, threshold = self._read(path, options), self._with(options.threshold).threshold
+        table, threshold = self._read(path, options), self._for(options).threshold
         answers = pd.DataFrame(prediction_columns(self.schema, self.predict(table), threshold))
-        return with_other_columns(table, self.features, answers), self.warnings(table)
+        return with_other_columns(other_columns(table, self.features), answers), self.warnings(table)
 
     def drift_file(self, path: Path, options: Options) -> Drift:
         return self.drift(self._read(path, options, allow_empty=True))
 
     def evaluate_file(self, path: Path, options: Options) -> EvaluatedFile:
         options.allow(self.summary["job"], "threshold", "subgroup", "set")
-        table, deciding = self._read(path, options), self._with(options.threshold)
+        table, deciding = self._read(path, options), self._for(options)
         listed = ([text] if text in table else text.split(",") for text in options.subgroup or ())
         found = deciding.evaluate(table, [column for columns in listed for column in columns] or None)
         figures: dict[str, Any] = {"rows": found.rows, "without_target": found.without_target, **found.metrics}
@@ -223,28 +262,36 @@ class TableResult:
         figures |= {"intervals": found.intervals} | ({"by_subgroup": found.by_subgroup} if found.by_subgroup else {})
         return EvaluatedFile(figures, [*unknown_classes(self.schema.target, table), *self.warnings(table)])
 
-    def _with(self, threshold: float | None) -> Self:
-        """Return a copy that flags from `threshold`, for one command."""
-        other = copy.copy(self)
-        if threshold is not None:
-            other.threshold = threshold
+    def _for(self, options: Options) -> Self:
+        """Return a copy that flags and explains as one command asks."""
+        other = self.with_settings(**self._file_settings(options).explain.model_dump())
+        if options.threshold is not None:
+            other.threshold = options.threshold
         return other
+
+    def _blocks(self, rows: int) -> Iterator[slice]:
+        return slices(rows, max(BLOCK_CELLS // (len(self.features) * self.schema.target.outputs), 1))
 
     def _need_two_classes(self) -> None:
         if not isinstance(self.schema.target, Binary):
             raise FedlensError(f"A threshold needs two classes, and this model's task is {self.schema.target.task}.")
 
-    def _page(self, rows: pd.DataFrame, attribution: Attribution, output: Output, kind: str) -> Page:
-        from fedlens.tables.report.explanations import plotted_output, rows_page
+    def _page(self, rows: pd.DataFrame, gathered: Gathered, output: Output, kind: str) -> Page:
+        from fedlens.tables.report.explanations import leading_output, plotted_output, rows_page
 
-        return rows_page(self.summary, plotted_output(self.schema, output, rows, attribution, kind))
+        positions, sample = gathered.sample()
+        plotted = plotted_output(self.schema, output, rows.iloc[positions], sample, kind)
+        return rows_page(self.summary, plotted, gathered.mean_sizes[:, leading_output(sample)], len(rows))
 
-    def _read(self, path: Path, options: Options, *, allow_empty: bool = False) -> Table:
-        target, values = self.schema.target.name, {"data": self.schema.reading.model_dump()}
+    def _file_settings(self, options: Options) -> _FileSettings:
+        values = {"data": self.schema.reading.model_dump(), "explain": self._shapley.model_dump()}
         values["data"]["types"] |= {one.name: "numeric" for one in self.schema.features if isinstance(one, Numeric)}
         for text in options.set or ():
             values = merged(values, assignment(_FileSettings, text))
-        reading = validated(_FileSettings, values).data
+        return validated(_FileSettings, values)
+
+    def _read(self, path: Path, options: Options, *, allow_empty: bool = False) -> Table:
+        target, reading = self.schema.target.name, self._file_settings(options).data
         table = read_table(path, reading, [*self.features, target], optional=target, verbatim=True)
         if not allow_empty:
             refuse_empty_columns(self.schema, table)

@@ -3,22 +3,21 @@
 from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
 from pydantic import Field
 
 from fedlens.arrays import Array, Rng, seeded
 from fedlens.config import Section
 from fedlens.data import Plan
 from fedlens.explain.game import Background
-from fedlens.federation import Federation
+from fedlens.federation import Federation, stage
 from fedlens.tables.background.copies import copy_counts, without_copies
 from fedlens.tables.background.fcm import federated_fcm, from_unit_box, membership_sums
 from fedlens.tables.background.matching import Matcher
 from fedlens.tables.background.sketch import Sketch
+from fedlens.tables.models.model import Study
 
 _PUBLISHED_ITERATIONS = 100
 _STARTING_ITERATIONS, _STARTING_ROWS = 8, 20_000  # enough for centroids that the sketch then moves
-_PROBE_SPREAD = 0.1  # standard deviations, by which probes are scattered around fitted points
 _PEOPLE_PER_CENTROID = 40  # with fewer, points refined from centroids lean towards the training rows
 
 
@@ -26,9 +25,9 @@ class BackgroundSettings(Section):
     method: Literal["refined", "sketch", "fcm"] = Field("refined", description="How the background is built.")
     size: int = Field(50, ge=1, le=1000, description="Its number of points, as far as the row count allows.")
     frequencies: int = Field(2048, ge=16, le=65536, description="The length of the sketch; noise shortens it.")
-    tolerance: float = Field(0.03, gt=0, description="Above this audited relative error, the background is doubled.")
+    tolerance: float = Field(0.01, gt=0, description="Above this audited relative error, the background is doubled.")
     max_size: int = Field(200, ge=1, le=1000, description="The size beyond which it is not doubled.")
-    audit: bool = Field(True, description="Measure the distance from pooled-data explanations.")
+    audit: bool = Field(True, description="Fit it to pooled-data explanations, and measure its distance.")
 
 
 @dataclass(frozen=True)
@@ -43,12 +42,9 @@ class Builder:
     sketch: Sketch | None  # the published method needs none
     people: int  # whom the sketch describes
 
-    @property
-    def largest(self) -> int:
-        """Points must stand for twice the smallest group on average, which leaves their weights room to differ."""
-        return max(self.people // (2 * self.federation.min_group), 1)
-
-    def build(self, method: str, size: int) -> Background:
+    def build(self, method: str, size: int, *, rough: bool = False) -> Background:
+        """A `rough` background is quicker, and is only the start of a fit."""
+        size = min(size, most_points(self.federation, self.people))
         federation, schema, rng = self.federation, self.plan.columns, seeded("background", self.federation.seed, size)
         floor = min(federation.min_group / max(self.people, 1), 1)
         if method == "fcm":
@@ -62,17 +58,10 @@ class Builder:
         else:
             start = Background.evenly(schema.random_rows(size, rng))
         matcher = self._matcher(floor)
-        fitted = Background(**federation.once("points", lambda: vars(matcher.fit(start))))
+        fitted = Background(**federation.once("points", lambda: vars(matcher.fit(start, rough=rough))))
         if not federation.allows(copy_counts):
             return fitted
         return without_copies(federation, self.plan, fitted, matcher.reweigh, rng)
-
-    def probes(self, count: int) -> Array:
-        """Make synthetic rows that resemble the data and take no part in any background."""
-        schema, size, rng = self.plan.columns, min(count, self.largest), seeded("probes", self.federation.seed)
-        fitted = self._matcher(1 / size).fit(Background.evenly(schema.random_rows(size, rng)))
-        points = np.resize(fitted.points, (count, schema.inputs))
-        return schema.valid(points + rng.normal(0, _PROBE_SPREAD, points.shape))
 
     def _centroids(self, size: int, rng: Rng, iterations: int, stride: int = 1) -> tuple[Array, Array]:
         start = rng.random((size, self.plan.columns.inputs))
@@ -82,3 +71,15 @@ class Builder:
     def _matcher(self, floor: float) -> Matcher:
         assert self.sketch
         return Matcher(self.plan.columns, self.sketch, self.federation.seed, floor)
+
+
+def most_points(federation: Federation, people: int) -> int:
+    """Points must stand for twice the smallest group on average, which leaves their weights room to differ."""
+    return max(people // (2 * federation.min_group), 1)
+
+
+@stage("background", [membership_sums, copy_counts], title="Building the background")
+def build_background(
+    federation: Federation, *, study: Study, sketch: Sketch | None, method: str, size: int, rough: bool
+) -> Background:
+    return Builder(federation, study.plan, sketch, study.people).build(method, size, rough=rough)

@@ -51,25 +51,30 @@ def _people_near(rows: Part, points: Array) -> Array:
     return people
 
 
-def without_copies(
-    federation: Federation, plan: Plan, background: Background, reweigh: Callable[[Background], Background], rng: Rng
-) -> Background:
-    """Move, or else drop, each point that a site flags.
+def cleared(federation: Federation, plan: Plan, points: Array) -> Array:
+    """Tell which of the points may be published.
 
     A point that many people share, as happens where all columns are categories, describes no one of them.
     """
+    decoys = 1 - (1 - _DECOYS) ** (1 / len(federation.sites))
+    sums = federation.sum(copy_counts(plan=plan, points=points, decoys=decoys))
+    shared = federation.enough(sums["people"], by=1.5 * _COUNT_BLUR)  # a wider margin, as many points are tried
+    return np.asarray((sums["flagged"] == 0) | shared)
+
+
+def without_copies(
+    federation: Federation, plan: Plan, background: Background, reweigh: Callable[[Background], Background], rng: Rng
+) -> Background:
+    """Move, or else drop, each point that a site flags."""
     alternatives = [_moved(plan.columns, background.points, rng) for _ in range(_ALTERNATIVES)]
     choices = np.stack([background.points, *alternatives], axis=1)
     asked, places = np.unique(choices.reshape(-1, choices.shape[2]), axis=0, return_inverse=True)
-    decoys = 1 - (1 - _DECOYS) ** (1 / len(federation.sites))
-    sums = federation.sum(copy_counts(plan=plan, points=asked, decoys=decoys))
-    shared = federation.enough(sums["people"], by=1.5 * _COUNT_BLUR)  # a wider margin, as many points are tried
-    cleared = ((sums["flagged"] == 0) | shared)[places].reshape(choices.shape[:2])
-    if cleared[:, 0].all():
+    allowed = cleared(federation, plan, asked)[places].reshape(choices.shape[:2])
+    if allowed[:, 0].all():
         return background
-    if not (kept := cleared.any(axis=1)).any():
+    if not (kept := allowed.any(axis=1)).any():
         raise FedlensError("Every background point would copy someone's row. Use more rows, or fewer columns.")
-    points, weights = choices[np.arange(len(choices)), cleared.argmax(axis=1)][kept], background.weights[kept]
+    points, weights = choices[np.arange(len(choices)), allowed.argmax(axis=1)][kept], background.weights[kept]
     return reweigh(Background(points, weights / weights.sum()))
 
 

@@ -27,16 +27,16 @@ class Matcher:
         self._low, self._high = (torch.tensor(edge, dtype=torch.float32) for edge in schema.box())
         self._discrete = [(feature, block) for feature, block in schema.blocks if _choices(feature) is not None]
 
-    def fit(self, start: Background) -> Background:
+    def fit(self, start: Background, *, rough: bool = False) -> Background:
         """Relax categories and whole numbers, round them, then alternate greedy swaps with refitting the rest."""
         everything = np.ones(self._schema.inputs, bool)
-        fitted = self._descend(start, everything, _STEPS, 0.1)
+        fitted = self._descend(start, everything, _STEPS // 2 if rough else _STEPS, 0.1)
         if self._discrete:
             free = everything.copy()
             for feature, block in self._discrete:
                 free[block.start + 1 if _keeps_free_value(feature) else block.start : block.stop] = False
             fitted = Background(self._schema.valid(fitted.points), fitted.weights)
-            for _ in range(_SWEEPS):
+            for _ in range(1 if rough else _SWEEPS):
                 fitted = self._descend(self._swap(fitted), free, _STEPS // 4, 0.05)
         return self.reweigh(Background(self._schema.valid(fitted.points), fitted.weights))
 

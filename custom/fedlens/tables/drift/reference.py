@@ -11,7 +11,7 @@ from fedlens.data.site_rows import Part
 from fedlens.explain.game import Background
 from fedlens.federation import COUNTS, Blurred, Federation, Site, Sum, stage, step
 from fedlens.reading import Table
-from fedlens.tables.columns.quantiles import Distribution, distributions, rows_up_to
+from fedlens.tables.columns.quantiles import Distribution
 from fedlens.tables.evidence.importance import Importance
 from fedlens.tables.models.model import Study, TableModel
 
@@ -85,14 +85,19 @@ def by_column(schema: Schema, grid: Grid, counts: Array) -> list[Array]:
     return np.split(counts, np.cumsum(sizes)[:-1])
 
 
-@stage("reference", [rows_up_to, reference_counts])
+@stage("reference", [reference_counts])
 def measure_reference(
-    federation: Federation, *, study: Study, background: Background, importance: Importance, held_out: int
+    federation: Federation,
+    *,
+    study: Study,
+    found: dict[str, Distribution],
+    background: Background,
+    importance: Importance,
+    held_out: int,
 ) -> Reference:
     """A model is surer of the rows that trained it, so its predictions are those of `held_out` rows, if enough."""
     plan, schema, each = study.plan, study.plan.columns, study.rows / study.people
     wanted = max(study.rows / _BINS, 4 * federation.min_group * each)
-    found = distributions(federation, plan, lambda _below: wanted / 2)
     numbers = [feature for feature in schema.features if isinstance(feature, Numeric)]
     edges = {one.name: _edges(found[one.name], wanted) if one.name in found else [one.low] for one in numbers}
     grid = Grid(edges=edges, margins=federation.once("margins", lambda: _margin_edges(study, background)))

@@ -13,7 +13,7 @@ from fedlens.privacy.cells import one_persons_part
 from fedlens.results.summary import by_size
 from fedlens.tables.models.model import Study, TableModel
 
-ROUGH = ShapleySettings(exact_up_to=7, evaluations=6400)
+ROUGH = ShapleySettings(exact_up_to=7, tolerance=0.03, evaluations=6400)
 """Enough for a mean over hundreds of rows, and for a plot."""
 
 

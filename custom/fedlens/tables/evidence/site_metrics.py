@@ -2,11 +2,12 @@
 
 from fedlens.data import TEST, TRAIN, Plan, site_part
 from fedlens.evaluation.intervals import flat_metrics
-from fedlens.evaluation.metrics import Metrics, relative_error
+from fedlens.evaluation.metrics import Metrics
 from fedlens.federation import ALWAYS, Figures, Site, site_cache, step
 from fedlens.files import Files
 from fedlens.results.delivery import DELIVERY, store_copy
-from fedlens.tables.evidence.audit import Audit, own_values
+from fedlens.tables.background.pooled import audited_gains
+from fedlens.tables.evidence.audit import Audit
 from fedlens.tables.evidence.outcomes import Scored, part_outcomes, scored_outcomes
 from fedlens.tables.models.model import TableModel
 
@@ -35,6 +36,6 @@ def keep_table_result(
 ) -> None:
     error = None
     if audit:
-        values, rows = own_values(site, plan, model, audit.question)
-        error = relative_error(values / rows, audit.pooled) if rows else None
+        own = audited_gains(site, plan, model, audit.question)
+        error = audit.distance(own.total / own.rows) if own.rows else None
     store_copy(site, files, own_metrics(site, scored or Scored(plan=plan, model=model)), error)

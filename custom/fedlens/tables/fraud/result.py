@@ -16,8 +16,9 @@ from fedlens.reading.cells import typed_labels
 from fedlens.report.page import Page
 from fedlens.results.result import ExplainedFile, Options
 from fedlens.results.summary import Summary
+from fedlens.tables.explained_rows import Gathered
 from fedlens.tables.fraud.lime_columns import Lime, lime_by_feature
-from fedlens.tables.reasons import barred_warnings, top_reasons, with_other_columns
+from fedlens.tables.reasons import barred_cells, barred_warnings, other_columns, top_reasons, with_other_columns
 from fedlens.tables.result import Rows, TableResult
 from fedlens.tables.wording import Wording
 
@@ -45,32 +46,38 @@ class FraudResult(TableResult):
         method, output = options.method or usual, cast(Output, options.output or self.card.output)
         if method not in ("lime", "shap"):
             raise FedlensError(f"--method is lime or shap, not '{method}'.")
-        threshold = self._with(options.threshold).threshold
+        own = self._for(options)
         table, (legitimate, fraud) = self._read(path, options), typed_labels(self.schema.target.classes)
         probability = self.predict(table)[:, 1]
-        flagged = probability >= threshold
-        rows = self.readable(table)[flagged]
-        scores = {
-            "prediction": [fraud if flag else legitimate for flag in flagged],
-            f"probability:{fraud}": probability,
-            "flagged": flagged,
-            "rank": pd.Series(probability).rank(method="first", ascending=False).astype(int),
-        }
-        reasons = []
+        flagged = probability >= own.threshold
+        rows, others = self.readable(table)[flagged], other_columns(table, self.features)
+        scores = pd.DataFrame(
+            {
+                "prediction": [fraud if flag else legitimate for flag in flagged],
+                f"probability:{fraud}": probability,
+                "flagged": flagged,
+                "rank": pd.Series(probability).rank(method="first", ascending=False).astype(int),
+            }
+        )
+        found = []
         for some in slices(max(len(rows), 1), _ROWS):
             advance(some.start, len(rows))
-            reasons.append(self._reasons(rows.iloc[some], method, output, options.top))
-        answers = with_other_columns(table, self.features, pd.DataFrame(scores).join(pd.concat(reasons)))
+            found.append(own._reasons(rows.iloc[some], method, output, options.top))
+        reasons = pd.concat(found)
+        blocks = (
+            with_other_columns(others.iloc[some], scores[some].join(reasons)) for some in self._blocks(len(table))
+        )
 
         def page() -> Page:
             if rows.empty:
                 raise FedlensError("No row is flagged, so there is nothing to draw. The scores were written.")
-            some = rows.head(200)
-            attribution = self.attribute(self.schema.table(some), output=output)
-            return self._page(some, attribution, output, f"flagged rows of {path.name}")
+            gathered = Gathered(len(some := rows.head(200)))
+            gathered.add(0, own.attribute(self.schema.table(some), output=output))
+            return self._page(some, gathered, output, f"flagged rows of {path.name}")
 
-        done = f"Scored {len(table):,} rows and flagged {flagged.sum():,}, from a probability of {threshold:.3g}"
-        return ExplainedFile(answers, done, page, warnings=self.warnings(table) + barred_warnings(answers))
+        done = f"Scored {len(table):,} rows and flagged {flagged.sum():,}, from a probability of {own.threshold:.3g}"
+        warnings = self.warnings(table) + barred_warnings(barred_cells(reasons), len(table))
+        return ExplainedFile(blocks, done, page, warnings=lambda: warnings)
 
     def _reasons(self, rows: pd.DataFrame, method: str, output: Output, top: int | None) -> pd.DataFrame:
         table = self.schema.table(rows)

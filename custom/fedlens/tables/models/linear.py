@@ -8,7 +8,7 @@ from torch import Tensor
 from fedlens import hardware
 from fedlens.arrays import Array
 from fedlens.data import Encoded, Output, Schema, row_blocks
-from fedlens.explain.game import Background
+from fedlens.explain.game import Background, FeatureSums, Function
 from fedlens.explain.shapley import Attribution, ShapleySettings
 from fedlens.learning import OwnNetwork
 from fedlens.progress import Advance, unwatched
@@ -40,6 +40,9 @@ class LinearPredictor(Predictor):
 
     def raw_tensor_margin(self, rows: Tensor) -> Tensor:
         return self.intercepts.addmm(rows.to(self.slopes.dtype), self.slopes)
+
+    def layers(self) -> tuple[Function, Function]:
+        return FeatureSums(self.slopes, hardware.tensor(self.owners)), lambda sums: sums + self.intercepts
 
     def gradient(self, rows: Array, outputs: Array) -> Array:
         return np.asarray(self.model.weights["slopes"].T[outputs], np.float32)

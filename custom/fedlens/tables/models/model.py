@@ -11,7 +11,7 @@ from torch import Tensor
 from fedlens import hardware
 from fedlens.arrays import Array, fingerprint, slices
 from fedlens.data import Encoded, Output, Plan, Schema, row_blocks
-from fedlens.explain.game import Background, Function
+from fedlens.explain.game import Background, Function, Layered
 from fedlens.explain.shapley import Attribution, ShapleySettings, shapley_values
 from fedlens.federation import Site
 from fedlens.learning import Model, OwnNetwork
@@ -45,8 +45,8 @@ class TableModel(Model):
 class Predictor(ABC):
     """All that scores, backgrounds, audits, importance, results and reports know of a model. Rows are encoded.
 
-    A family gives `raw_margin`. It may also override `raw_tensor_margin`, `gradient` and `shapley` with its own, and
-    `inputs` with `owners` if it reads rows in a form of its own.
+    A family gives `raw_margin`. It may also override `raw_tensor_margin`, `layers`, `gradient` and `shapley` with its
+    own, and `inputs` with `owners` if it reads rows in a form of its own.
     """
 
     schema: Schema
@@ -69,6 +69,10 @@ class Predictor(ABC):
 
     def raw_tensor_margin(self, rows: Tensor) -> Tensor:
         return hardware.tensor(self.raw_margin(rows.cpu().numpy()))
+
+    def layers(self) -> tuple[Function, Function] | None:
+        """If the raw margin begins with a sum over the features, return its `parts` and its `rest`, as in `Layered`."""
+        return None
 
     def gradient(self, rows: Array, outputs: Array) -> Array:
         """Return `(rows, inputs)`: the slope of each row's raw margin for the one of `outputs` in its place."""
@@ -117,7 +121,8 @@ class Predictor(ABC):
         for part in slices(len(rows), _ROWS_AT_ONCE):
             inputs = self.inputs(rows.among(part) if isinstance(rows, Encoded) else rows[part])
             for block in row_blocks(inputs):
-                margins[part][block] = self._calibrated(hardware.tensor(inputs[block])).cpu().numpy()
+                raw = self.raw_tensor_margin(hardware.tensor(inputs[block]))
+                margins[part][block] = self._calibrated(raw).cpu().numpy()
         return margins
 
     def predict(self, rows: Encoded | Array) -> Array:
@@ -125,11 +130,20 @@ class Predictor(ABC):
 
     def function(self, output: Output = "probability") -> Function:
         """Return the function of the `inputs` that is explained."""
-        self.schema.target.check_output(output)
-        return lambda rows: self.schema.target.link(self._calibrated(rows), output)
+        target = self.schema.target
+        target.check_output(output)
 
-    def _calibrated(self, rows: Tensor) -> Tensor:
-        margins, line = self.raw_tensor_margin(rows), self.model.calibration
+        def linked(raw_margin: Function, output: Output) -> Function:
+            return lambda given: target.link(self._calibrated(raw_margin(given)), output)
+
+        if not (layers := self.layers()):
+            return linked(self.raw_tensor_margin, output)
+        parts, rest = layers
+        log_odds = linked(rest, "log_odds") if target.classes and output == "probability" else None
+        return Layered(linked(self.raw_tensor_margin, output), parts, linked(rest, output), log_odds)
+
+    def _calibrated(self, margins: Tensor) -> Tensor:
+        line = self.model.calibration
         margins = line[0] * margins + line[1] if line else margins
         return margins if self.model.floor is None else margins.double().clamp_min(self.model.floor)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import Annotated, Literal, cast
 
@@ -16,10 +17,11 @@ from fedlens.config import Section, Several
 from fedlens.data import TRAIN, VALIDATION, Plan, Schema, site_part
 from fedlens.data.site_rows import Part
 from fedlens.errors import FedlensError
+from fedlens.explain.game import FeatureSums, Function
 from fedlens.federation import Site
 from fedlens.federation.summing import MAX_MESSAGE
 from fedlens.learning import MLP, LocalTraining, NetworkModel, OwnNetwork, load_weights, train_locally, weights_of
-from fedlens.learning.networks import own_network
+from fedlens.learning.networks import after_first_layer, own_network
 from fedlens.tables.models.layers import Autoencoder, Convolutional, Recurrent, Stacked
 from fedlens.tables.models.model import Predictor, TableModel
 from fedlens.tables.models.ramps import Ramped, poisson_deviance
@@ -62,6 +64,15 @@ class NetworkPredictor(Predictor):
 
     def raw_tensor_margin(self, rows: Tensor) -> Tensor:
         return cast(Tensor, self.network(rows))
+
+    def layers(self) -> tuple[Function, Function] | None:
+        network, owners = self.network, hardware.tensor(self.owners)
+        if type(network) is Ramped:
+            return network.layered(owners)
+        if type(network) is MLP:
+            parts = FeatureSums(network.layers[0].get_parameter("weight").T, owners)
+            return parts, partial(after_first_layer, network.layers)
+        return None
 
     def gradient(self, rows: Array, outputs: Array) -> Array:
         if isinstance(self.network, Ramped) and len(self.network.ramp_inputs):  # its slopes change from ramp to ramp

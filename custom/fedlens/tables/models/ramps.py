@@ -9,9 +9,11 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from fedlens.arrays import Arrays
-from fedlens.learning.networks import linear_layers, perceptron
+from fedlens.explain.game import FeatureSums, Function
+from fedlens.learning.networks import after_first_layer, linear_layers, perceptron
 
 _LOG_RATIOS = -9.0, 9.0  # of a prediction to the mean
 
@@ -41,11 +43,29 @@ class Ramped(nn.Module):
                 parameter.zero_()
 
     def forward(self, x: Tensor) -> Tensor:
-        seen = x
-        if len(self.ramp_inputs):
-            ramps = (x.index_select(1, self.ramp_inputs) - self.ramp_middles).mul_(self.ramp_slopes).clamp(-1, 1)
-            seen = torch.cat([x, ramps.sub_(self.ramp_shifts)], dim=1)
-        margins = perceptron(self.layers, seen, self.dropout * self.training) + self.intercepts.addmm(x, self.slopes)
+        correction = perceptron(self.layers, self._with_ramps(x), self.dropout * self.training)
+        return self._scaled(correction + self.intercepts.addmm(x, self.slopes))
+
+    def layered(self, owners: Tensor) -> tuple[Function, Function]:
+        """Return the `parts` and the `rest` of a `Layered` function. The line's terms follow the first layer's."""
+        outputs, line = len(self.intercepts), functional.pad(self.slopes, (0, 0, 0, len(self.ramp_inputs)))
+        weights = torch.cat([self.layers[0].get_parameter("weight").T, line], dim=1)
+        sums = FeatureSums(weights, torch.cat([owners, owners[self.ramp_inputs]]))
+
+        def rest(sums: Tensor) -> Tensor:
+            return self._scaled(
+                after_first_layer(self.layers, sums[:, :-outputs]) + sums[:, -outputs:] + self.intercepts
+            )
+
+        return lambda x: sums(self._with_ramps(x)), rest
+
+    def _with_ramps(self, x: Tensor) -> Tensor:
+        if not len(self.ramp_inputs):
+            return x
+        ramps = (x.index_select(1, self.ramp_inputs) - self.ramp_middles).mul_(self.ramp_slopes).clamp(-1, 1)
+        return torch.cat([x, ramps.sub_(self.ramp_shifts)], dim=1)
+
+    def _scaled(self, margins: Tensor) -> Tensor:
         return self.mean * margins.clamp(*_LOG_RATIOS).expm1() if self.mean else margins
 
 

@@ -4,6 +4,7 @@ from typing import cast
 
 import pandas as pd
 
+from fedlens.arrays import Array
 from fedlens.data import Output, Schema
 from fedlens.explain.shapley import Attribution
 from fedlens.report.explanation_plots import Explained, explanation_plots, importance_plot
@@ -14,9 +15,13 @@ from fedlens.results.summary import Summary, TriedSize
 from fedlens.tables.wording import Wording
 
 
-def plotted_output(schema: Schema, output: Output, rows: pd.DataFrame, shapley: Attribution, kind: str) -> Explained:
+def leading_output(shapley: Attribution) -> int:
     """Of several classes, the one whose values vary most is drawn."""
-    which, wording = int(abs(shapley.values).mean(axis=(0, 1)).argmax()), Wording(schema)
+    return int(abs(shapley.values).mean(axis=(0, 1)).argmax())
+
+
+def plotted_output(schema: Schema, output: Output, rows: pd.DataFrame, shapley: Attribution, kind: str) -> Explained:
+    which, wording = leading_output(shapley), Wording(schema)
 
     def words(position: int, cell: object) -> str:
         return wording.cell(schema.names[position], cell)
@@ -45,9 +50,9 @@ def audit_chapter(summary: Summary) -> Chapter:
     return _counted_audit(summary) if "background_error" in summary["fidelity"] else _audit(summary)
 
 
-def rows_page(summary: Summary, rows: Explained) -> Page:
-    """Return the page that `fedlens explain --report` draws of a site's own rows."""
-    sizes = pd.Series(abs(rows.values).mean(axis=0), rows.rows.columns).sort_values(ascending=False)
+def rows_page(summary: Summary, rows: Explained, mean_sizes: Array, count: int) -> Page:
+    """Return the page that `fedlens explain --report` draws of so many of a site's rows, from a sample of them."""
+    sizes = pd.Series(mean_sizes, rows.rows.columns).sort_values(ascending=False)
     plots = [
         importance_plot(dict(zip(sizes.index, sizes, strict=True)), "mean absolute Shapley value"),
         *explanation_plots(rows),
@@ -55,7 +60,7 @@ def rows_page(summary: Summary, rows: Explained) -> Page:
     return Page(
         f"What drives the {rows.output}",
         chapters.subtitle(summary),
-        [f"This page explains {len(rows.rows):,} {rows.kind}. {chapters.fidelity_sentence(summary)}"],
+        [f"This page explains {count:,} {rows.kind}. {chapters.fidelity_sentence(summary)}"],
         [Chapter("Explanations", plots)],
         warnings=["It shows real rows. Keep it wherever their file may be kept."],
     )
@@ -77,6 +82,11 @@ def _counted_audit(summary: Summary) -> Chapter:
     return Chapter("How faithful the explanations are", *blocks, f"{background} other outputs and other models.{away}")
 
 
+def _attempt(tried: TriedSize) -> str:
+    how = "fitted to other probes" if tried.get("fitted") else "built from sums of the rows"
+    return f"{how}, and kept" if tried.get("kept") else how
+
+
 def _audit(summary: Summary) -> Chapter:
     fidelity, size = summary["fidelity"], counted(summary["fidelity"]["background_size"], "weighted synthetic row")
     blocks: list[Block] = [
@@ -85,11 +95,14 @@ def _audit(summary: Summary) -> Chapter:
     if fidelity["relative_error"] is not None:
         tolerance = summary["settings"]["background"]["tolerance"]
         met = "within" if fidelity["relative_error"] <= tolerance else "above"
-        sizes = [[str(one["size"]), f"{one['relative_error']:.2%}"] for one in cast(list[TriedSize], fidelity["tried"])]
+        sizes = [
+            [_attempt(one), str(one["size"]), f"{one['relative_error']:.2%}"]
+            for one in cast(list[TriedSize], fidelity["tried"])
+        ]
         blocks += [
             f"For the audit, each site explained {fidelity['probes']} synthetic probes against its own rows. The "
             f"masked sum is the answer that pooled data would give. The background's distance from it is {met} the "
             f"target of {tolerance:.1%}.",
-            Grid(["Background rows", "Relative error"], sizes, numeric_from=0),
+            Grid(["Background", "Rows", "Relative error"], sizes),
         ]
     return Chapter("How faithful the explanations are", *blocks)

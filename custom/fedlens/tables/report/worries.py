@@ -12,12 +12,13 @@ _FEW_FOUND = 0.25  # of the cases
 _MISCALIBRATED = 0.8, 1.25
 _UNEQUAL = {"auroc": 0.05, "recall": 0.1, "specificity": 0.1, "observed_expected": 0.25}
 _VARIED = 0.5  # I²
+_FAR_OFF = 0.02  # of relative error, beyond its target
 
 
 def worries(summary: Summary, wording: Wording) -> list[str]:
     found = [*_of_the_figures(summary), *_of_the_threshold(summary), *_of_the_groups(summary, wording)]
     error, target = summary["fidelity"]["relative_error"], summary["settings"]["background"]["tolerance"]
-    if error is not None and error > target:
+    if error is not None and error > target + _FAR_OFF:
         found.append(
             f"The explanations miss their target: they are {error:.1%} from those of pooled data, and should be within "
             f"{target:.1%}. Do not rely on small differences between features."

@@ -25,7 +25,7 @@ class BackgroundSettings(Section):
     method: Literal["refined", "sketch", "fcm"] = Field("refined", description="How the background is built.")
     size: int = Field(50, ge=1, le=1000, description="Its number of points, as far as the row count allows.")
     frequencies: int = Field(2048, ge=16, le=65536, description="The length of the sketch; noise shortens it.")
-    tolerance: float = Field(0.01, gt=0, description="Above this audited relative error, the background is doubled.")
+    tolerance: float = Field(0.008, gt=0, description="Above this audited relative error, the background is doubled.")
     max_size: int = Field(200, ge=1, le=1000, description="The size beyond which it is not doubled.")
     audit: bool = Field(True, description="Fit it to pooled-data explanations, and measure its distance.")
 
@@ -45,7 +45,8 @@ class Builder:
     def build(self, method: str, size: int, *, rough: bool = False) -> Background:
         """A `rough` background is quicker, and is only the start of a fit."""
         size = min(size, most_points(self.federation, self.people))
-        federation, schema, rng = self.federation, self.plan.columns, seeded("background", self.federation.seed, size)
+        federation, schema = self.federation, self.plan.columns
+        rng = seeded("background", federation.seed, size, *(["rough", method] if rough else []))
         floor = min(federation.min_group / max(self.people, 1), 1)
         if method == "fcm":
             centroids, mass = self._centroids(size, rng, _PUBLISHED_ITERATIONS)

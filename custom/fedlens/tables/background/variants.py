@@ -16,7 +16,7 @@ from fedlens.tables.models.model import Study
 _STRETCHES = 48  # into which a column is cut, at the least
 _PROBE_SPREAD = 0.3  # of a normal score; it keeps nine tenths of a correlation
 _PLAIN_SPREAD = 0.1  # standard deviations, where a column's distribution is not known
-_MOST_SWAPPED = 0.5  # of a candidate's features
+_MOST_SWAPPED = 0.5  # of a row's features
 _MOST_SHIFT = 0.15  # of a column's rows
 
 
@@ -42,15 +42,24 @@ class Variants:
         places = self._places(ndtri(self._places(rows, rows, rng)) + noise, rows, rng)
         return self.plan.columns.valid(self._at(places, rows))
 
+    def crossed_probes(self, background: Background, count: int, rng: Rng) -> Array:
+        """Swap some features between probes, so that a fit to them also holds between the background's points."""
+        rows = self.probes(background, count, rng)
+        return self._crossed(rows, rng.permutation(rows), rng)
+
     def candidates(self, background: Background, count: int, rng: Rng) -> Array:
         """Swap some features between two points. In half of the candidates, also shift the numbers."""
         schema, points, weights = self.plan.columns, background.points, background.weights
         first = rng.choice(len(points), count, p=(weights + 1 / len(points)) / 2)
-        swapped = rng.random((count, len(schema.features))) < rng.uniform(0, _MOST_SWAPPED, (count, 1))
-        rows = np.where(swapped[:, schema.owners], points[rng.choice(len(points), count, p=weights)], points[first])
+        rows = self._crossed(points[first], points[rng.choice(len(points), count, p=weights)], rng)
         shifts = rng.normal(size=rows.shape) * rng.uniform(0, _MOST_SHIFT, (count, 1))
         shifted = self._at((self._places(rows, rows, rng) + shifts).clip(0, 1), rows)
         return schema.valid(np.where((rng.random((count, 1)) < 0.5) & (rng.random(rows.shape) < 0.7), shifted, rows))
+
+    def _crossed(self, rows: Array, others: Array, rng: Rng) -> Array:
+        schema = self.plan.columns
+        swapped = rng.random((len(rows), len(schema.features))) < rng.uniform(0, _MOST_SWAPPED, (len(rows), 1))
+        return np.where(swapped[:, schema.owners], others, rows)
 
     def _places(self, values: Array, rows: Array, rng: Rng) -> Array:
         """Return each value's place from 0 to 1 among those of the `rows` that have a number there."""

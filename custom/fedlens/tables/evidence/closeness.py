@@ -45,7 +45,8 @@ def choose_background(
     background = build(method=settings.method, size=settings.size, rough=fitted)
     audit, tried = None, list[TriedSize]()
     if audited:
-        like = build(method="sketch", size=PROBES, rough=True) if settings.method == "fcm" else background
+        # Near the background's own points, its error would look smaller than it is on real rows.
+        like = build(method="sketch", size=PROBES, rough=True)
         audit = run_audit(federation, study=study, variants=variants, like=like)
     if audit and sketch and fitted:
         background, tried = fit_background(
@@ -106,7 +107,7 @@ def _gains_to_fit(federation: Federation, study: Study, variants: Variants, star
     schema, points = study.plan.columns, len(start.points)
     count = _GAINS_PER_POINT * points // (len(schema.features) * schema.target.outputs)
     count = int(np.clip(count, _FEWEST_PROBES, _MOST_PROBES))
-    probes = federation.once("probes", partial(variants.probes, start, count, rng.spawn(1)[0]))
+    probes = federation.once("probes", partial(variants.crossed_probes, start, count, rng.spawn(1)[0]))
     share = share_of_rows(study, count, _EVALUATIONS_PER_POINT * points)
     question = Question(probes=probes, output=study.output, seed=f"fit {federation.seed}", share=share)
     return ask_sites(federation, fit_sums, study, question)

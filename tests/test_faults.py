@@ -4,10 +4,11 @@ import errno
 import os
 import resource
 import signal
+from contextlib import contextmanager
 
 import pytest
 
-import fedlens
+import fedlens.files
 import helpers
 from fedlens.errors import FedlensError
 from simulated import alive, running
@@ -106,15 +107,16 @@ def test_a_process_that_can_write_no_more_says_so_and_resumes(case, tmp_path):
     ],
 )
 def test_a_full_disk_is_named_and_loses_nothing(case, tmp_path, monkeypatch, where, cause):
-    import fedlens.files
-
-    def write(path, content, real=fedlens.files._write):
-        real(path, content[:10] if where in str(path) else content)
-        if where in str(path):
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    @contextmanager
+    def writing(path, real=fedlens.files.writing):
+        with real(path) as file:
+            yield file
+            if where in str(path):
+                file.truncate(10)
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as full:
-        full.setattr(fedlens.files, "_write", write)
+        full.setattr(fedlens.files, "writing", writing)
         with pytest.raises(FedlensError, match=cause):
             helpers.run(tmp_path, case.files, *case.settings)
     assert not (tmp_path / "out").exists()

@@ -19,8 +19,8 @@ from fedlens.explain.shapley import ShapleySettings, shapley_values
 
 MODES = {
     "exact": ShapleySettings(),
-    "regression": ShapleySettings(exact_up_to=1, evaluations=4000),
-    "orders": ShapleySettings(exact_up_to=1, evaluations=500),
+    "regression": ShapleySettings(exact_up_to=1, evaluations=4000, tolerance=0),
+    "orders": ShapleySettings(exact_up_to=1, evaluations=500, tolerance=0),
 }
 
 
@@ -93,9 +93,7 @@ def test_standard_errors_match_the_true_errors(mode):
     assert 0.7 < ratio < 1.4
 
 
-def test_a_result_explains_in_the_users_columns_and_shap_plots_it(patients):
-    import matplotlib.pyplot as plt
-
+def test_a_result_explains_in_the_users_columns(patients):
     result, rows = patients
     assert (result.features, result.classes) == (["age", "dose", "pulse", "ward", "smoker"], ["well", "ill"])
     explanation = result.explain(rows[:30])
@@ -106,16 +104,32 @@ def test_a_result_explains_in_the_users_columns_and_shap_plots_it(patients):
     np.testing.assert_allclose(
         odds.values.sum(1) + odds.base_values, np.log(probability / (1 - probability)), atol=1e-4
     )
-    plt.switch_backend("agg")
-    for plot, given in (
-        (shap.plots.beeswarm, explanation),
-        (shap.plots.bar, explanation),
-        (shap.plots.waterfall, explanation[0]),
-    ):
-        plot(given, show=False)
-        assert any("age" in label.get_text() for axes in plt.gcf().axes for label in axes.get_yticklabels())
-        plt.close("all")
     assert next(iter(result.summary["importance"])) == "age"
+
+
+PLOTS = {
+    "beeswarm": lambda found: shap.plots.beeswarm(found, show=False),
+    "bar": lambda found: shap.plots.bar(found, show=False),
+    "violin": lambda found: shap.plots.violin(found, show=False),
+    "heatmap": lambda found: shap.plots.heatmap(found, show=False),
+    "cohorts": lambda found: shap.plots.bar(found.cohorts(2).abs.mean(0), show=False),
+    "scatter": lambda found: shap.plots.scatter(found[:, "ward"], color=found[:, "age"], show=False),
+    "waterfall": lambda found: shap.plots.waterfall(found[0], show=False),
+    "force": lambda found: shap.plots.force(found[0], matplotlib=True, show=False, contribution_threshold=0),
+}
+
+
+@pytest.mark.parametrize("plot", PLOTS)
+def test_shap_plots_an_explanation_with_text_columns(patients, plot):
+    import matplotlib.pyplot as plt
+
+    plt.switch_backend("agg")
+    result, rows = patients
+    PLOTS[plot](result.explain(rows[:60]))
+    written = " ".join(one.get_text() for one in plt.gcf().findobj(plt.Text))
+    plt.close("all")
+    assert "ward" in written
+    assert plot not in ("scatter", "waterfall", "force") or rows["ward"].iloc[0] in written
 
 
 def test_rows_in_another_spelling_get_the_same_explanation(patients):
@@ -176,3 +190,7 @@ def test_the_repeated_background_keeps_the_weights_for_shaps_maskers(patients):
     explainer = shap.LinearExplainer(model, shap.maskers.Independent(repeated, max_samples=len(repeated)))
     expected = result.explain_model(lambda table: model.predict(table[numeric]), rows[:5]).values[:, [0, 2]]
     np.testing.assert_allclose(explainer.shap_values(rows[numeric][:5]), expected, atol=0.003)
+    np.random.seed(0)  # noqa: NPY002 - shap draws from the global generator
+    sampling = shap.SamplingExplainer(lambda x: x @ model.coef_ + model.intercept_, repeated.to_numpy())
+    found = sampling.shap_values(rows[numeric][:2].to_numpy(), nsamples=20_000, silent=True)
+    np.testing.assert_allclose(found, expected[:2], atol=0.005)

@@ -91,7 +91,7 @@ def main() -> None:
             runs.append(shape._asdict() | {"s": seconds} | memory)
             runs[-1]["site's growth / table"] = (peaks["site"] - runs[0]["site, MiB"]) / size
             print(runs[-1], flush=True)
-            for count in (1000, 10_000) if shape == SHAPES[1] else ():
+            for count in (10_000, 100_000) if shape == SHAPES[1] else ():
                 pd.read_csv(table, nrows=count).to_csv(folder / "new.csv", index=False)
                 seconds, peaks = watched("explain", out, folder / "new.csv", "--out", folder / "why.csv")
                 explained.append({"rows": count, "columns": shape.columns, "s": seconds, "MiB": peaks["command"]})

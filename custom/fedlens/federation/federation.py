@@ -266,7 +266,9 @@ class Federation:
         entry, request = self.record.read(name), fingerprint(message)
         # A noised total is paid for, so it is kept even if the request has come out otherwise in its last bits.
         if not entry or (entry["request"] != request and not message["noise"]):
-            self.record.write(name, entry := {"request": request, "answer": fetch(message)})
+            with self.progress.waiting_for_sites():
+                entry = {"request": request, "answer": fetch(message)}
+            self.record.write(name, entry)
         return cast(T, entry["answer"])
 
     def _answers(self, call: Call, message: Message, sites: list[str]) -> dict[str, Any]:

@@ -25,12 +25,14 @@ def run_method(method: Method[Any], job: Job[Any], save: Callable[[Files], None]
     federation.begin(method.name, settings.dataset, settings.seed, settings.promise, given)
     if federation.demo:
         federation.progress.note(f"This is a demo, since no data is configured. It runs on {method.demo.description}.")
-    outcome = method.run(job)
-    summary = _summary(method.name, job, outcome)
-    federation.progress.stage("Writing the report, and delivering the result")
-    # The report has no checksum, since each site adds its own figures to its copy.
-    files = outcome.files | {SUMMARY: to_json(summary), REPORT: render(outcome.page(summary))}
-    federation.tell(outcome.delivery(files=files))
+    with federation.progress.never_silent():
+        outcome = method.run(job)
+        summary = _summary(method.name, job, outcome)
+        federation.progress.stage("Writing the report, and delivering the result")
+        # The report has no checksum, since each site adds its own figures to its copy.
+        files = outcome.files | {SUMMARY: to_json(summary), REPORT: render(outcome.page(summary))}
+        with federation.progress.waiting_for_sites():
+            federation.tell(outcome.delivery(files=files))
     save(files)
     federation.end()
     return summary

@@ -16,7 +16,10 @@ from fedlens.explain.game import Background
 from fedlens.explain.shapley import ShapleySettings
 from fedlens.federation import Federation, stage
 from fedlens.privacy.budget import AUDIT
+from fedlens.tables.background.building import Builder
+from fedlens.tables.background.copies import copy_counts
 from fedlens.tables.background.pooled import Pooled, Question, ask_sites, audit_sums, share_of_rows
+from fedlens.tables.background.sketch import Sketch
 from fedlens.tables.background.variants import Variants
 from fedlens.tables.models.model import Predictor, Study
 
@@ -53,10 +56,11 @@ def _both(gains: Array) -> Array:
     return gains.reshape(2, -1, *gains.shape[1:])
 
 
-@stage("audit", [audit_sums], title="Asking for the explanations of pooled data", share=AUDIT)
-def run_audit(federation: Federation, *, study: Study, variants: Variants, like: Background) -> Audit:
-    """The probes are new rows `like` those of a background."""
+@stage("audit", [copy_counts, audit_sums], title="Asking for the explanations of pooled data", share=AUDIT)
+def run_audit(federation: Federation, *, study: Study, variants: Variants, sketch: Sketch | None) -> Audit:
+    """The probes come from a background of their own. Near the audited one's points, its error would look too small."""
     noised = bool(federation.allot())
+    like = Builder(federation, study.plan, sketch, study.people).build("sketch", PROBES, rough=True)
 
     def ask() -> dict[str, Any]:
         probes = np.tile(variants.probes(like, PROBES, seeded("probes", federation.seed)), (2, 1))

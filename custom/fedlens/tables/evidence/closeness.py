@@ -40,14 +40,12 @@ def choose_background(
     audited: bool,
 ) -> Chosen:
     """The published method is audited as it is. So is a private background, since a fit would cost budget."""
-    build = partial(build_background, federation, study=study, sketch=sketch)
     fitted = audited and settings.method != "fcm" and federation.allows(fit_sums)
-    background = build(method=settings.method, size=settings.size, rough=fitted)
-    audit, tried = None, list[TriedSize]()
-    if audited:
-        # Near the background's own points, its error would look smaller than it is on real rows.
-        like = build(method="sketch", size=PROBES, rough=True)
-        audit = run_audit(federation, study=study, variants=variants, like=like)
+    background = build_background(
+        federation, study=study, sketch=sketch, method=settings.method, size=settings.size, rough=fitted
+    )
+    audit = run_audit(federation, study=study, variants=variants, sketch=sketch) if audited else None
+    tried = list[TriedSize]()
     if audit and sketch and fitted:
         background, tried = fit_background(
             federation, study=study, variants=variants, sketch=sketch, start=background, audit=audit, settings=settings
@@ -94,9 +92,12 @@ def fit_background(
         return start, tried
     fitter = Fitter(federation, study, variants, sketch, _gains_to_fit(federation, study, variants, start, rng), start)
     best, kept, wanted = start, tried[0], error
-    while (found := audited(candidate := fitter.fitted(size, rng), fitted=True)) is not None and found < wanted:
-        best, kept, wanted = candidate, tried[-1], _LEAST_GAIN * found
-        if found <= settings.tolerance or size >= largest:
+    while (found := audited(candidate := fitter.fitted(size, rng), fitted=True)) is not None:
+        if found < wanted:
+            best, kept, wanted = candidate, tried[-1], _LEAST_GAIN * found
+        elif size > settings.size:
+            break
+        if (kept["relative_error"] <= settings.tolerance) or size >= largest:
             break
         size = min(2 * size, largest)
     kept["kept"] = True

@@ -20,6 +20,7 @@ from fedlens.recommender.item_vectors import embed
 from fedlens.simulation.demo import demo_images
 
 JOBS = list(METHODS)
+PROVISIONED = ["fedshap_fcm", "fedxai_dp", "validate_model"]  # the others run in NVFLARE's simulator
 WITH_ROUNDS = [job for job in JOBS if job not in ("fedshap_linear", "validate_model")]
 IDENTIFIER, RARE, EXTREME, STRAY = "Zq7-unique-4471", "Xylotomy", 987654.321, "Wv3-stray-text"
 SITES = ["site-1", "site-2", "site-3"]

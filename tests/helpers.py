@@ -1,5 +1,6 @@
 """Small data, and ways to run jobs and single steps on it."""
 
+import os
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -83,7 +84,7 @@ def run(
     sites = SiteOptions(named=[f"{name}={path}" for name, path in site_files(folder, tables).items()], policy=policy)
     simulation = Simulation(method, method.chosen({}, settings), sites, Inputs(**inputs), network, code)
     with nullcontext() if draw else without_drawing():
-        simulate(simulation, folder / "out", in_process=True, resume=resume, overwrite=True)
+        simulate(simulation, folder / "out", in_process=True, start="resume" if resume else "restart", overwrite=True)
     if network:
         return folder / "out"
     result = fedlens.load(folder / "out")
@@ -198,6 +199,15 @@ def cli(*arguments, stream="output"):
     done = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False, env={"COLUMNS": "200"})
     assert done.exit_code == 0, done.output
     return getattr(done, stream)
+
+
+def path_with_cards(folder, count):
+    """A PATH on which nvidia-smi answers as it does for so many T4 cards, which are sold as 16 GB."""
+    (program := folder / "bin/nvidia-smi").parent.mkdir()
+    answer = 'case "$1" in *index*) echo "$card" ;; *) echo "15360 MiB" ;; esac'
+    program.write_text(f"#!/bin/sh\necho header\nfor card in $(seq 0 {count - 1}); do {answer}; done\n")
+    program.chmod(0o755)
+    return f"{program.parent}{os.pathsep}{os.environ['PATH']}"
 
 
 def as_flags(settings):

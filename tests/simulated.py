@@ -48,7 +48,7 @@ class Running:
 
     @property
     def server(self):
-        return self.process.children()[0]
+        return next(member for member in self.process.children() if "simulator" in member.cmdline())
 
     def end(self):
         output = "".join(self.lines) + self.process.stdout.read()

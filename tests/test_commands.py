@@ -128,13 +128,17 @@ def test_export_writes_sites_gpus_and_no_code(tmp_path):
         "privacy.epsilon=5",
     )
     meta = json.loads((tmp_path / "meta.json").read_text())
-    assert (meta["deploy_map"], meta["resource_spec"]["b"]) == ({"app": ["server", "a", "b"]}, {"num_of_gpus": 1})
+    assert (meta["deploy_map"], meta["resource_spec"]["b"]) == (
+        {"app": ["server", "a", "b"]},
+        {"num_of_gpus": 1, "mem_per_gpu_in_GiB": 8},
+    )
     assert json.loads((tmp_path / "app/config/settings.json").read_text())["privacy"]["epsilon"] == 5
     assert not (tmp_path / "app/custom").exists()
 
 
 @pytest.mark.parametrize("project", ["localhost", "organisations"])
-def test_site_prepares_kits_and_keeps_what_they_have(tmp_path, table, project):
+def test_site_prepares_kits_and_keeps_what_they_have(tmp_path, table, project, monkeypatch):
+    monkeypatch.setenv("PATH", helpers.path_with_cards(tmp_path, 2))
     kits = provision(TEMPLATES / f"project.{project}.yml", ["one"], tmp_path)
     local = kits / "one" / "local"
     resources = json.loads((local / "resources.json.default").read_text())
@@ -146,7 +150,9 @@ def test_site_prepares_kits_and_keeps_what_they_have(tmp_path, table, project):
     prepared, config = (json.loads((local / name).read_text()) for name in ("resources.json", "fedlens.json"))
     assert (prepared["mine"], prepared["allow_log_streaming"]) == (1, False)
     assert set(resources["class_allow_list"]) < set(prepared["class_allow_list"])
-    assert '"num_of_gpus": 2' in json.dumps(prepared)
+    assert '"num_of_gpus": 2, "mem_per_gpu_in_GiB": 15' in json.dumps(prepared)
+    with pytest.raises(FedlensError, match="nvidia-smi finds 2"):
+        helpers.cli("site", kits / "one", "--gpus", 3)
     assert (config["datasets"]["wards"]["path"], config["policy"]["min_group"], config["policy"]["min_sites"]) == (
         str(table),
         9,
@@ -154,7 +160,9 @@ def test_site_prepares_kits_and_keeps_what_they_have(tmp_path, table, project):
     )
     assert "has spent ε = 0 of 3" in helpers.cli("check", table, "--target", "outcome", "--kit", kits / "one")
     (server,) = (path.parents[1] for path in kits.glob("*/startup/fed_server.json"))
-    helpers.cli("site", server)
+    helpers.cli("site", server, "--no-custom", "--device", "cuda")
+    assert json.loads((server / "local/resources.json").read_text())["servers"][0]["max_num_clients"] == 1024
+    assert json.loads((server / "local/fedlens_server.json").read_text()) == {"device": "cuda"}
     assert "/tmp/nvflare" not in (server / "local/resources.json").read_text()
 
 

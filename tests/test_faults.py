@@ -3,13 +3,16 @@
 import errno
 import os
 import resource
+import shutil
 import signal
 from contextlib import contextmanager
 
 import pytest
 
+import cases
 import fedlens.files
 import helpers
+import kills
 from fedlens.errors import FedlensError
 from simulated import alive, running
 
@@ -26,7 +29,9 @@ def words(case, out, *settings):
 
 
 @pytest.mark.slow
-def test_after_a_site_then_the_server_then_ctrl_c_the_run_resumes_to_the_unbroken_result(case, tmp_path):
+def test_after_a_site_the_server_ctrl_c_and_kill_9_the_run_resumes_to_the_unbroken_result(case, tmp_path, monkeypatch):
+    (temporary := tmp_path / "temporary").mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary))
     command = words(case, tmp_path / "out")
     with running(*command) as run:
         run.until("round 3/")
@@ -47,10 +52,13 @@ def test_after_a_site_then_the_server_then_ctrl_c_the_run_resumes_to_the_unbroke
         run.until("round 35/")
         run.process.send_signal(signal.SIGINT)
         assert (run.end()[0] != 0, alive(run.family)) == (True, [])
-    assert not (tmp_path / "out").exists()
     with running(*command, "--resume") as run:
-        status, output = run.end()
-    assert (status, "round 35/" in output) == (0, False), output
+        run.until("round 45/")
+        assert list(temporary.glob("fedlens-*/workspace"))
+        run.process.kill()
+        assert (len(run.family), alive(run.family), list(temporary.glob("fedlens-*"))) == (5, [], [])
+    assert not (tmp_path / "out").exists()
+    assert "round 35/" not in helpers.cli(*command, "--resume", "--in-process")
     unbroken = helpers.run(tmp_path / "unbroken", case.files, *case.settings, *ROUNDS)
     assert fedlens.load(tmp_path / "out").summary["files"] == unbroken.summary["files"]
 
@@ -96,6 +104,83 @@ def test_a_process_that_can_write_no_more_says_so_and_resumes(case, tmp_path):
     )
     helpers.cli(*command, "--resume")
     helpers.same_model(tmp_path / "out", case.result.folder, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("job", "seed"), [("fedshap_trees", 0), ("fedxai_dp", 1)])
+def test_a_command_that_is_killed_at_random_moments_resumes(job, seed, prepared, tmp_path):
+    case = prepared(job)
+    found = kills.trial([job, *case.site_flags(), *case.flags], case.result.folder, ["in process"] * 2, seed, tmp_path)
+    assert found["kills"] > 0
+    assert found["right"], found
+
+
+def interrupted(case, folder, monkeypatch, *settings):
+    """Leave a checkpoint from after training, and return the command's words."""
+    files = [shutil.copy(path, folder) for path in case.files]
+    sites = [f"--site={name}={path}" for name, path in zip(cases.SITES, files, strict=True)]
+    command = [
+        "run",
+        case.job,
+        *sites,
+        *case.flags,
+        *helpers.as_flags(settings),
+        "--out",
+        folder / "out",
+        "--in-process",
+    ]
+    with monkeypatch.context() as patch:
+        patch.setattr("fedlens.methods.table_conclusion.measure_sketch", lambda *_, **__: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            helpers.cli(*command)
+    return command
+
+
+def test_a_checkpoint_is_lost_only_when_asked(case, tmp_path, monkeypatch):
+    command = interrupted(case, tmp_path, monkeypatch)
+    with pytest.raises(FedlensError, match=r"Pass --resume .* or --restart"):
+        helpers.cli(*command, "--overwrite")
+    with pytest.raises(FedlensError, match="Did you mean 'outcome'"):
+        helpers.cli(*command, "--set", "data.target=outcom")
+    shutil.copytree(tmp_path / "out.run", tmp_path / "other.run")
+    assert "Training: done earlier" in helpers.cli(*command, "--resume")
+    assert "done earlier" not in helpers.cli(*command, "--restart", "--out", tmp_path / "other")
+
+
+def test_a_run_that_starts_anew_says_what_has_changed(case, tmp_path, monkeypatch):
+    command = interrupted(case, tmp_path, monkeypatch)
+    with pytest.raises(FedlensError, match=r"differs in the setting training\.rounds\."):
+        helpers.cli(*command, "--resume", "--set", "training.rounds=5")
+    helpers.patients(500, 9).to_csv(tmp_path / "site-2.csv", index=False)
+    assert "starts anew. An unfinished run of this job differs in the data of site 'site-2'." in helpers.cli(*command)
+
+
+def test_a_damaged_stored_answer_or_checkpoint_is_named(prepared, tmp_path, monkeypatch):
+    command = interrupted(prepared("fedxai_dp"), tmp_path, monkeypatch)
+    for pattern, cause in (("sites/site-2/noised/*", "Site 'site-2' finds a noised answer"), ("journal/*/run.*", "")):
+        (path,) = (tmp_path / "out.run").glob(pattern)
+        content = bytearray(path.read_bytes())
+        content[len(content) // 2] ^= 1
+        path.write_bytes(content)
+        with pytest.raises(FedlensError, match=f"(?s){cause}.*{path.name} is damaged"):
+            helpers.cli(*command, "--resume")
+
+
+def test_a_site_whose_disk_takes_not_even_its_error_is_named(case, tmp_path, monkeypatch):
+    def full(path, _line, **_options):
+        path.touch()
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr("fedlens.federation.gate.append_line", full)
+    with pytest.raises(FedlensError, match="Site 'site-1' cannot write"):
+        helpers.run(tmp_path, case.files, *case.settings)
+
+
+def test_a_result_fills_an_empty_mount_point(case, tmp_path):
+    """A mount point cannot be renamed or replaced, so it must still be the same folder."""
+    (tmp_path / "out/lost+found").mkdir(parents=True)
+    folder = (tmp_path / "out").stat().st_ino
+    assert helpers.run(tmp_path, case.files, *case.settings).folder.stat().st_ino == folder
 
 
 @pytest.mark.parametrize(

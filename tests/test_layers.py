@@ -24,6 +24,7 @@ LAYERS = [
     ["reading", "federation"],
     ["privacy"],
     ["hardware", "compiled", "config", "files", "progress"],
+    ["devices"],
     ["arrays", "errors"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}

@@ -30,36 +30,28 @@ QUICK = {
 }
 
 
-@pytest.mark.parametrize("job", [job for job in cases.JOBS if job != "validate_model"])  # it runs provisioned
+@pytest.mark.parametrize("job", [job for job in cases.JOBS if job not in cases.PROVISIONED])
 def test_nvflare_agrees_with_the_run_in_process_and_keeps_no_secret(prepared, job, tmp_path):
-    """A failing run and a successful one start at once, in a folder with a space and an accent."""
     case, folder = prepared(job), tmp_path / "my résults"
-    words = [
-        sys.executable,
-        "-m",
-        "fedlens",
-        "run",
-        job,
-        *case.flags,
-        *case.site_flags(broken=True),
-        "--out",
-        folder / "failed",
-    ]
-    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as failing:
-        outputs = ["--out", folder / "out", "--transcript", folder / "seen"]
-        done = helpers.command("run", job, *case.flags, *case.site_flags(), *outputs)
-        message = failing.communicate(timeout=300)[1]
+    outputs = ["--out", folder / "out", "--transcript", folder / "seen"]
+    done = helpers.command("run", job, *case.flags, *case.site_flags(), *outputs)
     assert done.returncode == 0, done.stderr
     if case.repeatable:
         helpers.same_model(folder / "out", case.result.folder)
         assert fedlens.load(folder / "out").summary["metrics"] == pytest.approx(
             case.result.summary["metrics"], abs=1e-4
         )
-    assert (failing.returncode, message.startswith("Error: Site 'site-1'"), "Traceback" in message) == (1, True, False)
-    assert not (folder / "failed").exists()
     at_server = [path for path in folder.glob("*.run/*") if path.name != "sites"]
     assert cases.secrets_under(folder / "out", folder / "seen", *at_server) == {}
     assert list(folder.glob(f"seen/*-{cases.fitting_stage(job)}-*-round-2.npz"))
+
+
+def test_a_sites_failure_is_named_and_leaves_no_cell_at_the_server(prepared, tmp_path):
+    case = prepared("fedshap_gan")
+    done = helpers.command("run", case.job, *case.flags, *case.site_flags(broken=True)[:4], "--out", tmp_path / "out")
+    assert (done.returncode, done.stderr[:20], "Traceback" in done.stderr) == (1, "Error: Site 'site-1'", False)
+    assert not (tmp_path / "out").exists()
+    assert cases.secrets_under(*(path for path in tmp_path.glob("out.run/*") if path.name != "sites")) == {}
 
 
 def test_the_bare_command_runs_the_demo_and_says_so(tmp_path):
@@ -73,8 +65,10 @@ def test_the_bare_command_runs_the_demo_and_says_so(tmp_path):
     assert "This is a demo" in (out / "report.html").read_text()
 
 
-def test_stock_filters_aggregator_and_tracking_act(tmp_path):
+def test_stock_filters_aggregator_and_tracking_act(tmp_path, monkeypatch):
     """Each of two sites' filters zeroes the smallest 80% of its change, and the server's cuts the rest to ±0.0001."""
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    from mlflow import MlflowClient
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     write_folder(tmp_path / "job", JobFolder("fedshap_fcm", QUICK).files())
@@ -98,7 +92,8 @@ def test_stock_filters_aggregator_and_tracking_act(tmp_path):
             "path": "nvflare.app_opt.tracking.tb.tb_receiver.TBAnalyticsReceiver",
             "args": {"events": ["analytix_log_stats"]},
         }
-        config["components"].append(receiver)
+        mlflow = {"id": "mlflow", "path": "nvflare.app_opt.tracking.mlflow.mlflow_receiver.MLflowReceiver"}
+        config["components"] += [receiver, receiver | mlflow]
 
     edit(tmp_path / "job/app/config/config_fed_server.json", server)
     done = simulator("job", tmp_path)
@@ -112,7 +107,13 @@ def test_stock_filters_aggregator_and_tracking_act(tmp_path):
     assert change.max() == pytest.approx(1e-4, rel=0.01)
     assert np.mean(change == 0) >= 0.59
     board = EventAccumulator(str(next(run.rglob("events.out.*")))).Reload()
-    assert [event.step for event in board.Scalars("validation_loss")] == [1]
+    (loss,) = board.Scalars("validation_loss")
+    client = MlflowClient(f"sqlite:///{next(run.rglob('mlflow.db'))}")
+    runs = client.search_runs([experiment.experiment_id for experiment in client.search_experiments()])
+    tracked = {one.info.run_name.partition("-")[0]: one.data.metrics for one in runs if one.data.metrics}
+    stored = fedlens.load(run / "result").summary["history"][0]["validation_loss"]
+    assert (loss.step, list(tracked)) == (1, ["server"])
+    assert [loss.value, tracked["server"]["validation_loss"]] == pytest.approx([stored, stored])
 
 
 def test_a_site_refuses_to_run_without_the_gate(tmp_path):

@@ -10,10 +10,10 @@ import pytest
 import cases
 import fedlens
 import helpers
-from fedlens.arrays import pack, seeded
+from fedlens.arrays import fingerprint, pack, seeded
 from fedlens.data.site_rows import Source
 from fedlens.errors import FedlensError
-from fedlens.federation.journal import Journal
+from fedlens.federation.journal import JOB, Journal
 from fedlens.federation.stages import stage
 from fedlens.files import digest
 from fedlens.methods import METHODS
@@ -49,7 +49,7 @@ def die_at(*prefixes):
 def attempt(case, folder, *settings, before=lambda _sites, _message: None, resume=False):
     """Run the job with its journal in `folder`, and return the steps that the sites were asked for."""
     transport = helpers.Recorder(helpers.configs_for(folder, case.files), before)
-    with suppress(KilledError), closing(Journal(folder / "journal", resume)) as journal:
+    with suppress(KilledError), closing(Journal(folder / "journal", "resume" if resume else "either")) as journal:
         helpers.run_over(
             transport, METHODS[case.job], [*case.settings, *settings], folder / "out", journal, **case.inputs
         )
@@ -158,15 +158,20 @@ def test_a_checkpoint_of_another_version_is_named_and_left_untouched(tmp_path):
 
 def test_a_journal_that_no_job_has_touched_for_two_weeks_is_deleted_unless_it_is_in_use_or_foreign(tmp_path):
     journals = {name: Journal(tmp_path) for name in ("abandoned", "recent", "running")}
+    names = {fingerprint({JOB: name}): name for name in [*journals, "next"]} | {"foreign": "foreign"}
     for name, journal in journals.items():
-        journal.open(name)
+        journal.open({JOB: name})
         journal.write("total", [1])
     journals["abandoned"].close()
     journals["recent"].close()
     (tmp_path / "0.0.1-foreign").mkdir()
     for path in tmp_path.rglob("*"):
-        os.utime(path, (time.time() - 86_400 * (13 if "recent" in str(path.relative_to(tmp_path)) else 15),) * 2)
+        os.utime(
+            path,
+            (time.time() - 86_400 * (13 if fingerprint({JOB: "recent"}) in str(path.relative_to(tmp_path)) else 15),)
+            * 2,
+        )
     with closing(Journal(tmp_path)) as journal:
-        journal.open("next")
+        journal.open({JOB: "next"})
     journals["running"].close()
-    assert {path.name.split("-")[1] for path in tmp_path.iterdir()} == {"recent", "running", "foreign", "next"}
+    assert {names[path.name.split("-")[1]] for path in tmp_path.iterdir()} == {"recent", "running", "foreign", "next"}

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from fedlens.methods.base import AnyResult
 
 __version__ = "0.3.0"
-__all__ = ["FedlensError", "__version__", "load"]
+__all__ = ["FedlensError", "__version__", "load", "use_device"]
 
 
 def load(folder: str | PathLike[str], network: OwnNetwork | None = None) -> AnyResult:
@@ -21,3 +21,10 @@ def load(folder: str | PathLike[str], network: OwnNetwork | None = None) -> AnyR
     from fedlens.methods import load_result
 
     return load_result(folder, network)
+
+
+def use_device(name: str) -> None:
+    """Choose `cpu`, `cuda` or `cuda:N` for this process, before it loads a result. The default is `auto`."""
+    from fedlens import devices
+
+    devices.choose(name)

@@ -57,6 +57,14 @@ REASONS = {
     "budget": "has too little privacy budget left for this job, beside those that have run or are running. Lower "
     "privacy.epsilon, or ask its administrator",
     "ledger": "finds its privacy ledger damaged, so it releases nothing. Its administrator must restore the file",
+    "stored_answer": "finds a noised answer that it had stored for this run damaged. errors.log there names the file. "
+    "If its administrator deletes it, the resumed job draws that noise anew and pays for it again",
+    "no_gpu": "finds no GPU, though the job or its own config asks for one. Check its driver, that its torch is built "
+    "for CUDA, and 'device' in its local/fedlens.json",
+    "old_gpu": "has a GPU that is too old for its torch. Install a build of torch for that card there, or export the "
+    "job without --gpus",
+    "gpu_memory": "ran out of memory on its GPU. Export the job with more --gpu-memory, or lower training.batch_size "
+    "or data.size",
     "protocol": "received a message out of order ({}). Submit the job again",
     "disk": "cannot write to its fedlens state folder. Free some disk space there, then resume the job",
     "internal": "failed in step '{}'. The details are in errors.log in that site's fedlens state folder",

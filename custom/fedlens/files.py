@@ -5,6 +5,7 @@ import os
 import secrets
 import shutil
 import time
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -39,20 +40,35 @@ def write_file(path: Path, content: bytes) -> None:
 
 
 def write_folder(path: Path, files: Mapping[str, bytes]) -> None:
-    """Write `files` as the folder `path`. One that is there gives way only at the end, and its other files stay."""
-    draft, old = _beside(path), _beside(path)
+    """Write `files` as the folder `path`, once all are on the disk.
+
+    A folder that is there may be a mount point, so it is filled and not replaced. Its other files stay.
+    """
+    existing = path.exists()
+    draft = _beside(path / "draft" if existing else path)
     try:
         for name, content in files.items():
             write_file(draft / name, content)
-        if path.exists():
-            path.rename(old)
-        draft.rename(path)
-        for entry in list(old.iterdir()) if old.exists() else ():
-            if not (path / entry.name).exists():
-                entry.rename(path / entry.name)
-        shutil.rmtree(old, ignore_errors=True)
+        if not existing:
+            draft.rename(path)
+            return
+        for entry in dict.fromkeys(Path(name).parts[0] for name in files):
+            if (path / entry).is_dir():
+                (path / entry).rename(_beside(draft / entry))
+            (draft / entry).replace(path / entry)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def sealed(content: bytes) -> bytes:
+    """Add a checksum to working state, which `unsealed` checks."""
+    return content + zlib.crc32(content).to_bytes(4)
+
+
+def unsealed(stored: bytes) -> bytes:
+    if len(stored) <= 4 or zlib.crc32(content := stored[:-4]).to_bytes(4) != stored[-4:]:
+        raise ValueError("its checksum is wrong")
+    return content
 
 
 def append_line(path: Path, line: str, *, durable: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""Which device computes, and with how many threads."""
+"""Tensors on the chosen device, and threads on the cores."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,6 +10,7 @@ import threadpoolctl
 import torch
 from torch import Tensor
 
+from fedlens import devices
 from fedlens.arrays import Array
 
 T = TypeVar("T")
@@ -17,7 +18,7 @@ R = TypeVar("R")
 
 
 def device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return devices.current()
 
 
 def tensor(array: Array) -> Tensor:

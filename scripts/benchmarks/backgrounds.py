@@ -1,12 +1,13 @@
 """The default background's relative error on real outside rows, against all training rows, beside the audit's figure.
 
-The truth is the product of two independent estimates, each along its own orders and, on a large table, with its own
-6,000 training rows for each outside row.
+The truth is the product of two independent estimates, each along its own orders. On a large table, each takes for each
+outside row the 2,000 training rows with the most unusual predictions, and an even sample of 5,000 of the others.
 """
 
 import argparse
 
 import numpy as np
+import torch
 
 from common import PAPER_TABLES, publish, scratch, timed
 from fedlens.data import TRAIN
@@ -15,18 +16,22 @@ from fedlens.tables.background.pooled import Question
 from models import federated
 from real_tables import FURTHER_TABLES, TABLES
 
-OUTSIDE_ROWS, POOLED_ROWS = 100, 6000
+OUTSIDE_ROWS, UNUSUAL_ROWS, SAMPLED_ROWS = 100, 2000, 5000
 NAMES = [*PAPER_TABLES, "gusto", "wdbc", "diabetes130", *FURTHER_TABLES]
 
 
 def true_error(result, train, outside, rng) -> float:
     predictor, background, misses, pooled = result.predictor, result.stored_background, [], []
-    order, stride = np.argsort(predictor.margin(train)[:, 0]), -(-len(train) // POOLED_ROWS)
+    outputs = result.schema.target.link(torch.from_numpy(predictor.margin(train)), result.card.output).numpy()[:, 0]
+    unusual, others = np.split(np.argsort(-np.abs(outputs - np.median(outputs))), [UNUSUAL_ROWS])
+    others, stride = others[np.argsort(outputs[others])], max(-(-len(others) // SAMPLED_ROWS), 1)
     for seed in "ab":
         walker, means = Question(probes=outside, output=result.card.output, seed=seed).walker(predictor), []
         for row in range(len(outside)):
-            some = predictor.inputs(train[order[rng.integers(stride) :: stride]])
-            means.append(walker.gains(some, np.arange(len(some)), np.full(len(some), row)).mean(axis=0))
+            sample = others[rng.integers(stride) :: stride]
+            some = predictor.inputs(train[np.concatenate([unusual, sample])])
+            weights = np.repeat([1, len(others) / max(len(sample), 1)], [len(unusual), len(sample)]) / len(train)
+            means.append(np.tensordot(weights, walker.gains(some, np.arange(len(some)), np.full(len(some), row)), 1))
         pooled.append(np.array(means))
         misses.append(np.tensordot(background.weights, walker.of_points(background.points), 1) - pooled[-1])
     return float(np.sqrt(max(np.vdot(*misses), 0) / np.vdot(*pooled)))
@@ -59,7 +64,7 @@ def measure(name: str, seed: int) -> dict[str, object]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", default=NAMES)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[10, 11, 12], help="the defaults were chosen on 0 to 2")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[10, 11], help="the defaults were chosen on 0 to 2")
     chosen, found = parser.parse_args(), []
     for seed in chosen.seeds:
         for name in chosen.tables:

@@ -83,7 +83,7 @@ class Experiment:
     def private_background(self, epsilon: float) -> Background:
         """The sketch alone under differential privacy: the model, the columns' scale and the row count are public."""
         self.federation.begin(
-            "private", "default", self.result.card.seed, Promise(epsilon=epsilon, unit="record"), given=epsilon
+            "private", "default", self.result.card.seed, Promise(epsilon=epsilon, unit="record"), {"epsilon": epsilon}
         )
         return self.background()
 
@@ -150,7 +150,11 @@ def run_job(job: str, out: Path, sites: SiteOptions, *settings: str, nvflare: bo
     method = whole if nvflare else replace(whole, run=lambda *given: replace(whole.run(*given), **bare))
     chosen = method.chosen({}, settings)
     simulate(
-        Simulation(method, chosen, sites, Inputs(**inputs)), out, in_process=not nvflare, resume=False, overwrite=True
+        Simulation(method, chosen, sites, Inputs(**inputs)),
+        out,
+        in_process=not nvflare,
+        start="restart",
+        overwrite=True,
     )
     return fedlens.load(out)
 

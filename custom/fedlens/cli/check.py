@@ -9,7 +9,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from fedlens.cli.sites import site_detail
+from fedlens.cli.sites import site_errors
 from fedlens.errors import FedlensError
 from fedlens.explain.explainers import Explainers
 from fedlens.federation import Federation
@@ -48,7 +48,8 @@ def check_file(method: Method[Any], chosen: Mapping[str, Any], path: Path, kit: 
                     federation.begin("check", settings.dataset, settings.seed, promise)
                     return method.check(Job(federation, settings, Components(RowMean(), Explainers()), inputs), path)
             except FedlensError as error:
-                raise FedlensError(site_detail(config) or str(error).replace("Site 'this'", "This site")) from None
+                details = site_errors(config) or [str(error).replace("Site 'this'", "This site")]
+                raise FedlensError(details[-1]) from None
 
     # Under differential privacy a job cannot tell of faults in the rows, so the exact pass finds those first.
     rows = first_stages(None, ["warning"] if settings.promise else ["warning", "note"])

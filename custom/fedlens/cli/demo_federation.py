@@ -22,12 +22,12 @@ def demo_federation(job: str, parent: Path) -> None:
     folder = Path(tempfile.mkdtemp(prefix=f"{job}-", dir=parent)).resolve()
     print(f"Provisioning a server, {len(SITES)} sites and an admin in {folder}", flush=True)
     kits = provision(TEMPLATES / "project.localhost.yml", SITES, folder)
-    prepare_kit(kits / SERVER, KitOptions())
+    prepare_kit(kits / SERVER, KitOptions(no_custom=True, sites=SITES))
     # A provisioned site never falls back to demo data, so each is given its share as a file of its own.
     (folder / "data").mkdir()
     for index, site in enumerate(SITES):
         path = method.demo.write(folder / "data" / site, DemoShare(index, len(SITES)))
-        prepare_kit(kits / site, KitOptions(datasets=[f"default={path}"]))
+        prepare_kit(kits / site, KitOptions(datasets=[f"default={path}"], no_custom=True))
     write_folder(folder / job, stock_job(method).files())
     print(f"The sites hold {method.demo.description}.\nStarting them with mutual TLS", flush=True)
     with LocalFederation(kits, SITES) as federation:

@@ -8,7 +8,7 @@ from fedlens.flare.job import JobFolder
 
 
 def export_job(job: JobFolder, out: Path, overwrite: bool) -> None:
-    if job.code and not job.custom:
+    if job.code and not job.simulator_app:
         raise FedlensError("--code travels in app/custom, which --no-custom leaves out. Install it at the sites.")
     files = job.files()
     if out.exists() and (out.is_file() or any(out.iterdir())):

@@ -10,11 +10,21 @@ from fedlens.config import assignment, merged, validated
 from fedlens.errors import FedlensError
 from fedlens.federation.site_config import CONFIG_FILE, SiteConfig
 from fedlens.files import write_file
+from fedlens.flare.gpus import memory_to_offer
+from fedlens.flare.job import GPU_MEMORY, ROSTER_FILE
+from fedlens.flare.persistor import SERVER_CONFIG_FILE, ServerConfig
 from fedlens.privacy.policy import Policy
+from fedlens.privacy.ring import MAX_SITES
 from fedlens.results.folder import to_json
 
 TEMPLATES = Path(__file__).parents[1] / "templates"
-_STOCK_STORES = "/tmp/nvflare/"
+_STOCK_STORES, _STOCK_SITES = "/tmp/nvflare/", 100
+_SINGLE_COMMANDS = (
+    *("get_job_log", "list_job", "download_job_components", "report_version", "check_resources", "admin_check_status"),
+    *("abort_task", "app_command", "register_study", "remove_study", "list_studies", "show_study"),
+    *("add_study_site", "remove_study_site", "add_study_user", "remove_study_user"),
+)
+"""They are in none of NVFLARE's categories, so a role whose rights are spelled out has them only by name."""
 Json = dict[str, Any]
 
 
@@ -26,6 +36,8 @@ class KitOptions:
     gpus: int | None = None
     gpu_memory: int | None = None
     no_custom: bool = False
+    device: str | None = None
+    sites: Sequence[str] = ()
 
 
 def prepare_kit(kit: Path, options: KitOptions) -> list[str]:
@@ -36,12 +48,19 @@ def prepare_kit(kit: Path, options: KitOptions) -> list[str]:
         raise FedlensError(f"{kit} is not the kit of a server or a site. Give the folder with startup/ and local/.")
     if role == "server" and (options.datasets or options.policy or options.gpus is not None):
         raise FedlensError("--dataset, --policy and --gpus are for a site's kit, and this is the server's.")
+    if role == "site" and options.sites:
+        raise FedlensError("--sites is for the server's kit, and this is a site's.")
     local, templates = kit / "local", TEMPLATES / role / "local"
     resources = _resources(_current(local, "resources.json"), _read(templates / "resources.json"), kit, options)
     files = {"resources.json": resources, "authorization.json": _authorization(local, templates, options.no_custom)}
     if not (local / "privacy.json").exists():
         files["privacy.json"] = _read(templates / "privacy.json")
     said = [f"Prepared the {role}'s kit {kit}. Restart it if it is running."]
+    if options.gpus is not None:
+        said += _offer_gpus(resources, options.gpus, options.gpu_memory)
+    if role == "server" and options.device:
+        earlier = _read(local / SERVER_CONFIG_FILE) if (local / SERVER_CONFIG_FILE).exists() else {}
+        validated(ServerConfig, files.setdefault(SERVER_CONFIG_FILE, earlier | {"device": options.device}))
     if role == "site":
         config = files[CONFIG_FILE] = _site_config(local, templates, options)
         said += [f"Data set '{name}': {entry['path']}" for name, entry in config["datasets"].items()] or [
@@ -52,7 +71,18 @@ def prepare_kit(kit: Path, options: KitOptions) -> list[str]:
             said.append("Jobs may bring their own code, which no policy binds. Forbid that with --no-custom.")
     for name, content in files.items():
         write_file(local / name, to_json(content))
+    if options.sites:
+        write_file(kit / ROSTER_FILE, "".join(f"{site}\n" for site in options.sites).encode())
     return said
+
+
+def _offer_gpus(resources: Json, gpus: int, asked: int | None) -> list[str]:
+    most = memory_to_offer(gpus) if gpus else 0
+    memory = min(asked or most, most)
+    (manager,) = (component for component in resources["components"] if component["id"] == "resource_manager")
+    manager["args"] |= {"num_of_gpus": gpus, GPU_MEMORY: memory}
+    cut = f", since a card has less than {asked}" if asked and asked > most else ""
+    return [f"GPUs on offer: {gpus}, with {memory} GiB each{cut}."] if gpus else []
 
 
 def _read(path: Path) -> Json:
@@ -79,11 +109,9 @@ def _resources(resources: Json, template: Json, kit: Path, options: KitOptions) 
     if "allow_log_streaming" in template:
         resources["allow_log_streaming"] = template.pop("allow_log_streaming")
     _fill(resources, template, kit)
-    if options.gpus is not None:
-        if options.gpus and not options.gpu_memory:
-            raise FedlensError("With --gpus, give each GPU's memory in GiB with --gpu-memory.")
-        manager = components["resource_manager"]["args"]
-        manager |= {"num_of_gpus": options.gpus, "mem_per_gpu_in_GiB": options.gpu_memory or 0}
+    for server in resources.get("servers", ()):
+        if server.get("max_num_clients") == _STOCK_SITES:
+            server["max_num_clients"] = MAX_SITES
     return resources
 
 
@@ -106,6 +134,8 @@ def _authorization(local: Path, templates: Path, no_custom: bool) -> Json:
     for role, rights in permissions.items() if no_custom else ():
         by_command = dict.fromkeys(spelled_out, rights) if isinstance(rights, str) else rights
         permissions[role] = by_command | {"byoc": "none"}
+    if isinstance(admin := permissions.get("project_admin"), dict) and admin.get("operate") == "any":
+        permissions["project_admin"] = dict.fromkeys(_SINGLE_COMMANDS, "any") | admin
     return authorization
 
 
@@ -125,6 +155,8 @@ def _site_config(local: Path, templates: Path, options: KitOptions) -> Json:
         config["datasets"][name] = config["datasets"].get(name, {}) | {"path": str(file)}
     for text in options.policy:
         config["policy"] = merged(config["policy"], assignment(Policy, text))
+    if options.device:
+        config["device"] = options.device
     config["policy"] = validated(Policy, config["policy"]).model_dump()
     validated(SiteConfig, config)
     return config

@@ -3,7 +3,7 @@
 import io
 import signal
 import sys
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -38,6 +38,7 @@ Network = Annotated[str | None, Option(metavar="MODULE.CLASS", help="Your own to
 Code = Annotated[list[Path] | None, Option(help="A Python file with that network; may be repeated.")]
 ModelFile = Annotated[Path | None, Option(help="For validate_model: a result, or an XGBoost, LightGBM or ONNX file.")]
 Threshold = Annotated[float | None, Option(help="For two classes: flag from this probability on.")]
+Device = Annotated[str, Option(help="cpu, cuda or cuda:N; auto takes a GPU if there is one.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is already at --out.")]
 
 
@@ -70,6 +71,13 @@ def _chosen(
     return given(preset=preset, seed=seed, data=data, threshold=given(value=threshold) or None)
 
 
+def _on(device: str) -> AbstractContextManager[None]:
+    from fedlens import devices
+
+    devices.choose(device)
+    return devices.failures_named()
+
+
 @app.command()
 def run(
     job: JobName,
@@ -95,6 +103,8 @@ def run(
     transcript: Annotated[Path | None, Option(help="A folder for every total that the server opens.")] = None,
     in_process: Annotated[bool, Option("--in-process", help="Run the same steps without NVFLARE.")] = False,
     resume: Annotated[bool, Option("--resume", help="Continue this same command from its checkpoint.")] = False,
+    restart: Annotated[bool, Option("--restart", help="Delete this command's checkpoint, and start anew.")] = False,
+    device: Device = "auto",
     overwrite: Overwrite = False,
 ) -> None:
     """Run a job on this machine. Without --data or --site, it runs on demo data."""
@@ -102,22 +112,26 @@ def run(
     from fedlens.cli.run import Simulation, simulate
     from fedlens.cli.sites import SiteOptions
     from fedlens.config import merged
+    from fedlens.federation.journal import Start as Beginning
     from fedlens.methods import method_named
     from fedlens.methods.base import Inputs
     from fedlens.methods.running import closing_words
 
     method = method_named(job)
     chosen = method.chosen(_chosen(target, positive, dictionary, preset, seed, threshold), settings or ())
+    if resume and restart:
+        raise FedlensError("Give either --resume or --restart, not both.")
     if data:
         sites, split = sites or method.simulation[0], split or Split(method.simulation[1])
     elif model and not site:
         raise FedlensError("Give the rows that score the model with --data, or with --site for each site.")
     elif not site:
         chosen = merged(method.demo.settings, chosen)
-    where = SiteOptions(data, sites, split.value if split else None, site or (), policy or ())
+    where = SiteOptions(data, sites, split.value if split else None, site or (), policy or (), device)
     simulation = Simulation(method, chosen, where, Inputs(start, public, test, model), network, code or (), transcript)
     with closing(Display()) as display:
-        simulate(simulation, out, display.show, in_process=in_process, resume=resume, overwrite=overwrite)
+        begin: Beginning = "resume" if resume else "restart" if restart else "new"
+        simulate(simulation, out, display.show, in_process=in_process, start=begin, overwrite=overwrite)
     print("\n".join(closing_words(out)))
 
 
@@ -139,6 +153,7 @@ def explain(
     report: Annotated[bool, Option("--report", help="Also plot these rows, in an .html file beside --out.")] = False,
     network: Network = None,
     code: Code = None,
+    device: Device = "auto",
 ) -> None:
     """Predictions and reasons for new rows, from the result folder alone."""
     from fedlens.cli.explain import explain_file
@@ -146,7 +161,8 @@ def explain(
     from fedlens.results.result import Options
 
     options = Options(output=output, method=method, threshold=threshold, top=top, set=settings)
-    explain_file(result, rows, out, options, report=report, network=import_network(network, code or ()))
+    with _on(device):
+        explain_file(result, rows, out, options, report=report, network=import_network(network, code or ()))
 
 
 @app.command()
@@ -160,6 +176,7 @@ def evaluate(
     settings: Reading = None,
     network: Network = None,
     code: Code = None,
+    device: Device = "auto",
 ) -> None:
     """Metrics on new labelled rows, as JSON."""
     from fedlens.cli.explain import evaluate_file
@@ -167,7 +184,8 @@ def evaluate(
     from fedlens.results.result import Options
 
     options = Options(threshold=threshold, subgroup=subgroup, set=settings)
-    evaluate_file(result, rows, options, import_network(network, code or ()))
+    with _on(device):
+        evaluate_file(result, rows, options, import_network(network, code or ()))
 
 
 @app.command()
@@ -179,13 +197,15 @@ def predict(
     settings: Reading = None,
     network: Network = None,
     code: Code = None,
+    device: Device = "auto",
 ) -> None:
     """Predictions for a table's new rows, without explanations."""
     from fedlens.cli.explain import predict_file
     from fedlens.cli.own_network import import_network
     from fedlens.results.result import Options
 
-    predict_file(result, rows, out, Options(threshold=threshold, set=settings), import_network(network, code or ()))
+    with _on(device):
+        predict_file(result, rows, out, Options(threshold=threshold, set=settings), import_network(network, code or ()))
 
 
 @app.command()
@@ -195,13 +215,15 @@ def drift(
     settings: Reading = None,
     network: Network = None,
     code: Code = None,
+    device: Device = "auto",
 ) -> None:
     """How a table's new rows differ from those that trained the model, as JSON."""
     from fedlens.cli.explain import drift_file
     from fedlens.cli.own_network import import_network
     from fedlens.results.result import Options
 
-    drift_file(result, rows, Options(set=settings), import_network(network, code or ()))
+    with _on(device):
+        drift_file(result, rows, Options(set=settings), import_network(network, code or ()))
 
 
 @app.command()
@@ -240,9 +262,10 @@ def export(
     settings: Settings = None,
     preset: Preset = None,
     seed: Seed = None,
-    sites: Annotated[str, Option(metavar="A,B,C", help="The sites that take part. [default: all connected]")] = "",
+    sites: Annotated[str, Option(metavar="A,B,C", help="The sites that take part. [default: all]")] = "",
     gpus: Annotated[int, Option(min=0, help="GPUs to ask of each site.")] = 0,
-    no_custom: Annotated[bool, Option("--no-custom", help="For sites that forbid bring-your-own-code.")] = False,
+    gpu_memory: Annotated[int | None, Option(min=1, help="GiB to reserve on each of them. [default: 8]")] = None,
+    no_custom: Annotated[bool, Option("--no-custom", help="Leave out the app that only a simulator needs.")] = False,
     public: Public = None,
     start: Start = None,
     model: ModelFile = None,
@@ -253,8 +276,8 @@ def export(
 ) -> None:
     """Write a job folder for the admin console."""
     from fedlens.cli.export import export_job
-    from fedlens.cli.sites import check_site_name
-    from fedlens.flare.job import JobFolder, full_settings
+    from fedlens.cli.sites import site_names
+    from fedlens.flare.job import USUAL_GPU_MEMORY, JobFolder, full_settings
     from fedlens.methods import method_named
     from fedlens.methods.base import Inputs
 
@@ -262,11 +285,14 @@ def export(
     values = full_settings(
         method, method.chosen(_chosen(target, positive, dictionary, preset, seed, threshold), settings or ())
     )
-    names = [check_site_name(name.strip()) for name in sites.split(",") if name.strip()]
+    names = site_names(sites)
     method.check_inputs(inputs := Inputs(start=start, public=public, model=model))
     if method.check_model and not model:
         raise FedlensError(f"{job} needs the model to validate. Give it with --model.")
-    folder = JobFolder(job, values, names, gpus, custom=not no_custom, network=network, code=code or (), inputs=inputs)
+    memory, own = gpu_memory or USUAL_GPU_MEMORY, code or ()
+    folder = JobFolder(
+        job, values, names, gpus, memory, simulator_app=not no_custom, network=network, code=own, inputs=inputs
+    )
     export_job(folder, out, overwrite)
 
 
@@ -277,13 +303,25 @@ def site(
     policy: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="The site's policy.")] = None,
     allow: Annotated[list[str] | None, Option(metavar="MODULE.CLASS", help="A further class to allow.")] = None,
     gpus: Annotated[int | None, Option(min=0, help="GPUs to offer to jobs.")] = None,
-    gpu_memory: Annotated[int | None, Option(min=1, help="Each GPU's memory in GiB.")] = None,
+    gpu_memory: Annotated[int | None, Option(min=1, help="GiB to offer of each. [default: all]")] = None,
+    device: Annotated[str | None, Option(help="cpu, cuda or cuda:N, for jobs that ask for no GPU.")] = None,
+    sites: Annotated[str, Option(metavar="A,B,C", help="For the server: all sites of the federation.")] = "",
     no_custom: Annotated[bool, Option("--no-custom", help="Refuse jobs that bring their own code.")] = False,
 ) -> None:
     """Apply the workspace templates to a startup kit, keeping what it already has."""
     from fedlens.cli.kits import KitOptions, prepare_kit
+    from fedlens.cli.sites import site_names
 
-    options = KitOptions(dataset or (), policy or (), allow or (), gpus, gpu_memory, no_custom=no_custom)
+    options = KitOptions(
+        dataset or (),
+        policy or (),
+        allow or (),
+        gpus,
+        gpu_memory,
+        no_custom=no_custom,
+        device=device,
+        sites=site_names(sites),
+    )
     print("\n".join(prepare_kit(kit, options)))
 
 

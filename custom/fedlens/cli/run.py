@@ -7,15 +7,17 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+from fedlens import devices
 from fedlens.cli.own_network import import_network
-from fedlens.cli.sites import SiteOptions, site_detail
+from fedlens.cli.scratch import kept_scratch
+from fedlens.cli.sites import SiteOptions, site_errors
 from fedlens.errors import FedlensError
 from fedlens.explain.explainers import Explainers
 from fedlens.federation import Federation
 from fedlens.federation.in_process import InProcess
-from fedlens.federation.journal import Journal
+from fedlens.federation.journal import Journal, Start
 from fedlens.federation.transcript import Transcript, start_transcript
 from fedlens.learning import Components
 from fedlens.methods import DEMOS
@@ -38,37 +40,37 @@ class Simulation:
 
 
 def simulate(
-    simulation: Simulation, out: Path, show: Listener = unheard, *, in_process: bool, resume: bool, overwrite: bool
+    simulation: Simulation, out: Path, show: Listener = unheard, *, in_process: bool, start: Start, overwrite: bool
 ) -> None:
     method, options = simulation.method, simulation.sites
     settings = method.configured(simulation.chosen)
+    devices.choose(options.device)
     network = import_network(simulation.network, simulation.code)
     inputs = Inputs(*(_existing(path) for path in vars(simulation.inputs).values()))
     method.check_inputs(inputs)
     if inputs.model and inputs.model.is_relative_to(out.resolve()):
         raise FedlensError(f"The result would replace {out}, which holds the model. Choose another --out.")
-    _check_out(out, overwrite)
+    _check_out(out, overwrite=overwrite, resume=start == "resume")
     out = out.resolve()
     state = out.with_name(out.name + ".run")
     transcript = simulation.transcript and simulation.transcript.resolve()
     if transcript and (transcript.is_relative_to(out) or out.is_relative_to(transcript)):
         raise FedlensError("A transcript is not for those who get the result. Choose a --transcript apart from --out.")
-    with _locked(state), tempfile.TemporaryDirectory(prefix="fedlens-") as temporary:
-        scratch, files = Path(temporary), options.own_files()
+    with _locked(state) as lock, kept_scratch(lock) as scratch:
+        files = options.own_files()
         if options.data:
-            cut = Cut(options.data, options.numbered, options.split or "iid", scratch, settings.seed)
+            cut = Cut(options.data, options.numbered, options.split or "iid", scratch.folder, settings.seed)
             files, inputs = method.split(settings, cut, inputs)
         if files and not inputs.public and not inputs.start:
-            inputs = replace(inputs, public=method.public_part(settings, list(files.values()), scratch))
+            inputs = replace(inputs, public=method.public_part(settings, list(files.values()), scratch.folder))
         configs = options.configs(files or None, settings.dataset, state / "sites")
-        if not resume:
-            if transcript:
-                start_transcript(transcript, overwrite=overwrite)
-            Journal(state / "journal").clear_all()
+        if transcript and start != "resume":
+            start_transcript(transcript, overwrite=overwrite)
+        earlier_errors = {name: len(site_errors(config)) for name, config in configs.items()}
         try:
             if in_process:
                 transport = InProcess(configs, network, DEMOS)
-                with closing(Journal(state / "journal", resume)) as journal, closing(transport):
+                with closing(Journal(state / "journal", start)) as journal, closing(transport):
                     record = Transcript(transcript) if transcript else None
                     federation = Federation(
                         transport, list(configs), journal, Progress(show), settings.federation, record
@@ -84,25 +86,30 @@ def simulate(
                     method.name, simulation.chosen, network=simulation.network, code=simulation.code, inputs=inputs
                 )
                 server = ServerConfig(
-                    journal=state / "journal", result=out, test=inputs.test, transcript=transcript, must_resume=resume
+                    journal=state / "journal",
+                    result=out,
+                    test=inputs.test,
+                    transcript=transcript,
+                    start=start,
+                    device=options.device,
                 )
                 run_simulator(folder, configs, server, scratch=scratch, log=state / "simulator.log", show=show)
         except FedlensError as error:
-            config = configs.get(getattr(error, "site", ""))
-            if not config or not (detail := site_detail(config)):
+            site = getattr(error, "site", "")
+            if site not in configs or not (details := site_errors(configs[site])[earlier_errors[site] :]):
                 raise
-            raise FedlensError(f"{error}\nAt the site, and not sent to the server: {detail}") from None
+            raise FedlensError(f"{error}\nAt the site, and not sent to the server: {details[-1]}") from None
 
 
 @contextmanager
-def _locked(state: Path) -> Iterator[None]:
+def _locked(state: Path) -> Iterator[IO[str]]:
     state.mkdir(parents=True, exist_ok=True)
     with (state / "lock").open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise FedlensError(f"Another run is writing to {state.with_suffix('')}. Choose another --out.") from None
-        yield
+        yield lock
 
 
 def _existing(path: Path | None) -> Path | None:
@@ -111,9 +118,18 @@ def _existing(path: Path | None) -> Path | None:
     return path and path.resolve()
 
 
-def _check_out(out: Path, overwrite: bool) -> None:
-    if (out / SUMMARY).exists():
-        if not overwrite:
-            raise FedlensError(f"{out} already holds a result. Choose another --out, or pass --overwrite.")
-    elif out.exists() and (out.is_file() or any(out.iterdir())):
+def _check_out(out: Path, *, overwrite: bool, resume: bool) -> None:
+    """A run that is resumed may have died while it wrote its result. Without a checkpoint it writes nothing."""
+    if not out.exists():
+        return
+    if (out / SUMMARY).exists() and not overwrite:
+        raise FedlensError(f"{out} already holds a result. Choose another --out, or pass --overwrite.")
+    entries = [] if out.is_file() else [entry.name for entry in out.iterdir()]
+    others = [name for name in entries if name != "lost+found" and not name.startswith(".")]
+    cut_short = resume and any(name.startswith(".draft.") for name in entries)
+    if out.is_file() or (others and SUMMARY not in others and not cut_short):
         raise FedlensError(f"{out} exists and is not a result folder. Choose another --out.")
+    try:
+        tempfile.TemporaryFile(dir=out).close()
+    except OSError as error:
+        raise FedlensError(f"Cannot write the result to {out}: {error.strerror}. Choose another --out.") from None

@@ -5,11 +5,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
+from fedlens.cli.scratch import Scratch
 from fedlens.errors import FedlensError
 from fedlens.federation.site_config import SiteConfig
 from fedlens.files import write_folder
@@ -25,25 +23,33 @@ class SimulatedFailure(FedlensError):
 
 
 def run_simulator(
-    job: JobFolder, sites: Mapping[str, SiteConfig], server: ServerConfig, *, scratch: Path, log: Path, show: Listener
+    job: JobFolder,
+    sites: Mapping[str, SiteConfig],
+    server: ServerConfig,
+    *,
+    scratch: Scratch,
+    log: Path,
+    show: Listener,
 ) -> None:
     show({"kind": "stage", "text": f"Starting NVFLARE's simulator with {len(sites)} sites"})
-    write_folder(scratch / "job", job.files())
+    write_folder(scratch.folder / "job", job.files())
     local = {f"fedlens.{name}.json": config.model_dump_json().encode() for name, config in sites.items()}
-    write_folder(scratch / "workspace" / "local", local | {SERVER_CONFIG_FILE: server.model_dump_json().encode()})
+    write_folder(
+        scratch.folder / "workspace" / "local", local | {SERVER_CONFIG_FILE: server.model_dump_json().encode()}
+    )
     command = [sys.executable, "-m", "nvflare.cli", "simulator", "job", "-w", "workspace"]
     with log.open("wb") as output:
-        process = psutil.Popen(
-            [*command, "-c", ",".join(sites), "-t", str(len(sites))],
-            cwd=scratch,
+        process = subprocess.Popen(
+            [*command, "-c", ",".join(sites), "-t", str(len(sites)), "-m", str(len(sites))],
+            cwd=scratch.folder,
+            env=scratch.environment,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
-    family: set[psutil.Process] = {process}
     try:
-        for event in _follow(scratch / "workspace" / "server" / "simulate_job" / EVENTS_FILE, process, family):
+        for event in _follow(scratch.folder / "workspace" / "server" / "simulate_job" / EVENTS_FILE, process):
             if event["kind"] == "error":
                 raise SimulatedFailure(event)
             if event["kind"] == "done":
@@ -52,10 +58,11 @@ def run_simulator(
         raise FedlensError(f"The server stopped before the job's end. See {log}, then continue with --resume.")
     finally:
         # All is on disk by now, so there is no need to sit through the simulator's slow farewell.
-        _end(process, family)
+        scratch.end_processes()
+        process.wait()
 
 
-def _follow(events: Path, process: psutil.Popen, family: set[psutil.Process]) -> Iterator[Event]:
+def _follow(events: Path, process: subprocess.Popen[bytes]) -> Iterator[Event]:
     position, running = 0, True
     while running:
         time.sleep(0.1)
@@ -65,21 +72,4 @@ def _follow(events: Path, process: psutil.Popen, family: set[psutil.Process]) ->
                 file.seek(position)
                 lines = [line for line in file if line.endswith(b"\n")]
             position += sum(map(len, lines))
-            for event in map(json.loads, lines):
-                if event["kind"] == "stage":
-                    _note_children(process, family)
-                yield event
-
-
-def _note_children(process: psutil.Process, family: set[psutil.Process]) -> None:
-    """Sites have sessions of their own, so they must be noted while their parent lives."""
-    with suppress(psutil.Error):
-        family.update(process.children(recursive=True))
-
-
-def _end(process: psutil.Popen, family: set[psutil.Process]) -> None:
-    _note_children(process, family)
-    for member in family:
-        with suppress(psutil.Error):
-            member.kill()
-    process.wait()
+            yield from map(json.loads, lines)

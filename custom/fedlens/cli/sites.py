@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +21,7 @@ class SiteOptions:
     split: Split | None = None
     named: Sequence[str] = ()
     policy: Sequence[str] = ()
+    device: str = "auto"
 
     def __post_init__(self) -> None:
         if self.named and (self.data or self.count or self.split):
@@ -52,7 +54,14 @@ class SiteOptions:
         policy = simulated_policy(validated(Policy, values))
         held = {name: {dataset: Dataset(path=path)} for name, path in (files or {}).items()}
         names = files or self.numbered
-        return {name: SiteConfig(datasets=held.get(name, {}), policy=policy, state=state / name) for name in names}
+        return {
+            name: SiteConfig(datasets=held.get(name, {}), policy=policy, state=state / name, device=self.device)
+            for name in names
+        }
+
+
+def site_names(listed: str) -> list[str]:
+    return [check_site_name(name.strip()) for name in listed.split(",") if name.strip()]
 
 
 def check_site_name(name: str) -> str:
@@ -61,9 +70,10 @@ def check_site_name(name: str) -> str:
     return name
 
 
-def site_detail(config: SiteConfig) -> str:
-    """Return what a failed site kept from the server. In a simulation the files are the user's own to see."""
-    if not (log := config.state / "errors.log").exists():
-        return ""
-    detail: str = json.loads(log.read_text("utf-8").splitlines()[-1])["detail"]
-    return "" if detail.startswith("This site ") else detail
+def site_errors(config: SiteConfig) -> list[str]:
+    """Return what a site has kept from the server, in all runs. In a simulation the files are the user's own to see."""
+    log, details = config.state / "errors.log", []
+    for line in log.read_bytes().splitlines() if log.exists() else ():
+        with suppress(ValueError):  # a crash has cut it short
+            details.append(json.loads(line)["detail"])
+    return [detail for detail in details if not detail.startswith("This site ")]

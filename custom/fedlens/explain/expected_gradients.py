@@ -73,20 +73,20 @@ def expected_gradients(
     rng, size = seeded("expected gradients", seed), -(-samples // _GROUPS)
     # Each background image is used equally often, and each group covers the path evenly.
     passes = [rng.permutation(len(background)) for _ in range(-(-size * _GROUPS // len(background)))]
-    chosen = torch.from_numpy(np.concatenate(passes)[: size * _GROUPS]).to(images.device)
+    chosen = torch.from_numpy(np.concatenate(passes)[: size * _GROUPS]).to(background.device)
     places = ((np.arange(size) + rng.random((_GROUPS, size))) / size).ravel()
-    spots = torch.tensor(places, dtype=torch.float32, device=images.device)
+    spots = torch.tensor(places, dtype=torch.float32, device=background.device)
     known = logits_of(network, background) if at_background is None else hardware.tensor(at_background).float()
     values, errors = np.zeros(images.shape), np.zeros(images.shape)
     base, classes = np.zeros(len(images)), np.zeros(len(images), int)
-    for number, image in enumerate(images):
+    for number, image in enumerate(one.to(background.device) for one in images):
         advance(number, len(images))
         at_image = logits_of(network, image[None])
         label = int(at_image.argmax())
         start, end = margin(known, label), margin(at_image, label)
         along, weights = (spots, torch.ones_like(spots)) if log_odds else _importance_samples(start[chosen], end, spots)
-        groups = torch.zeros(_GROUPS, image.numel(), device=images.device)
-        for block in torch.arange(len(chosen), device=images.device).split(block_size(network, images)):
+        groups = torch.zeros(_GROUPS, image.numel(), device=background.device)
+        for block in torch.arange(len(chosen), device=background.device).split(block_size(network, background)):
             baselines = background[chosen[block]]
             gap = image - baselines
             with torch.enable_grad():

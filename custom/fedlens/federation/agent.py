@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from fedlens import __version__
+from fedlens import __version__, devices
 from fedlens.arrays import fingerprint
 from fedlens.errors import Refusal
 from fedlens.federation.gate import Draft, Gate, Message, error_reply
@@ -43,7 +43,8 @@ class Agent:
 
     def prepare(self, message: Message) -> Draft | Message:
         try:
-            return self._run_step(message) if message["op"] == "step" else self._control(message)
+            with devices.failures_named():
+                return self._run_step(message) if message["op"] == "step" else self._control(message)
         except Exception as error:
             return self.failure(error, str(message.get("step", message.get("op"))))
 
@@ -140,6 +141,7 @@ class Agent:
             # Tells a resumed job that the file is unchanged. It is keyed, so it cannot confirm a guess at the file.
             "identity": "demo" if isinstance(source, DemoData) else self._keyed(b""),
             "blur": self._blur,
+            "device": devices.in_words(),
             "demo": isinstance(source, DemoData),
             "policy": config.policy.model_dump(
                 include={"min_group", "min_sites", "site_figures", "trusted_sites", "seeded_blur"}

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
@@ -15,7 +15,7 @@ from fedlens.arrays import Array, Arrays, fingerprint, plain
 from fedlens.config import Section
 from fedlens.errors import FedlensError, SitesLost, quoted
 from fedlens.federation.gate import Message
-from fedlens.federation.journal import Grant, Journal, Loss, Release, RunRecord
+from fedlens.federation.journal import JOB, SPENDING, Grant, Journal, Loss, Release, RunRecord
 from fedlens.federation.steps import Call, Step
 from fedlens.federation.summing import Means, Summer, Transport, ask
 from fedlens.federation.transcript import Transcript
@@ -30,7 +30,9 @@ _MARGIN = 2.0  # deviations of the blur: a count just under the smallest group p
 
 
 class FederationSettings(Section):
-    min_sites: int | None = Field(None, ge=1, description="Training goes on while this many sites remain.")
+    min_sites: int | None = Field(
+        None, ge=1, description="Allows a job to start and train without some sites, while this many remain."
+    )
     timeout: float = Field(30, gt=0, description="Seconds without a sign of life after which a site is lost.")
     step_timeout: float = Field(3600, gt=0, description="Seconds that a live site may spend on one step.")
     secure: bool = Field(True, description="Mask sums, so that the server sees totals only.")
@@ -66,12 +68,14 @@ class Federation:
         progress: Progress,
         settings: FederationSettings,
         transcript: Transcript | None = None,
+        absent: Sequence[str] = (),
     ) -> None:
+        """The `absent` sites were meant to take part, and the user has allowed the job to start without them."""
         if len(sites) > MAX_SITES:
             raise FedlensError(f"A job takes at most {MAX_SITES} sites, and this one has {len(sites)}.")
         self._transport, self._journal, self._settings = transport, journal, settings
         self._transcript, self._policies = transcript, dict[str, Message]()
-        self.progress, self.invited = progress, sorted(sites)
+        self.progress, self.invited, self.absent = progress, sorted(sites), sorted(absent)
         self.masked, self._resting = settings.secure and len(sites) > 1, ""
 
     @property
@@ -106,8 +110,15 @@ class Federation:
         """How many times the noise that the guarantee needs is in a total, since sites do not count on all others."""
         return math.sqrt(len(self.sites) / (self.trusted + 1))
 
-    def begin(self, job: str, dataset: str, seed: int, promise: Promise | None = None, given: object = None) -> None:
-        """Greet the sites and open the journal. `given` is all that determines the model besides the sites' data."""
+    def begin(
+        self,
+        job: str,
+        dataset: str,
+        seed: int,
+        promise: Promise | None = None,
+        given: Mapping[str, object] | None = None,
+    ) -> None:
+        """Greet the sites and open the journal. `given` names all that determines the model besides the sites' data."""
         hello = {"op": "hello", "version": __version__, "job": job, "dataset": dataset, "sites": self.invited}
         replies = ask(self._transport, self.invited, hello)
         for site, reply in replies.items():
@@ -127,8 +138,10 @@ class Federation:
         self.blur = 0.0 if promise else float(max(reply["blur"] for reply in replies.values()))
         # The noise is shared only as far as every site's policy allows.
         self.trusted = int(min(policy["trusted_sites"] for policy in self._policies.values())) if promise else 0
-        identities = {site: reply["identity"] for site, reply in replies.items()}
-        self.progress.warn(self._journal.open(fingerprint(job, seed, given, identities)))
+        self.devices = {site: reply["device"] for site, reply in replies.items()}
+        facts = {JOB: job, "the setting seed": seed, **(given or {})}
+        facts |= {f"the data of site '{site}'": reply["identity"] for site, reply in replies.items()}
+        self.progress.warn(self._journal.open({name: fingerprint(value) for name, value in facts.items()}))
         self.record = RunRecord(self._journal)
         if self.record.tally.writes:
             self.progress.say("Resuming from the last checkpoint.")
@@ -182,7 +195,7 @@ class Federation:
                 part = self.accountant.grant(share, share.per_column * columns if columns else wanted, parts)
                 noise = max(self.accountant.noise(part, releases), least_noise)
                 granted[share.name] = Grant(key=position.key, part=part, noise=noise)
-                self.record.write("run")
+                self.record.write(SPENDING)
             if granted[share.name]["key"] != position.key:
                 raise FedlensError(
                     f"This run has spent its privacy budget for the {share.name} under other settings. Resume it with "

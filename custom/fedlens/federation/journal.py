@@ -1,45 +1,60 @@
 """The journal, from which an unfinished job goes on. It is the working state of one version of fedlens."""
 
 import fcntl
+import json
 import secrets
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 from typing_extensions import TypedDict
 
 from fedlens import __version__
-from fedlens.arrays import pack, unpack
+from fedlens.arrays import fingerprint, pack, unpack
 from fedlens.errors import FedlensError
-from fedlens.files import days_since_change, write_file
+from fedlens.files import days_since_change, sealed, unsealed, write_file
 
 KEPT_DAYS = 14
 """How long a failed or abandoned job can be resumed. After that its totals are deleted."""
+Start = Literal["either", "resume", "new", "restart"]
+"""What a job expects of its checkpoint: nothing, that there is one, that there is none, or that it is deleted."""
+Facts = dict[str, str]
+"""The fingerprints of all that determines a job's model, each under the words in which a message names it."""
+JOB, SPENDING = "the job", "spending"
+_FACTS = "facts.json"
+_MOST_NAMED = 5
 
 
 class Journal:
     """One folder for each unfinished job, named after the version, and one atomically written file for each entry."""
 
-    def __init__(self, root: Path, must_exist: bool = False) -> None:
+    def __init__(self, root: Path, start: Start = "either") -> None:
         self._root = self._folder = root
-        self._must_exist = must_exist
+        self._start = start
         self._lock: IO[str] | None = None
 
-    def open(self, key: str) -> list[str]:
-        """Choose the entries of the job with this `key`, and return a warning for each foreign checkpoint."""
+    def open(self, facts: Facts) -> list[str]:
+        """Choose the entries of the job with these `facts`, and return what its user must know of other checkpoints."""
         self.expire()
-        self._folder = self._root / f"{__version__}-{key}"
+        self._folder = self._root / f"{__version__}-{fingerprint(facts)}"
         foreign = [
             f"{folder} is a checkpoint of another version of fedlens, and only that version can finish its run. It "
             "is left as it is."
             for folder in sorted(set(self._root.glob("*/")) - set(self._own_folders()))
         ]
-        if self._must_exist and not self._folder.exists():
+        changed = [] if self._folder.exists() else self._changes_since_another(facts)
+        if self._start == "resume" and not self._folder.exists():
             advice = f"Repeat the command as it was, or omit --resume. A checkpoint is kept for {KEPT_DAYS} days."
-            raise FedlensError(" ".join(["There is no checkpoint for these settings and data.", *foreign, advice]))
+            lacking = "There is no checkpoint for these settings and data."
+            raise FedlensError(" ".join([lacking, *changed, *foreign, advice]))
+        if self._start == "new" and _holds_work(self._folder):
+            raise FedlensError(
+                f"This command has an unfinished run in {self._root}. Pass --resume to go on with it, or --restart to "
+                "delete it and start anew."
+            )
         try:
             self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
             self._folder.mkdir(exist_ok=True)
@@ -49,12 +64,28 @@ class Journal:
             raise FedlensError("The same job is already running on the same data. Wait for it, or abort it.") from None
         except OSError as error:
             raise self._unwritable(error) from None
-        return foreign
+        if self._start in ("new", "restart"):
+            for path in self._folder.glob("*.msgpack"):
+                path.unlink()
+        self._store(self._folder / _FACTS, json.dumps(facts).encode())
+        return [*foreign, *(f"This run starts anew. {change} Its checkpoint is kept." for change in changed)]
+
+    def _changes_since_another(self, facts: Facts) -> list[str]:
+        """Return a sentence on the most similar unfinished run of the same job, if there is one."""
+        changes = []
+        for folder in filter(_holds_work, self._own_folders()):
+            with suppress(OSError, ValueError):
+                if (other := json.loads((folder / _FACTS).read_bytes()))[JOB] == facts[JOB]:
+                    changes.append([name for name in facts | other if facts.get(name) != other.get(name)])
+        if not (names := min(changes, key=len, default=[])):
+            return []
+        more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+        return [f"An unfinished run of this job differs in {', '.join(names[:_MOST_NAMED])}{more}."]
 
     def read(self, name: str) -> Any:
         path = self._folder / f"{name}.msgpack"
         try:
-            return unpack(path.read_bytes()) if path.exists() else None
+            return unpack(unsealed(path.read_bytes())) if path.exists() else None
         except ValueError:
             raise FedlensError(f"The checkpoint {path} is damaged. Delete its folder to start anew.") from None
 
@@ -62,7 +93,7 @@ class Journal:
         return [path.stem for path in self._folder.glob("*.msgpack")]
 
     def write(self, name: str, value: Any) -> None:
-        self._store(self._folder / f"{name}.msgpack", pack(value))
+        self._store(self._folder / f"{name}.msgpack", sealed(pack(value)))
 
     def archive(self, name: str, content: bytes) -> None:
         """Store a file that `clear` leaves."""
@@ -75,11 +106,6 @@ class Journal:
     def clear(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
         self.close()
-
-    def clear_all(self) -> None:
-        """Delete every checkpoint of this version."""
-        for folder in self._own_folders():
-            shutil.rmtree(folder)
 
     def expire(self) -> None:
         """Delete this version's checkpoints that no job has opened or written for `KEPT_DAYS`."""
@@ -107,6 +133,11 @@ class Journal:
         return FedlensError(
             f"The server cannot write its checkpoint in {self._root}: {error.strerror}. Mend that, then resume the job."
         )
+
+
+def _holds_work(folder: Path) -> bool:
+    """A run that failed before its first stage ended has nothing to go on from, unless it has spent privacy."""
+    return any(folder.glob("*-outcome.msgpack")) or (folder / f"{SPENDING}.msgpack").exists()
 
 
 class Loss(TypedDict):

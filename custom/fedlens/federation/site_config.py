@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import Field
 
 from fedlens.config import Section, validated
+from fedlens.devices import DeviceName
 from fedlens.errors import FedlensError, Refusal
 from fedlens.privacy.policy import Policy
 
@@ -24,6 +25,7 @@ class SiteConfig(Section):
     policy: Policy = Policy()
     state: Path = Field(Path("../fedlens"), description="Results, logs and the privacy ledger.")
     threads: int | None = Field(None, ge=1, description="CPU threads for computation; by default all.")
+    device: DeviceName = Field("auto", description="By default the GPU that NVFLARE allots to a job, or else the CPU.")
 
 
 def simulated_policy(policy: Policy) -> Policy:

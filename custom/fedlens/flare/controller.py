@@ -16,15 +16,18 @@ from nvflare.apis.shareable import Shareable
 from nvflare.apis.signal import Signal
 from nvflare.apis.utils.analytix_utils import create_analytic_dxo, send_analytic_dxo
 
+from fedlens import devices
 from fedlens.errors import FedlensError, SiteFailure, SitesLost
 from fedlens.federation import Federation
+from fedlens.federation.federation import FederationSettings
 from fedlens.federation.transcript import Transcript
 from fedlens.files import append_line
 from fedlens.flare.aggregator import ComponentRule
-from fedlens.flare.internals import make_sites_resident, tidy_after_messages
+from fedlens.flare.internals import make_sites_resident, open_mlflow_runs, tidy_after_messages
 from fedlens.flare.job import EVENTS_FILE, job_inputs, read_settings
 from fedlens.flare.persistor import run_folder, server_config
-from fedlens.flare.transport import FlareTransport, reply_message
+from fedlens.flare.roster import check_presence, expected_sites
+from fedlens.flare.transport import ABORTED, FlareTransport, reply_message
 from fedlens.flare.wire import NETWORK_ID, READY
 from fedlens.learning import Components
 from fedlens.learning.networks import seed_own_network
@@ -54,6 +57,7 @@ class MethodController(Controller):
 
     def start_controller(self, fl_ctx: FLContext) -> None:
         tidy_after_messages()
+        open_mlflow_runs(fl_ctx)
 
     def stop_controller(self, fl_ctx: FLContext) -> None:
         pass
@@ -71,13 +75,15 @@ class MethodController(Controller):
             if not isinstance(error, FedlensError):
                 self.log_exception(fl_ctx, "Unexpected error", fire_event=False)
             text = str(error) if isinstance(error, FedlensError) else f"The server failed: {error!r}. See its log."
+            text = ABORTED if abort_signal.triggered and isinstance(error, SitesLost) else text
             self._record({"kind": "error", "text": text, "site": getattr(error, "site", None)}, fl_ctx)
             self.system_panic(text, fl_ctx)
 
     def _run(self, abort_signal: Signal, fl_ctx: FLContext) -> None:
         method, app = method_named(self.job), Path(fl_ctx.get_workspace().get_app_dir(fl_ctx.get_job_id())) / "config"
         settings = method.configured(read_settings(app))
-        persistor = self._component(self.persistor_id, fl_ctx)
+        persistor, config = self._component(self.persistor_id, fl_ctx), server_config(fl_ctx)
+        devices.choose(config.device or ("auto" if self._simulated else "cpu"))
         components = Components(
             ComponentRule(self._component(self.aggregator_id, fl_ctx), method.aggregator(settings), fl_ctx),
             self._component(self.explainer_id, fl_ctx),
@@ -85,11 +91,11 @@ class MethodController(Controller):
         )
         progress = Progress(lambda event: self._report(event, fl_ctx))
         progress.stage("Waiting for the sites")
-        sites = self._wait_for_sites(settings.federation.timeout, abort_signal, fl_ctx)
+        sites, absent = self._wait_for_sites(settings.federation, abort_signal, fl_ctx)
+        progress.warn(f"Site '{site}' takes no part, which federation.min_sites allows." for site in absent)
         transport = FlareTransport(fl_ctx, abort_signal, settings.federation, self._simulated)
-        config = server_config(fl_ctx)
-        transcript = Transcript(config.transcript) if config.transcript else None
-        federation = Federation(transport, sites, persistor.journal(fl_ctx), progress, settings.federation, transcript)
+        transcript, journal = Transcript(config.transcript) if config.transcript else None, persistor.journal(fl_ctx)
+        federation = Federation(transport, sites, journal, progress, settings.federation, transcript, absent)
         inputs = job_inputs(app, config.test)
         run_method(method, Job(federation, settings, components, inputs), lambda files: persistor.save(files, fl_ctx))
         for line in closing_words(persistor.folder(fl_ctx)):
@@ -101,10 +107,17 @@ class MethodController(Controller):
             raise FedlensError(f"The server's config has no component with the id '{name}'.")
         return component
 
-    def _wait_for_sites(self, patience: float, abort_signal: Signal, fl_ctx: FLContext) -> list[str]:
-        """Send one ordinary task. Once a site has answered it, its process is up and takes aux requests."""
+    def _wait_for_sites(
+        self, settings: FederationSettings, abort_signal: Signal, fl_ctx: FLContext
+    ) -> tuple[list[str], list[str]]:
+        """Return the sites that are present and those that are absent.
+
+        It sends one ordinary task. Once a site has answered that, its process is up and takes aux requests.
+        """
         sites = sorted(client.name for client in fl_ctx.get_engine().get_clients())
-        limit = math.ceil(2 * patience + 30 + 5 * len(sites))
+        absent = [] if self._simulated else [site for site in expected_sites(fl_ctx) if site not in sites]
+        check_presence(sites, absent, settings.min_sites)
+        limit = math.ceil(2 * settings.timeout + 30 + 5 * len(sites))
         replies: dict[str, Shareable] = {}
 
         def received(client_task: Any, fl_ctx: FLContext) -> None:
@@ -115,9 +128,10 @@ class MethodController(Controller):
         for site, reply in sorted(replies.items()):
             if "error" in (answer := reply_message(site, reply)):
                 raise SiteFailure(site, answer["error"], answer["subject"])
-        if absent := [site for site in sites if site not in replies]:
-            raise SitesLost(absent, f"it did not start within {limit} s; check that it has fedlens and allows the job")
-        return sites
+        silent = [site for site in sites if site not in replies]
+        if silent and len(replies) < (settings.min_sites or len(sites)):
+            raise SitesLost(silent, f"it did not start within {limit} s; check that it has fedlens and allows the job")
+        return sorted(replies), absent + silent
 
     def _report(self, event: Event, fl_ctx: FLContext) -> None:
         _log.info(event["text"])

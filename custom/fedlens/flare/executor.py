@@ -1,5 +1,6 @@
 """The site's executor: it hands each message to the site's agent, and its answer to the filters."""
 
+import logging
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -13,13 +14,14 @@ from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import Shareable, make_reply
 from nvflare.apis.signal import Signal
 
-from fedlens import hardware
+from fedlens import devices, hardware
 from fedlens.errors import Refusal
 from fedlens.federation import Update
 from fedlens.federation.agent import Agent
 from fedlens.federation.gate import Draft, Message
 from fedlens.federation.site_config import CONFIG_FILE, SiteConfig, read_site_config, simulated_policy
 from fedlens.flare.gate import PENDING, GateFilter
+from fedlens.flare.gpus import allotted
 from fedlens.flare.internals import configured_filters, tidy_after_messages
 from fedlens.flare.wire import NETWORK_ID, PING_TOPIC, READY, unwrap, wrap
 from fedlens.methods import DEMOS
@@ -40,7 +42,7 @@ class SiteExecutor(Executor):
         name, workspace, engine = fl_ctx.get_identity_name(), fl_ctx.get_workspace(), fl_ctx.get_engine()
         simulated = bool(fl_ctx.get_prop(FLContextKey.SIMULATE_MODE))
         local, state = Path(workspace.get_site_config_dir()), Path(workspace.get_root_dir()) / "fedlens"
-        config, demos = partial(_config, local, name, state, simulated), DEMOS if simulated else {}
+        config, demos = partial(_config, local, name, state, simulated, allotted(fl_ctx)), DEMOS if simulated else {}
         self._agent = Agent(name, config, state, demos, engine.get_component(NETWORK_ID))
         # Answered on another thread, so a site that is busy with a long step still shows that it lives.
         engine.register_aux_message_handler(PING_TOPIC, lambda topic, request, fl_ctx: make_reply(ReturnCode.OK))
@@ -64,11 +66,23 @@ class SiteExecutor(Executor):
         return Shareable()
 
 
-def _config(local: Path, name: str, state: Path, simulated: bool) -> SiteConfig:
+def _choose_device(own: str, allotted: bool, memory: float | None, *, simulated: bool) -> None:
+    """A provisioned site's GPU is used only if NVFLARE has allotted it, or the site's own config names it."""
+    if allotted and own == "cpu":
+        raise Refusal("no_gpu", detail="The job asks for a GPU, and this site's config has the device cpu.")
+    if allotted:
+        devices.choose("cuda", memory)
+    else:
+        devices.choose("cpu" if own == "auto" and not simulated else own)
+    logging.getLogger("fedlens").info("This site computes on %s.", devices.in_words())
+
+
+def _config(local: Path, name: str, state: Path, simulated: bool, gpu: tuple[bool, float | None]) -> SiteConfig:
     """The simulator gives all sites the same local/ folder, so there fedlens.NAME.json comes first."""
     own = local / f"fedlens.{name}.json"
     path = own if simulated and own.exists() else local / CONFIG_FILE
     config = read_site_config(path) if path.exists() else SiteConfig(state=state)
     if config.threads:
         hardware.limit_threads(config.threads)
+    _choose_device(config.device, *gpu, simulated=simulated)
     return config.model_copy(update={"policy": simulated_policy(config.policy)}) if simulated else config

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import pyarrow
-from nvflare.apis.fl_constant import FLContextKey
+from nvflare.apis.fl_constant import FLContextKey, SystemComponents
 from nvflare.apis.fl_context import FLContext
 
 from fedlens import hardware
@@ -74,6 +74,28 @@ def tidy_after_messages() -> None:
     gc.freeze()  # so that a collection need not walk through all that was imported
     collect()
     RxTask._schedule_remove_task = forget_later
+
+
+def job_meta(fl_ctx: FLContext) -> dict[str, Any]:
+    """Return the job's meta.json as it was deployed to this site or server."""
+    from nvflare.private.fed.utils.fed_utils import get_job_meta_from_workspace
+
+    return dict(get_job_meta_from_workspace(fl_ctx.get_workspace(), fl_ctx.get_job_id()))
+
+
+def abandon_unfinished_jobs(fl_ctx: FLContext) -> None:
+    """NVFLARE has this for a server that starts after a crash, and never calls it."""
+    fl_ctx.get_engine().get_component(SystemComponents.JOB_RUNNER).update_unfinished_jobs(fl_ctx)
+
+
+def open_mlflow_runs(fl_ctx: FLContext) -> None:
+    """MLflow's receiver opens a run for each site and fails on events of the server, which has all our figures."""
+    server = [fl_ctx.get_identity_name()]
+    for receiver in fl_ctx.get_engine().run_manager.components.values():
+        if getattr(receiver, "mlflow_clients", None):
+            experiment = next(iter(receiver.mlflow_clients.values())).get_experiment(receiver.experiment_id)
+            receiver._mlflow_setup(experiment.artifact_location, experiment.name, {}, server, fl_ctx)
+            receiver._init_buffer(server)
 
 
 def configured_filters(fl_ctx: FLContext, kind: str) -> dict[str, list[Any]]:

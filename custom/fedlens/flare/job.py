@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from fedlens.config import merged
 from fedlens.errors import FedlensError
 from fedlens.files import Files
 from fedlens.flare.wire import EXCHANGE, NETWORK_ID, READY, TASKS, TRAIN
@@ -14,6 +15,9 @@ from fedlens.methods.base import Inputs, Method
 from fedlens.results.folder import SUMMARY, read_result, to_json
 
 SETTINGS_FILE, EVENTS_FILE = "settings.json", "progress.jsonl"
+ROSTER_FILE = "fedlens/sites.txt"  # in the server's kit
+GPU_MEMORY, MEMORY_PROPERTY = "mem_per_gpu_in_GiB", "fedlens_gpu_memory"
+USUAL_GPU_MEMORY = 8  # GiB
 _START, _START_WEIGHTS, _PUBLIC, _MODEL = "start", "start.safetensors", "public", "model"
 
 CONTROLLER = "fedlens.flare.controller.MethodController"
@@ -24,11 +28,11 @@ SERVER_COMPONENTS = {
 }
 EXECUTOR, GATE = "fedlens.flare.executor.SiteExecutor", "fedlens.flare.gate.GateFilter"
 
-_CUSTOM_README = """\
-fedlens runs from its installed package, so there is no code here.
+_SIMULATOR_README = """\
+This app has no code and goes to no site. It is here for a fresh simulator, whose class allow-list does not name
+fedlens: the simulator skips that list for a job with a custom/ folder in any of its apps.
 
-This folder makes NVFLARE treat the job as bring-your-own-code, which lets it run where the class allow-list does
-not name fedlens, as in a fresh simulator. For sites that forbid such jobs, use `fedlens export --no-custom`.
+A provisioned server or site judges only the app that it gets. There the job brings no code, and the list applies.
 """
 
 
@@ -38,10 +42,12 @@ class JobFolder:
     settings: Mapping[str, Any]
     sites: Sequence[str] = ()  # none means all
     gpus: int = 0
-    custom: bool = True
+    gpu_memory: int = USUAL_GPU_MEMORY  # GiB of each
+    simulator_app: bool = True
     network: str | None = None  # the class of the user's own
     code: Sequence[Path] = ()
     inputs: Inputs = field(default_factory=Inputs)
+    meta: Mapping[str, Any] = field(default_factory=dict)  # further entries of meta.json
 
     def files(self) -> Files:
         files = {
@@ -50,21 +56,32 @@ class JobFolder:
             "app/config/config_fed_client.json": to_json(self._client()),
             f"app/config/{SETTINGS_FILE}": to_json(self.settings),
         }
-        if self.custom:
-            files["app/custom/README.md"] = _CUSTOM_README.encode()
-            files |= {f"app/custom/{path.name}": path.read_bytes() for path in self.code}
+        files |= {f"app/custom/{path.name}": path.read_bytes() for path in self.code}
+        if self.simulator_app:
+            files["simulator/custom/README.md"] = _SIMULATOR_README.encode()
+            files["simulator/config/README.md"] = b"NVFLARE needs this folder in every app. See ../custom/README.md.\n"
         return files | {f"app/config/{name}": content for name, content in self._inputs().items()}
 
     def _meta(self) -> dict[str, Any]:
         min_sites = self.settings.get("federation", {}).get("min_sites")
-        resources = {site: {"num_of_gpus": self.gpus} for site in self.sites or ["@default"]}
-        return {
+        meta: dict[str, Any] = {
             "name": self.job,
             "deploy_map": {"app": ["server", *self.sites] if self.sites else ["@ALL"]},
             "min_clients": int(min_sites or len(self.sites) or 1),
-            **({"mandatory_clients": list(self.sites)} if self.sites and not min_sites else {}),
-            "resource_spec": resources if self.gpus else {},
+            "resource_spec": {},
         }
+        if self.simulator_app:
+            meta["deploy_map"]["simulator"] = []
+        if self.sites and not min_sites:
+            meta["mandatory_clients"] = list(self.sites)
+        if self.gpus and self.sites:
+            meta["resource_spec"] = {
+                site: {"num_of_gpus": self.gpus, GPU_MEMORY: self.gpu_memory} for site in self.sites
+            }
+        elif self.gpus:  # NVFLARE takes no memory under @default, so the server's Roster adds it
+            meta["resource_spec"] = {"@default": {"num_of_gpus": self.gpus}}
+            meta["custom_props"] = {MEMORY_PROPERTY: self.gpu_memory}
+        return merged(meta, self.meta)
 
     def _server(self) -> dict[str, Any]:
         return {

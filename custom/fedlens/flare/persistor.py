@@ -10,7 +10,8 @@ from nvflare.apis.fl_component import FLComponent
 from nvflare.apis.fl_context import FLContext
 
 from fedlens.config import Section, validated
-from fedlens.federation.journal import Journal
+from fedlens.devices import DeviceName
+from fedlens.federation.journal import Journal, Start
 from fedlens.files import Files
 from fedlens.results.folder import write_result
 
@@ -25,7 +26,8 @@ class ServerConfig(Section):
     result: Path | None = None
     test: Path | None = None
     transcript: Path | None = None
-    must_resume: bool = False
+    start: Start = "either"
+    device: DeviceName | None = None  # by default the CPU, and `auto` in a simulation
 
 
 def server_config(fl_ctx: FLContext) -> ServerConfig:
@@ -39,7 +41,7 @@ def run_folder(fl_ctx: FLContext) -> Path:
 
 def server_journal(fl_ctx: FLContext) -> Journal:
     config, workspace = server_config(fl_ctx), Path(fl_ctx.get_workspace().get_root_dir())
-    return Journal(config.journal or workspace / "fedlens" / "journal", config.must_resume)
+    return Journal(config.journal or workspace / "fedlens" / "journal", config.start)
 
 
 class JournalSweeper(FLComponent):

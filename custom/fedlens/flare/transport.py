@@ -23,6 +23,8 @@ from fedlens.flare.wire import EXCHANGE, PING_TOPIC, TRAIN, unwrap, wrap
 
 _PING_INTERVAL = 1.0
 _Arrivals = queue.SimpleQueue[tuple[str, str, Shareable | None]]
+ABORTED = "The job was aborted. Submit it again to go on from its checkpoint."
+_BY_FILTERS = {ReturnCode.TASK_DATA_FILTER_ERROR, ReturnCode.TASK_RESULT_FILTER_ERROR, ReturnCode.UNSAFE_JOB}
 _UNDELIVERED = {ReturnCode.TIMEOUT, ReturnCode.COMMUNICATION_ERROR, ReturnCode.ERROR}
 
 
@@ -39,8 +41,12 @@ def means_in(shareable: Shareable, sole_weighting: str) -> Means:
 
 
 def reply_message(site: str, reply: Shareable) -> Message:
-    if (code := reply.get_return_code()) != ReturnCode.OK:
-        raise FedlensError(f"NVFLARE at site '{site}' answered {code}. See that site's log, and check its filters.")
+    if (code := reply.get_return_code()) in _BY_FILTERS:
+        raise FedlensError(f"A filter at site '{site}' failed or refused the job ({code}). See that site's log.")
+    if code == ReturnCode.TASK_ABORTED:
+        raise FedlensError(ABORTED)
+    if code != ReturnCode.OK:
+        raise FedlensError(f"The job has ended at site '{site}' ({code}). Unless it was aborted, see that site's log.")
     return unwrap(reply)
 
 
@@ -79,7 +85,7 @@ class FlareTransport:
         watch, replies, pinged = _Watch(sites, self._settings), {}, time.monotonic()
         while watch.waiting:
             if self._abort.triggered:
-                raise FedlensError(f"The job was aborted while it waited for site {quoted(watch.waiting)}.")
+                raise FedlensError(f"{ABORTED} It was waiting for site {quoted(watch.waiting)}.")
             if time.monotonic() - pinged > _PING_INTERVAL:
                 pinged = time.monotonic()
                 for site in watch.waiting:

@@ -35,7 +35,7 @@ _CHANCE = 0.02  # the share of flagged images above which their source has memor
 
 
 def _centred(pixels: Tensor) -> Tensor:
-    return pixels.flatten(1).float().sub_(128)
+    return pixels.to(hardware.device()).flatten(1).float().sub_(128)
 
 
 def near_copies(synthetic: Tensor, real: Tensor, persons: Array) -> Array:
@@ -65,7 +65,7 @@ def near_copies(synthetic: Tensor, real: Tensor, persons: Array) -> Array:
 def image_copies(site: Site, *, plan: ImagePlan, pixels: Array) -> Sum:
     """A flag alone would tell the server that it holds nearly a real image, so each comes with decoys."""
     images = image_part(site, plan, TRAIN)
-    flagged = near_copies(hardware.tensor(pixels), images.pixels, images.persons)
+    flagged = near_copies(torch.as_tensor(pixels), images.pixels, images.persons)
     flagged[site.rng.permutation(np.flatnonzero(~flagged))[: _DECOYS * flagged.sum()]] = True
     return Sum({"flagged": flagged}, images.people)
 

@@ -39,7 +39,7 @@ def _own_images(site: Site, model: Classifier, samples: int, files: Files) -> li
     errors, right = order[wrong], order[~wrong]
     count = _ON_BACKBONE if model.kind == "backbone" else _SHOWN
     shown = np.append(errors[: count * 3 // 4], site.rng.permutation(right))[:count]
-    pixels, (background, logits) = images.pixels.cpu().numpy()[shown], read_background(files)
+    pixels, (background, logits) = images.pixels.numpy()[shown], read_background(files)
     network, seed = model.network_at(site), ImageCard.read(files).seed
     maps = expected_gradients(network, scaled(pixels), scaled(background), samples, seed, at_background=logits)
     listed = [

@@ -17,7 +17,7 @@ from fedlens.federation import WEIGHTS, Call, Federation, Site, Update, stage, s
 from fedlens.images.audit import RealFeatures
 from fedlens.images.groups import Groups, image_groups
 from fedlens.images.networks import GAN, LATENT, GeneratorKind
-from fedlens.images.site_images import ImagePlan, as_pixels, image_part, scaled
+from fedlens.images.site_images import ImagePlan, as_pixels, image_part
 from fedlens.learning import (
     BY_ROWS,
     Criterion,
@@ -77,7 +77,7 @@ def gan_update(site: Site, *, model: GanModel) -> Update:
     generator, discriminator = _Player(gan.generator.train()), _Player(gan.discriminator.train())
     with seeded_torch(site.rng):
         for batch in steps:
-            real = scaled(images.pixels[batch])
+            real = images.batch(batch)
             labels = groups[batch]
             fake = gan.generate(torch.randn(len(batch), LATENT, device=batch.device), labels)
             loss = softplus(-gan.judge(real, labels)).mean() + softplus(gan.judge(fake.detach(), labels)).mean()

@@ -44,7 +44,7 @@ def member_blocks(site: Site, plan: ImagePlan, rows: Tensor) -> Iterator[Array]:
     """Yield these training images a few at a time, in [0, 1]."""
     pixels = image_part(site, plan, TRAIN).pixels
     for some in slices(len(rows), max(_BLOCK // math.prod(plan.shape), 1)):
-        yield pixels[rows[some]].cpu().numpy() / 255
+        yield pixels[rows[some].cpu()].numpy() / 255
 
 
 @step(

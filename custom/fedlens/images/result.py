@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from fedlens.arrays import Array
 from fedlens.explain.expected_gradients import Maps, expected_gradients
@@ -96,8 +97,9 @@ class ImageResult:
         """Return heat maps at the model's size, as `(images, channels, height, width)`."""
         self.card.model.target.check_output(output or "probability")
         baselines = scaled(self._pixels(self.background if background is None else background))
-        x, known = scaled(self._pixels(images)), self._at_background if background is None else None
-        card, log_odds = self.card, output == "log_odds"
+        pixels, card, log_odds = self._pixels(images), self.card, output == "log_odds"
+        known = self._at_background if background is None else None
+        x = torch.tensor(pixels).permute(0, 3, 1, 2) / 255  # they go to the device one by one
         return expected_gradients(
             self.network, x, baselines, card.samples, card.seed, log_odds, advance, at_background=known
         )

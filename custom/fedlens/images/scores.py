@@ -8,7 +8,7 @@ from torch import nn
 
 from fedlens.arrays import Array, Arrays
 from fedlens.data import TEST, TRAIN
-from fedlens.data.holdout import rows_per_person
+from fedlens.data.holdout import people_by_code, rows_per_person
 from fedlens.data.score_cells import SCORE_CELLS, ScoredRows, score_cells
 from fedlens.data.targets import Binary
 from fedlens.evaluation.calibration import Line, first_line, with_calibration
@@ -52,14 +52,22 @@ def image_scores(site: Site, *, model: Classifier, edges: Array | None) -> Sum:
     return score_cells(ScoredRows.of_classes(rows.margins, rows.y), rows.persons, edges)
 
 
+def _people_by_class(model: Classifier, rows: Outcomes) -> Array:
+    """Count the people with an image of each class, and those with an image that is taken for it."""
+    taken_for = rows.margins.argmax(axis=1) if rows.margins.shape[1] > 1 else (rows.margins[:, 0] >= 0) * 1
+    return np.array([people_by_code(codes, rows.persons, len(model.plan.classes)) for codes in (rows.y, taken_for)])
+
+
 @step(
-    "sums of test images' probabilities and squared errors, and by how much a person's several images widen intervals",
-    {"totals": Blurred("3"), "effects": Measured("metrics")},
+    "sums of test images' probabilities and squared errors, the people by class, and by how much a person's several "
+    "images widen intervals",
+    {"totals": Blurred("3"), "effects": Measured("metrics"), "people": Blurred("2 classes")},
 )
 def image_calibration(site: Site, *, model: Classifier) -> Sum:
     rows = held_out(site, model)
     effects, each = rows.design_effects() * model.plan.grouped, rows_per_person(rows.persons)
     sums = {"totals": rows.calibration_terms().sum(axis=0), "effects": effects * len(rows.y)}
+    sums["people"] = _people_by_class(model, rows)
     return Sum(sums, rows.people, {"totals": each, "effects": effects * each})
 
 
@@ -95,42 +103,43 @@ def score_classifier(
     if test:
         rows = outcomes_of(model, network, test)
         scores, effects = Scores(rows.sums(clipped=False), rows.metrics()), rows.design_effects()
-        each = rows_per_person(rows.persons)
+        enough = _people_by_class(model, rows) >= federation.min_group
     else:
-        scores, effects = _at_the_sites(federation, model)
-        each = float(effects[EFFECTS.index("accuracy")])
+        scores, effects, enough = _at_the_sites(federation, model)
         scores = replace(scores, sites=federation.figures(image_figures(model=model)))
     if not scores.overall["rows"]:
         return ImageScores(scores, {}, {})
-    effect, least = max(float(effects[EFFECTS.index("accuracy")]), 1), federation.min_group * max(each, 1)
-    by_class = {name: _of_class(scores.sums, label, effect, least) for label, name in enumerate(model.plan.classes)}
+    effect, classes = max(float(effects[EFFECTS.index("accuracy")]), 1), enumerate(model.plan.classes)
+    by_class = {name: _of_class(scores.sums, label, effect, enough[:, label]) for label, name in classes}
     shares = scores.sums["confusion"].sum(axis=1) / scores.sums["confusion"].sum()
     brier = (1 - np.square(shares).sum()) / (2 if len(shares) == 2 else 1)
     return ImageScores(scores, by_class, {"accuracy": float(shares.max()), "auroc": 0.5, "brier": float(brier)})
 
 
-def _at_the_sites(federation: Federation, model: Classifier) -> tuple[Scores, Array]:
-    """Also return the design effects."""
+def _at_the_sites(federation: Federation, model: Classifier) -> tuple[Scores, Array, Array]:
+    """Also return the design effects, and where `_people_by_class` reach the smallest group."""
     (found,) = gather_scores(federation, lambda edges: image_scores(model=model, edges=edges))
     overall, line = group_metrics(found.sums, noisy=found.noisy), first_line(found.sums)
     if not overall["rows"]:
-        return Scores(found.sums, overall), np.ones(len(EFFECTS))
+        return Scores(found.sums, overall), np.ones(len(EFFECTS)), np.zeros(0, bool)
     for _ in range(_NEWTON_STEPS):
         if line:
             gradient = federation.sum(image_line_gradient(model=model, line=line))["gradient"]
             line = line.stepped(found.sums["scores"][0], gradient)
     sums = federation.sum(image_calibration(model=model))
     overall = with_calibration(overall, found.sums, line, sums["totals"], federation.blur)
-    return Scores(found.sums, widened(overall, effects := sums["effects"] / overall["rows"])), effects
+    effects = sums["effects"] / overall["rows"]
+    return Scores(found.sums, widened(overall, effects)), effects, federation.enough(sums["people"])
 
 
-def _of_class(sums: Arrays, label: int, effect: float, least: float) -> GroupMetrics:
-    """A person's several images count for 1 / `effect` each. A class with under `least` images is not shown."""
+def _of_class(sums: Arrays, label: int, effect: float, enough: Array) -> GroupMetrics:
+    """A person's several images count for 1 / `effect` each. Recall and precision each need `enough` people."""
     confusion, scores = sums["confusion"], sums["scores"]
     totals = {"recall": confusion[label].sum(), "precision": confusion[:, label].sum()}
-    if totals["recall"] < least:
+    totals = {name: total for (name, total), shown in zip(totals.items(), enough, strict=True) if shown and total > 0}
+    if "recall" not in totals:
         return GroupMetrics(rows=None, metrics={}, intervals={})
-    shares = {name: float(confusion[label, label] / total) for name, total in totals.items() if total >= least}
+    shares = {name: float(confusion[label, label] / total) for name, total in totals.items()}
     auroc = float(ranking_metrics(scores[min(label, len(scores) - 1), None])["auroc"])
     return GroupMetrics(
         rows=round(float(totals["recall"])),

@@ -119,7 +119,7 @@ class ImagePlan(Section):
 
 @dataclass(frozen=True)
 class ImagePart:
-    """Kept on the site's device between rounds."""
+    """The pixels stay in main memory, and go to the device a block at a time."""
 
     pixels: Tensor  # uint8 (images, height, width, channels)
     y: Tensor
@@ -133,6 +133,9 @@ class ImagePart:
     @property
     def people(self) -> int:
         return count_people(self.persons)
+
+    def batch(self, rows: Tensor) -> Tensor:
+        return scaled(self.pixels[rows.cpu()])
 
 
 def scaled(pixels: Tensor | Array) -> Tensor:
@@ -190,7 +193,7 @@ def _holdings(site: Site, plan: ImagePlan) -> _Holdings:
             pixels[number] = resized(images.pixels[row], plan.shape)
         by_class = people_by_code(codes[rows], persons[rows], len(plan.classes))
         names = [images.names[row] if images.names else f"image {row + 1}" for row in rows.tolist()]
-        found.append(ImagePart(hardware.tensor(pixels), hardware.tensor(codes[rows]), by_class, persons[rows], names))
+        found.append(ImagePart(torch.from_numpy(pixels), hardware.tensor(codes[rows]), by_class, persons[rows], names))
     del site.cache[inspect.unwrap(site_images)]
     return _Holdings(found, persons[parts < 0], len(images.skipped))
 

@@ -20,7 +20,7 @@ from fedlens.federation import (
     step,
 )
 from fedlens.images.networks import Classifier
-from fedlens.images.site_images import ImagePlan, image_part, scaled
+from fedlens.images.site_images import ImagePlan, image_part
 from fedlens.learning import (
     BY_ROWS,
     Components,
@@ -54,7 +54,7 @@ def classifier_update(site: Site, *, model: Classifier, local: LocalTraining, sh
     shift = hardware.tensor(np.zeros_like(own) if shares is None else np.log(own / shares)).float()
 
     def loss(batch: Tensor) -> Tensor:
-        return cross_entropy(network(scaled(images.pixels[batch])) + shift, images.y[batch])
+        return cross_entropy(network(images.batch(batch)) + shift, images.y[batch])
 
     with watching(network, measure=local.optimiser == "sgd") as watch:
         steps = train_locally(network, loss, len(images), local, site.rng, watch.stepped)

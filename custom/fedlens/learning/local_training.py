@@ -41,10 +41,11 @@ def batches(rows: int, settings: LocalTraining, rng: Rng) -> list[Tensor]:
 @contextmanager
 def seeded_torch(rng: Rng) -> Iterator[None]:
     """torch's own draws, such as dropout's, follow `rng` inside the block."""
-    with torch.random.fork_rng(devices=[hardware.device()] if torch.cuda.is_available() else []):
+    gpus = [hardware.device()] if hardware.device().type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus):
         # torch.manual_seed also queues a seed for every kind of device, which takes longer than a small step.
         torch.default_generator.manual_seed(seed := int(rng.integers(2**63)))
-        if torch.cuda.is_available():
+        if gpus:
             torch.cuda.manual_seed(seed)
         yield
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedlens import hardware
+from fedlens import devices, hardware
 from fedlens.arrays import Arrays, seeded
 from fedlens.errors import FedlensError, Refusal
 from fedlens.federation import Site, site_cache
@@ -89,7 +89,9 @@ def _site_module(site: Site, model: NetworkModel) -> nn.Module:
 def build_seeded(make: Callable[[], N], seed: int = 0) -> N:
     """Make a network on this machine's device, with weights drawn from `seed`."""
     with seeded_torch(seeded("network", seed)):
-        return make().to(hardware.device()).eval()
+        network = make().to(hardware.device()).eval()
+    devices.allow_gradients_in_use(network)
+    return network
 
 
 def own_network(own: OwnNetwork | None, inputs: tuple[int, ...], outputs: int) -> nn.Module:

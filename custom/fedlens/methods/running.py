@@ -6,12 +6,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from fedlens import __version__
+from fedlens import __version__, devices
+from fedlens.config import flattened
+from fedlens.federation import Federation
 from fedlens.files import Files, digest
 from fedlens.methods.base import Job, JobSettings, Method, Outcome
 from fedlens.report.page import REPORT, render
 from fedlens.report.words import percent
-from fedlens.results.chapters import trust_sentence
+from fedlens.results.chapters import lost_sites, trust_sentence
 from fedlens.results.folder import FORMAT, SUMMARY, checksums, read_result, to_json
 from fedlens.results.summary import Summary, demo_notice
 
@@ -20,12 +22,14 @@ def run_method(method: Method[Any], job: Job[Any], save: Callable[[Files], None]
     """The server saves last, so its result never stands for a job that failed."""
     federation, settings, inputs = job.federation, job.settings, job.inputs
     method.check_inputs(inputs)
-    files_given = [path and digest(path) for path in (inputs.start, inputs.public, inputs.model)]
-    given = [settings.determining, files_given, inputs.test is not None, job.components.network is not None]
+    given: dict[str, object] = {f"the setting {name}": value for name, value in flattened(settings.determining)}
+    given |= {f"the file of --{name}": digest(path) for name, path in vars(inputs).items() if path and name != "test"}
+    given |= {"the use of --test": inputs.test is not None, "the use of --network": job.components.network is not None}
     federation.begin(method.name, settings.dataset, settings.seed, settings.promise, given)
     if federation.demo:
         federation.progress.note(f"This is a demo, since no data is configured. It runs on {method.demo.description}.")
-    with federation.progress.never_silent():
+    federation.progress.say(_devices_sentence(_devices(federation)))
+    with federation.progress.never_silent(), devices.failures_named():
         outcome = method.run(job)
         summary = _summary(method.name, job, outcome)
         federation.progress.stage("Writing the report, and delivering the result")
@@ -36,6 +40,16 @@ def run_method(method: Method[Any], job: Job[Any], save: Callable[[Files], None]
     save(files)
     federation.end()
     return summary
+
+
+def _devices(federation: Federation) -> dict[str, str]:
+    return {"server": devices.in_words(), **federation.devices}
+
+
+def _devices_sentence(used: dict[str, str]) -> str:
+    if len(kinds := set(used.values())) == 1:
+        return f"The server and all sites compute on {kinds.pop()}."
+    return f"Devices: {'; '.join(f'{name}: {device}' for name, device in used.items())}."
 
 
 def _summary(name: str, job: Job[JobSettings], outcome: Outcome) -> Summary:
@@ -64,6 +78,8 @@ def _summary(name: str, job: Job[JobSettings], outcome: Outcome) -> Summary:
         **outcome.details,
         "notes": federation.progress.notes,
         "participation": {site: {"lost": tally.lost.get(site)} for site in federation.invited},
+        "absent": federation.absent,
+        "devices": _devices(federation),
         "privacy": {
             "epsilon": promise.epsilon if promise else None,
             "delta": promise.delta if promise else None,
@@ -98,4 +114,4 @@ def closing_words(folder: Path) -> list[str]:
     if (privacy := summary["privacy"])["epsilon"]:
         lines.append(f"Private for each {privacy['unit']} at ε = {privacy['epsilon']:g}, δ = {privacy['delta']:g}.")
         lines[-1] += trust_sentence(summary)
-    return [*demo_notice(summary), *lines, f"Result: {folder} (open {REPORT})"]
+    return [*demo_notice(summary), *lost_sites(summary), *lines, f"Result: {folder} (open {REPORT})"]

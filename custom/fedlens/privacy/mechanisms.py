@@ -12,7 +12,7 @@ import numpy as np
 
 from fedlens.arrays import Array, Arrays, Rng, fingerprint, pack, seeded, unpack
 from fedlens.errors import Refusal
-from fedlens.files import days_since_change, write_file
+from fedlens.files import days_since_change, sealed, unsealed, write_file
 from fedlens.privacy.cells import Blurred, Exposure, Measured, Noised
 from fedlens.privacy.ledger import Charge, Ledger, allowance
 from fedlens.privacy.noise import naming_threshold, with_noise
@@ -199,10 +199,13 @@ class Gaussian(Mechanism):
         """
         if not (request.noise > 0 and request.sensitivity > 0):
             raise Refusal("no_mechanism", request.step)
-        kept = unpack(self._answers.read_bytes()) if self._answers.exists() else {}
+        try:
+            kept = unpack(unsealed(self._answers.read_bytes())) if self._answers.exists() else {}
+        except ValueError:
+            raise Refusal("stored_answer", detail=f"The stored answer {self._answers} is damaged.") from None
         if (place := fingerprint(request.address)) not in kept:
             kept[place] = add_noise(), secrets.token_hex(8)
-            write_file(self._answers, pack(dict(list(kept.items())[-_ANSWERS_KEPT:])))
+            write_file(self._answers, sealed(pack(dict(list(kept.items())[-_ANSWERS_KEPT:]))))
         noised, draw = kept[place]
         charge = self._charge(request.step, request.noise**-2, risk, request.reads, draw)
         spent, resent = self._ledger.charge(charge, self.promise, self._policy.budget)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from fedlens.config import flattened
 from fedlens.evaluation.intervals import GroupMetrics
 from fedlens.federation.journal import Release
 from fedlens.privacy.budget import SCORES
@@ -189,11 +190,16 @@ def _form(release: Release) -> str:
 
 
 def repeat_chapter(summary: Summary) -> Chapter:
-    losses = {site: entry["lost"] for site, entry in summary["participation"].items()}
+    losses, devices = {site: entry["lost"] for site, entry in summary["participation"].items()}, summary["devices"]
     sites = [
-        [site, f"until {loss['stage'].lower()}, round {loss['round']}" if loss else "every stage"]
+        [
+            site,
+            f"until {loss['stage'].lower()}, round {loss['round']}" if loss else "every stage",
+            devices.get(site, ""),
+        ]
         for site, loss in losses.items()
     ]
+    sites += [[site, "not at all", ""] for site in summary["absent"]]
     versions = ", ".join(f"{name} {version}" for name, version in summary["versions"].items())
     checksum = [f"The model's file has the SHA-256 {summary['model_sha256']}."] if "model_sha256" in summary else []
     return Chapter(
@@ -201,21 +207,20 @@ def repeat_chapter(summary: Summary) -> Chapter:
         *checksum,
         f"The same data and settings give the same result, privacy noise aside. Versions: {versions}.",
         Grid(["Setting", "Value"], list(_setting_rows(summary["settings"])), None, folded="All settings"),
-        Grid(["Site", "Took part"], sites, None, folded="Who took part"),
+        Grid(["Site", "Took part", "Device"], sites, None, folded="Who took part"),
     )
 
 
 def lost_sites(summary: Summary) -> list[str]:
-    return [
+    absent = [f"Site '{site}' was meant to take part, and did not." for site in summary["absent"]]
+    return absent + [
         f"Site '{site}' was lost in round {loss['round']}, and took no part after that."
         for site, entry in summary["participation"].items()
         if (loss := entry["lost"])
     ]
 
 
-def _setting_rows(settings: Mapping[str, Any], prefix: str = "") -> Iterator[list[str]]:
-    for name, value in settings.items():
-        if isinstance(value, dict) and value:
-            yield from _setting_rows(value, f"{prefix}{name}.")
-        elif name != "dictionary":  # which has a chapter of its own
-            yield [prefix + name, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)]
+def _setting_rows(settings: Mapping[str, Any]) -> Iterator[list[str]]:
+    for name, value in flattened(settings):
+        if name != "data.dictionary":  # which has a chapter of its own
+            yield [name, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)]

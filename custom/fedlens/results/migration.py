@@ -6,7 +6,7 @@ from typing import Any
 def from_format_1(summary: dict[str, Any], card: dict[str, Any]) -> None:
     """Change results.json and model.json in place: every job gets every key, and the model becomes a tagged value."""
     absent: dict[str, Any] = {"target": None, "classes": [], "scored_unit": "row", "set_aside": {}, "warnings": []}
-    absent |= {"noised_metrics": False, "subgroup": None, "subgroups": {}}
+    absent |= {"noised_metrics": False, "subgroup": None, "subgroups": {}, "absent": [], "devices": {}}
     summary |= {key: value for key, value in absent.items() if key not in summary}
     summary["privacy"].setdefault("budget", {})
     if summary.get("gan") == {}:

@@ -172,6 +172,8 @@ class Summary(DataSummary, TrainingSummary, JobDetails):
     fidelity: Fidelity
     notes: list[str]  # in a demo, the first says so
     participation: dict[str, dict[Literal["lost"], Loss | None]]
+    absent: list[str]  # sites that were meant to take part, and that the user allowed the job to start without
+    devices: dict[str, str]  # on which the server and each site computed
     privacy: PrivacySummary
     settings: dict[str, Any]
     versions: dict[str, str]

@@ -252,9 +252,14 @@ def _schema(features: Features, target: AnyTarget, source: Source, set_aside: di
     if not kept:
         raise NoColumns(target.name, set_aside)
     widest = max(kept, key=lambda feature: feature.width)
-    if widest.width > MAX_CATEGORIES or sum(feature.width for feature in kept) > MAX_INPUTS:
+    if widest.width > MAX_CATEGORIES:
         raise FedlensError(
-            f"Column '{widest.name}' has {widest.width:,} categories. The limit is {MAX_CATEGORIES:,} for a column "
-            f"and {MAX_INPUTS:,} in all. Merge categories, or leave the column out with data.drop."
+            f"Column '{widest.name}' has {widest.width:,} categories, and the limit is {MAX_CATEGORIES:,}. Merge "
+            "categories, or leave the column out with data.drop."
+        )
+    if (inputs := sum(feature.width for feature in kept)) > MAX_INPUTS:
+        raise FedlensError(
+            f"The {len(kept):,} columns make {inputs:,} inputs, and the limit is {MAX_INPUTS:,} in all. Each category "
+            "is an input, and so are a column's missing cells. Leave columns out with data.drop, or merge categories."
         )
     return Schema(features=kept, target=target, reading=source.reading)

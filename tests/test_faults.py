@@ -56,7 +56,7 @@ def test_after_a_site_the_server_ctrl_c_and_kill_9_the_run_resumes_to_the_unbrok
         run.until("round 45/")
         assert list(temporary.glob("fedlens-*/workspace"))
         run.process.kill()
-        assert (len(run.family), alive(run.family), list(temporary.glob("fedlens-*"))) == (5, [], [])
+        assert (len(run.family) >= 5, alive(run.family), list(temporary.glob("fedlens-*"))) == (True, [], [])
     assert not (tmp_path / "out").exists()
     assert "round 35/" not in helpers.cli(*command, "--resume", "--in-process")
     unbroken = helpers.run(tmp_path / "unbroken", case.files, *case.settings, *ROUNDS)

@@ -10,9 +10,11 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 
 import psutil
 import pytest
+from nvflare.fuel.flare_api.flare_api import new_secure_session
 
 import cases
 import fedlens
@@ -124,9 +126,9 @@ def test_a_job_for_all_sites_stops_at_one_that_has_no_gpu(federation, tmp_path):
 def test_an_allotted_gpu_has_memory_reserved_and_is_not_replaced_by_the_cpu(federation, tmp_path):
     flags = ["--target", "diagnosis", "--gpus", 1, "--gpu-memory", 6, "--set", "federation.min_sites=3"]
     job_id = submit(federation, tmp_path / "job", "fedshap_fcm", *flags, sites=[])
-    while not federation.events(job_id):
-        time.sleep(0.1)
-    assert "'memory': 9" in federation.console("report_resources client site-1")
+    with closing(new_secure_session(ADMIN, str(federation.kits / ADMIN), timeout=30)) as session:
+        until_round(federation, job_id, 0)
+        assert "'memory': 9" in str(session.report_resources("client", ["site-1"]))
     assert federation.wait(job_id, 120) != "FINISHED:COMPLETED"
     assert "finds no GPU" in last_words(federation.download(job_id))
 
@@ -177,10 +179,11 @@ def test_after_a_killed_site_an_abort_and_a_killed_server_a_resubmission_goes_on
     assert federation.wait(first, 200) != "FINISHED:COMPLETED"
     assert "Lost contact with site 'site-2'" in last_words(federation.download(first))
     federation.restart()
-    until_round(federation, aborted := federation.submit(tmp_path / "job"), 10)
-    federation.console(f"abort_job {aborted}")
+    with closing(new_secure_session(ADMIN, str(federation.kits / ADMIN), timeout=30)) as session:
+        until_round(federation, aborted := session.submit_job(str(tmp_path / "job")), 10)
+        session.abort_job(aborted)
     assert federation.wait(aborted, 200) == "FINISHED:ABORTED"
-    assert "filter" not in last_words(federation.download(aborted))
+    assert "aborted" in last_words(federation.download(aborted))
     until_round(federation, crashed := federation.submit(tmp_path / "job"), 120)
     federation.restart()
     assert "FINISHED:ABANDONED" in federation.console(f"list_jobs {crashed}")

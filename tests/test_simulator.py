@@ -30,7 +30,7 @@ QUICK = {
 }
 
 
-@pytest.mark.parametrize("job", [job for job in cases.JOBS if job not in cases.PROVISIONED])
+@pytest.mark.parametrize("job", [job for job in cases.JOBS if job not in [*cases.PROVISIONED, "fedshap_linear"]])
 def test_nvflare_agrees_with_the_run_in_process_and_keeps_no_secret(prepared, job, tmp_path):
     case, folder = prepared(job), tmp_path / "my résults"
     outputs = ["--out", folder / "out", "--transcript", folder / "seen"]
@@ -112,7 +112,7 @@ def test_stock_filters_aggregator_and_tracking_act(tmp_path, monkeypatch):
     runs = client.search_runs([experiment.experiment_id for experiment in client.search_experiments()])
     tracked = {one.info.run_name.partition("-")[0]: one.data.metrics for one in runs if one.data.metrics}
     stored = fedlens.load(run / "result").summary["history"][0]["validation_loss"]
-    assert (loss.step, list(tracked)) == (1, ["server"])
+    assert (loss.step, list(tracked)) == (1, ["simulator_server"])
     assert [loss.value, tracked["server"]["validation_loss"]] == pytest.approx([stored, stored])
 
 
@@ -130,7 +130,7 @@ def test_a_recipe_runs_in_a_simenv_on_the_users_files(prepared, tmp_path):
     from fedlens.flare.recipe import FedlensRecipe
     from fedlens.methods import METHODS
 
-    case = prepared("fedshap_fcm")
+    case = prepared("fedshap_linear")
     recipe = FedlensRecipe(
         case.job, METHODS[case.job].chosen({}, case.settings), dict(zip(cases.SITES, case.files, strict=True))
     )

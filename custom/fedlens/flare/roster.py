@@ -25,7 +25,7 @@ class Roster(FLComponent):
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
         if event_type == EventType.SYSTEM_BOOTSTRAP:
             abandon_unfinished_jobs(fl_ctx)
-        elif event_type in (EventType.CLIENT_REGISTERED, EventType.BEFORE_CHECK_CLIENT_RESOURCES):
+        elif event_type in (EventType.CLIENT_HEARTBEAT_PROCESSED, EventType.BEFORE_CHECK_CLIENT_RESOURCES):
             path, connected = _path(fl_ctx), {client.name for client in fl_ctx.get_engine().get_clients()}
             if not connected <= (known := set(_listed(path))):
                 write_file(path, "".join(f"{site}\n" for site in sorted(known | connected)).encode())

@@ -1,8 +1,6 @@
 """Choosing a few of many points, and their weights, so that their weighted misses cancel."""
 
 import numpy as np
-from scipy.linalg import cholesky, solve_triangular
-from scipy.optimize import nnls
 
 from fedlens.arrays import Array
 
@@ -35,6 +33,10 @@ class Weighting:
         return kept, self._best(kept, floor)
 
     def _best(self, points: Array, floor: float) -> Array:
+        # Only the server comes here, and scipy's solvers take a third of a second to load.
+        from scipy.linalg import cholesky, solve_triangular
+        from scipy.optimize import nnls
+
         root = cholesky(self._form[np.ix_(points, points)])
         wanted = solve_triangular(root, np.full(len(points), _TO_ONE), trans="T") - floor * root.sum(axis=1)
         spare = nnls(root, wanted, maxiter=50 * len(points))[0]

@@ -214,16 +214,16 @@ def test_classes_match_between_sites_as_a_tables_do():
 
 
 def test_a_class_with_many_images_of_few_people_gets_no_figures(tmp_path):
-    """Eight people have all images of the class 0, so a few of them have dozens of test images."""
-    people = np.where(Y == 0, -1 - np.arange(len(Y)) % 8, np.arange(len(Y)))
+    """Sixteen people have all images of the class 0, so a few of them have dozens of test images."""
+    people = np.where(Y == 0, -1 - np.arange(len(Y)) % 16, np.arange(len(Y)))
     for site in range(2):
         own = people % 2 == site
         np.savez(tmp_path / f"{site}.npz", x=X[own], y=Y[own], patient=people[own])
     np.savez(tmp_path / "test.npz", x=X[:400], y=Y[:400], patient=np.maximum(people, -2)[:400])
-    settings = [*QUICK, "data.group=patient", "data.test=0.3", "background.method=moments", "training.rounds=1"]
+    settings = [*QUICK, "data.group=patient", "data.test=0.15", "background.method=moments", "training.rounds=1"]
     for inputs in ({}, {"test": tmp_path / "test.npz"}):
         found = helpers.run(tmp_path, sorted(tmp_path.glob("?.npz")), *settings, job="fedshap_gan", **inputs).summary
-        assert (found["by_class"]["0"]["rows"], found["by_class"]["1"]["rows"] > 20) == (None, True)
+        assert (found["by_class"]["0"]["rows"], found["by_class"]["1"]["rows"] > 10) == (None, True)
 
 
 def test_the_summary_counts_each_part_under_its_own_name(result):

@@ -1,4 +1,4 @@
-"""Write the files that follow from the code: jobs/ and docs/settings.md. A test checks that they are current."""
+"""Write the files that follow from the code: jobs/, docs/settings.md and docs/errors.md. A test checks them."""
 
 import json
 from functools import reduce
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fedlens.config import leaves
+from fedlens.errors import REASONS
 from fedlens.flare.job import full_settings, stock_job
 from fedlens.methods import METHODS
 from fedlens.privacy.policy import Policy
@@ -20,6 +21,22 @@ folder. A list is `a,b,c` or JSON, and `null` unsets. A setting by column takes 
 
 `scripts/regenerate.py` writes this page from the code.
 """
+ERRORS = """\
+# A site's errors
+
+An error's own text may quote a cell, so it stays at the site, in `fedlens/errors.log` in the site's kit. The server is
+told only a code, and the name of the column, setting or step that it concerns. The job then stops with the site's name
+and the sentence below. Once the cause is mended, [resume the job](deployment.md#faults).
+
+`scripts/regenerate.py` writes this page from the code.
+
+| Code | The message and its remedy |
+| --- | --- |
+"""
+
+
+def errors_page() -> str:
+    return ERRORS + "".join(f"| `{code}` | The site {REASONS[code].format('NAME')}. |\n" for code in sorted(REASONS))
 
 
 def shown(value: Any) -> str:
@@ -74,7 +91,10 @@ def generated() -> dict[Path, bytes]:
         for job, method in METHODS.items()
         for path, content in stock_job(method).files().items()
     }
-    return folders | {ROOT / "docs" / "settings.md": settings_page().encode()}
+    return folders | {
+        ROOT / "docs/settings.md": settings_page().encode(),
+        ROOT / "docs/errors.md": errors_page().encode(),
+    }
 
 
 if __name__ == "__main__":

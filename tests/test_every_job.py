@@ -113,9 +113,11 @@ def test_the_result_has_the_documented_keys_and_every_site_has_a_copy(case):
     assert Summary.__required_keys__ <= summary.keys() <= Summary.__annotations__.keys()
     assert TypeAdapter(Summary).dump_python(TypeAdapter(Summary).validate_python(summary), mode="json") == summary
     assert (summary["format"], list(summary["sites"])) == (2, cases.SITES if case.repeatable else [])
+    manual = (helpers.ROOT / "docs/results.md").read_text()
     for site in cases.SITES:
         (copy,) = (case.folder / "in-process/out.run/sites" / site / "results").iterdir()
         assert fedlens.load(copy).summary == summary
+        assert [path.name for path in copy.iterdir() if f"`{path.name}`" not in manual] == []
         assert f"At {site}" in (copy / "report.html").read_text()
     assert "At site-" not in (case.result.folder / "report.html").read_text()
 

@@ -20,8 +20,8 @@ from fedlens.data import TRAIN
 pytestmark = pytest.mark.slow
 
 
-def follow(page, data, folder, monkeypatch):
-    """Run a page's blocks in order, beside its data, and return the variables of its programs."""
+def follow(page, data, folder, monkeypatch, flags=""):
+    """Run a page's blocks in order, beside its data, and return the variables of its programs. Runs get `flags`."""
     monkeypatch.chdir(folder)
     Path(data.name).symlink_to(data)
     variables, path = {}, {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
@@ -29,8 +29,16 @@ def follow(page, data, folder, monkeypatch):
         if language == "python":
             exec(code, variables)
         else:
+            code = re.sub(r"fedlens run \w+", rf"\g<0> {flags}", code)
             subprocess.run(["bash", "-ec", code], env=os.environ | path, check=True, timeout=600)
     return variables
+
+
+def test_the_tutorial(real_data, tmp_path, monkeypatch):
+    follow("tutorial.md", real_data / "tabular/heart", tmp_path, monkeypatch, " ".join(helpers.as_flags(helpers.QUICK)))
+    summary, reasons = fedlens.load("study").summary, pd.read_csv("reasons.csv")
+    assert (summary["rows"]["scored"], summary["metrics"]["auroc"] > 0.85) == (pytest.approx(920, abs=5), True)
+    assert (len(reasons), reasons["reason_4"].notna().all(), Path("job/meta.json").exists()) == (5, True, True)
 
 
 def test_gusto_by_region(real_data, tmp_path, monkeypatch):

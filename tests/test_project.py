@@ -6,6 +6,7 @@ import shlex
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 import typer.main
 from PIL import Image
@@ -22,7 +23,6 @@ from fedlens.federation.steps import STEPS
 from fedlens.files import digest
 from fedlens.flare.local_federation import provision
 from fedlens.privacy.ledger import Ledger
-from fedlens.recommender.catalogue import generated_catalogue
 from fedlens.results.summary import Summary
 from fedlens.simulation.demo import demo_images
 from stored.probes import answers
@@ -102,7 +102,15 @@ def desk(tmp_path_factory, prepared):
         part.to_csv(folder / f"{name}.csv", index=False)
     rows.rename(columns={"outcome": "Class"}).assign(Time=range(900)).to_csv(folder / "cards.csv", index=False)
     cases.lightgbm_file(folder / "model.txt")
-    generated_catalogue(30).to_parquet(folder / "items.parquet")
+    (movielens := folder / "ml-latest-small").mkdir()
+    films = {"movieId": range(1, 31), "title": [f"Film {n} ({1970 + n})" for n in range(30)]}
+    pd.DataFrame(films | {"genres": ["Comedy|Drama", "Action", "Horror|Sci-Fi"] * 10}).to_csv(
+        movielens / "movies.csv", index=False
+    )
+    users, items = np.nonzero(np.random.default_rng(0).random((200, 30)) < 0.5)
+    pd.DataFrame({"userId": users + 1, "movieId": items + 1, "rating": 4.0}).to_csv(
+        movielens / "ratings.csv", index=False
+    )
     shutil.copy(helpers.ROOT / "tests/own_network.py", folder)
     for number, (image, label) in enumerate(zip(*demo_images(DemoShare(0, 3)), strict=True)):
         (folder / f"pictures/{label}").mkdir(parents=True, exist_ok=True)

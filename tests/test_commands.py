@@ -151,6 +151,8 @@ def test_site_prepares_kits_and_keeps_what_they_have(tmp_path, table, project, m
     assert (prepared["mine"], prepared["allow_log_streaming"]) == (1, False)
     assert set(resources["class_allow_list"]) < set(prepared["class_allow_list"])
     assert '"num_of_gpus": 2, "mem_per_gpu_in_GiB": 15' in json.dumps(prepared)
+    helpers.cli("site", kits / "one", "--gpu-memory", 10)
+    assert "GPUs on offer: 1, with 10 GiB" in helpers.cli("site", kits / "one", "--gpus", 1)
     with pytest.raises(FedlensError, match="nvidia-smi finds 2"):
         helpers.cli("site", kits / "one", "--gpus", 3)
     assert (config["datasets"]["wards"]["path"], config["policy"]["min_group"], config["policy"]["min_sites"]) == (

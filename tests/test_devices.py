@@ -120,6 +120,7 @@ def test_a_device_that_is_not_there_is_not_replaced_by_the_cpu(name, cause, tmp_
     ("error", "cause"),
     [
         (torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"), "ran out of memory on its GPU"),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED"), "ran out of memory on its GPU"),
         (RuntimeError("CUDA error: no kernel image is available for execution on the device"), "too old for its torch"),
     ],
 )

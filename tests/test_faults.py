@@ -14,6 +14,7 @@ import fedlens.files
 import helpers
 import kills
 from fedlens.errors import FedlensError
+from fedlens.results.folder import write_result
 from simulated import alive, running
 
 ROUNDS = ["training.rounds=60", "training.patience=null"]
@@ -115,7 +116,7 @@ def test_a_command_that_is_killed_at_random_moments_resumes(job, seed, prepared,
     assert found["right"], found
 
 
-def interrupted(case, folder, monkeypatch, *settings):
+def interrupted(case, folder, monkeypatch, *flags):
     """Leave a checkpoint from after training, and return the command's words."""
     files = [shutil.copy(path, folder) for path in case.files]
     sites = [f"--site={name}={path}" for name, path in zip(cases.SITES, files, strict=True)]
@@ -124,7 +125,6 @@ def interrupted(case, folder, monkeypatch, *settings):
         case.job,
         *sites,
         *case.flags,
-        *helpers.as_flags(settings),
         "--out",
         folder / "out",
         "--in-process",
@@ -132,14 +132,15 @@ def interrupted(case, folder, monkeypatch, *settings):
     with monkeypatch.context() as patch:
         patch.setattr("fedlens.methods.table_conclusion.measure_sketch", lambda *_, **__: 1 / 0)
         with pytest.raises(ZeroDivisionError):
-            helpers.cli(*command)
+            helpers.cli(*command, *flags)
     return command
 
 
 def test_a_checkpoint_is_lost_only_when_asked(case, tmp_path, monkeypatch):
-    command = interrupted(case, tmp_path, monkeypatch)
+    command = interrupted(case, tmp_path, monkeypatch, "--transcript", tmp_path / "seen")
     with pytest.raises(FedlensError, match=r"Pass --resume .* or --restart"):
-        helpers.cli(*command, "--overwrite")
+        helpers.cli(*command, "--transcript", tmp_path / "seen", "--overwrite")
+    assert list(tmp_path.glob("seen/*-training-*"))
     with pytest.raises(FedlensError, match="Did you mean 'outcome'"):
         helpers.cli(*command, "--set", "data.target=outcom")
     shutil.copytree(tmp_path / "out.run", tmp_path / "other.run")
@@ -151,8 +152,35 @@ def test_a_run_that_starts_anew_says_what_has_changed(case, tmp_path, monkeypatc
     command = interrupted(case, tmp_path, monkeypatch)
     with pytest.raises(FedlensError, match=r"differs in the setting training\.rounds\."):
         helpers.cli(*command, "--resume", "--set", "training.rounds=5")
+    with pytest.raises(FedlensError, match="differs in the policy of site 'site-1'"):
+        helpers.cli(*command, "--resume", "--policy", "min_group=40")
+    with pytest.raises(FedlensError, match=r"differs in the presence of site 'site-3'\."):
+        helpers.cli(*(word for word in command if "site-3" not in str(word)), "--resume")
     helpers.patients(500, 9).to_csv(tmp_path / "site-2.csv", index=False)
     assert "starts anew. An unfinished run of this job differs in the data of site 'site-2'." in helpers.cli(*command)
+
+
+def test_a_run_does_not_resume_with_another_networks_code(case, tmp_path, monkeypatch):
+    code = helpers.Path(shutil.copy(helpers.ROOT / "tests/own_network.py", tmp_path / "changing.py"))
+    own = ["--network", "changing.Small", "--code", code]
+    command = interrupted(case, tmp_path, monkeypatch, *own)
+    code.write_text(code.read_text() + "\nSCALE = 2\n")
+    with pytest.raises(FedlensError, match="differs in the code of --network"):
+        helpers.cli(*command, *own, "--resume")
+
+
+def test_a_result_that_is_being_replaced_is_never_a_mixture(case, tmp_path, monkeypatch):
+    folder = shutil.copytree(case.result.folder, tmp_path / "out")
+    files, seen, replace = {path.name: b"new" for path in folder.iterdir()}, [], helpers.Path.replace
+
+    def watched(source, target):
+        if target.parent == folder:
+            seen.append((folder / "results.json").exists())
+        return replace(source, target)
+
+    monkeypatch.setattr(helpers.Path, "replace", watched)
+    write_result(folder, files)
+    assert (seen, (folder / "results.json").read_bytes()) == ([False] * len(files), b"new")
 
 
 def test_a_damaged_stored_answer_or_checkpoint_is_named(prepared, tmp_path, monkeypatch):

@@ -1,6 +1,8 @@
 """Sampling to a tolerance, against enumeration; and explaining a file block by block."""
 
 import time
+from datetime import date
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -100,13 +102,15 @@ def test_a_result_samples_few_features_when_asked(tmp_path):
 @pytest.mark.parametrize("suffix", [".csv", ".parquet", ".json"])
 def test_a_file_explained_in_blocks_equals_the_file_explained_at_once(patients, tmp_path, monkeypatch, suffix):
     result, rows = patients
-    rows[:50].sort_values("dose", na_position="first").to_csv(tmp_path / "new.csv", index=False)
+    late = {"seen": date(2024, 1, 31), "paid": True, "sum": Decimal("12345.67")}
+    new = rows[:50].sort_values("dose", na_position="first")
+    new.assign(**{name: [None] * 49 + [value] for name, value in late.items()}).to_parquet(tmp_path / "new.parquet")
     read, tables = getattr(pd, f"read_{suffix[1:]}"), []
     for cells in (1 << 18, 15):
         monkeypatch.setattr(table_result, "BLOCK_CELLS", cells)
-        helpers.cli("explain", result.folder, tmp_path / "new.csv", "--out", out := tmp_path / f"{cells}{suffix}")
+        helpers.cli("explain", result.folder, tmp_path / "new.parquet", "--out", out := tmp_path / f"{cells}{suffix}")
         tables.append(read(out))
-    assert len(tables[0]) == 50
+    assert (len(tables[0]), str(tables[0]["seen"].iloc[-1])[:10]) == (50, "2024-01-31")
     pd.testing.assert_frame_equal(*tables, atol=1e-5)
 
 

@@ -12,6 +12,7 @@ from torch import nn
 from fedlens.errors import FedlensError, Refusal
 
 DeviceName = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
+_FULL = ("CUDA error: out of memory", "_STATUS_ALLOC_FAILED")  # from the driver, and from cuBLAS or cuDNN
 _chosen: torch.device | None = None
 
 
@@ -64,10 +65,10 @@ def _compute_exactly() -> None:
 def failures_named() -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError as error:
-        advice = "Lower training.batch_size or data.size, free the GPU, or pass --device cpu."
-        raise Refusal("gpu_memory", detail=f"The GPU ran out of memory. {advice}") from error
     except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError) or any(words in str(error) for words in _FULL):
+            advice = "Lower training.batch_size or data.size, free the GPU, or pass --device cpu."
+            raise Refusal("gpu_memory", detail=f"The GPU ran out of memory. {advice}") from error
         if "no kernel image" not in str(error):
             raise
         advice = "Install a build of torch for this card, or pass --device cpu."

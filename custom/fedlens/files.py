@@ -6,24 +6,28 @@ import secrets
 import shutil
 import time
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 Files = dict[str, bytes]
 """The content of files, by name."""
+DRAFT = "draft"
 
 
 def _beside(path: Path) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
     return path.with_name(f".{path.name}.{secrets.token_hex(4)}")
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[BinaryIO]:
-    """Open a draft, which takes the place of `path` once it is whole."""
-    draft = _beside(path)
+def writing(path: Path, *, visible: bool = False) -> Iterator[BinaryIO]:
+    """Open a draft, which takes the place of `path` once it is whole.
+
+    A `visible` one is for a user's rows: if its process is killed, the user sees it and the next run replaces it.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{path.name}.partial") if visible else _beside(path)
     try:
         with draft.open("wb") as file:
             yield file
@@ -39,23 +43,28 @@ def write_file(path: Path, content: bytes) -> None:
         file.write(content)
 
 
-def write_folder(path: Path, files: Mapping[str, bytes]) -> None:
+def write_folder(path: Path, files: Mapping[str, bytes], index: str = "", stale: Iterable[str] = ()) -> None:
     """Write `files` as the folder `path`, once all are on the disk.
 
-    A folder that is there may be a mount point, so it is filled and not replaced. Its other files stay.
+    A folder that is there may be a mount point, so it is filled and not replaced. Its other files stay, but for the
+    `stale` ones. The file `index` goes first and comes last, so a folder that has it is never a mixture.
     """
     existing = path.exists()
-    draft = _beside(path / "draft" if existing else path)
+    draft = _beside(path / DRAFT if existing else path)
     try:
         for name, content in files.items():
             write_file(draft / name, content)
         if not existing:
             draft.rename(path)
             return
-        for entry in dict.fromkeys(Path(name).parts[0] for name in files):
+        for name in filter(None, [index, *stale]):
+            (path / name).unlink(missing_ok=True)
+        for entry in sorted({Path(name).parts[0] for name in files}, key=lambda entry: entry == index):
             if (path / entry).is_dir():
                 (path / entry).rename(_beside(draft / entry))
             (draft / entry).replace(path / entry)
+        for abandoned in path.glob(f".{DRAFT}.????????"):
+            shutil.rmtree(abandoned, ignore_errors=True)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 

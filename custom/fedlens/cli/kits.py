@@ -46,7 +46,7 @@ def prepare_kit(kit: Path, options: KitOptions) -> list[str]:
     role = "server" if (kit / "startup" / "fed_server.json").exists() else "site"
     if role == "site" and not (kit / "startup" / "fed_client.json").exists():
         raise FedlensError(f"{kit} is not the kit of a server or a site. Give the folder with startup/ and local/.")
-    if role == "server" and (options.datasets or options.policy or options.gpus is not None):
+    if role == "server" and (options.datasets or options.policy or options.gpus is not None or options.gpu_memory):
         raise FedlensError("--dataset, --policy and --gpus are for a site's kit, and this is the server's.")
     if role == "site" and options.sites:
         raise FedlensError("--sites is for the server's kit, and this is a site's.")
@@ -56,13 +56,12 @@ def prepare_kit(kit: Path, options: KitOptions) -> list[str]:
     if not (local / "privacy.json").exists():
         files["privacy.json"] = _read(templates / "privacy.json")
     said = [f"Prepared the {role}'s kit {kit}. Restart it if it is running."]
-    if options.gpus is not None:
-        said += _offer_gpus(resources, options.gpus, options.gpu_memory)
     if role == "server" and options.device:
         earlier = _read(local / SERVER_CONFIG_FILE) if (local / SERVER_CONFIG_FILE).exists() else {}
         validated(ServerConfig, files.setdefault(SERVER_CONFIG_FILE, earlier | {"device": options.device}))
     if role == "site":
         config = files[CONFIG_FILE] = _site_config(local, templates, options)
+        said += _offer_gpus(resources, options, config.get("device", "auto"))
         said += [f"Data set '{name}': {entry['path']}" for name, entry in config["datasets"].items()] or [
             "It has no data set yet. Add one with --dataset NAME=PATH."
         ]
@@ -76,13 +75,18 @@ def prepare_kit(kit: Path, options: KitOptions) -> list[str]:
     return said
 
 
-def _offer_gpus(resources: Json, gpus: int, asked: int | None) -> list[str]:
-    most = memory_to_offer(gpus) if gpus else 0
-    memory = min(asked or most, most)
-    (manager,) = (component for component in resources["components"] if component["id"] == "resource_manager")
-    manager["args"] |= {"num_of_gpus": gpus, GPU_MEMORY: memory}
-    cut = f", since a card has less than {asked}" if asked and asked > most else ""
-    return [f"GPUs on offer: {gpus}, with {memory} GiB each{cut}."] if gpus else []
+def _offer_gpus(resources: Json, options: KitOptions, device: str) -> list[str]:
+    """An option that is not given keeps the value that the kit has."""
+    (offer,) = (component["args"] for component in resources["components"] if component["id"] == "resource_manager")
+    gpus = offer["num_of_gpus"] if options.gpus is None else options.gpus
+    if options.gpu_memory and not gpus:
+        raise FedlensError("--gpu-memory needs --gpus. Nothing was changed.")
+    if gpus and device != "auto":
+        raise FedlensError("NVFLARE allots the GPUs that a site offers, so its --device must be auto.")
+    asked, most = options.gpu_memory or offer[GPU_MEMORY], memory_to_offer(gpus) if gpus else 0
+    offer |= {"num_of_gpus": gpus, GPU_MEMORY: min(asked or most, most)}
+    cut = f", since a card has less than {asked}" if asked > most else ""
+    return [f"GPUs on offer: {gpus}, with {offer[GPU_MEMORY]} GiB each{cut}."] if gpus else []
 
 
 def _read(path: Path) -> Json:

@@ -18,7 +18,8 @@ from fedlens.explain.explainers import Explainers
 from fedlens.federation import Federation
 from fedlens.federation.in_process import InProcess
 from fedlens.federation.journal import Journal, Start
-from fedlens.federation.transcript import Transcript, start_transcript
+from fedlens.federation.transcript import Transcript, check_transcript
+from fedlens.files import DRAFT
 from fedlens.learning import Components
 from fedlens.methods import DEMOS
 from fedlens.methods.base import Inputs, Job, Method
@@ -50,7 +51,7 @@ def simulate(
     method.check_inputs(inputs)
     if inputs.model and inputs.model.is_relative_to(out.resolve()):
         raise FedlensError(f"The result would replace {out}, which holds the model. Choose another --out.")
-    _check_out(out, overwrite=overwrite, resume=start == "resume")
+    _check_out(out, overwrite)
     out = out.resolve()
     state = out.with_name(out.name + ".run")
     transcript = simulation.transcript and simulation.transcript.resolve()
@@ -65,13 +66,13 @@ def simulate(
             inputs = replace(inputs, public=method.public_part(settings, list(files.values()), scratch.folder))
         configs = options.configs(files or None, settings.dataset, state / "sites")
         if transcript and start != "resume":
-            start_transcript(transcript, overwrite=overwrite)
+            check_transcript(transcript, overwrite=overwrite)
         earlier_errors = {name: len(site_errors(config)) for name, config in configs.items()}
         try:
             if in_process:
                 transport = InProcess(configs, network, DEMOS)
                 with closing(Journal(state / "journal", start)) as journal, closing(transport):
-                    record = Transcript(transcript) if transcript else None
+                    record = Transcript(transcript, replace=start != "resume") if transcript else None
                     federation = Federation(
                         transport, list(configs), journal, Progress(show), settings.federation, record
                     )
@@ -103,7 +104,11 @@ def simulate(
 
 @contextmanager
 def _locked(state: Path) -> Iterator[IO[str]]:
-    state.mkdir(parents=True, exist_ok=True)
+    try:
+        state.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        advice = "If --out is a mounted volume, choose a folder inside it."
+        raise FedlensError(f"Cannot make {state} for the checkpoint: {error.strerror}. {advice}") from None
     with (state / "lock").open("w") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -118,15 +123,14 @@ def _existing(path: Path | None) -> Path | None:
     return path and path.resolve()
 
 
-def _check_out(out: Path, *, overwrite: bool, resume: bool) -> None:
-    """A run that is resumed may have died while it wrote its result. Without a checkpoint it writes nothing."""
+def _check_out(out: Path, overwrite: bool) -> None:
     if not out.exists():
         return
     if (out / SUMMARY).exists() and not overwrite:
         raise FedlensError(f"{out} already holds a result. Choose another --out, or pass --overwrite.")
     entries = [] if out.is_file() else [entry.name for entry in out.iterdir()]
     others = [name for name in entries if name != "lost+found" and not name.startswith(".")]
-    cut_short = resume and any(name.startswith(".draft.") for name in entries)
+    cut_short = any(name.startswith(f".{DRAFT}.") for name in entries)  # a run died while it wrote its result
     if out.is_file() or (others and SUMMARY not in others and not cut_short):
         raise FedlensError(f"{out} exists and is not a result folder. Choose another --out.")
     try:

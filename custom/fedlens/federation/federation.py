@@ -15,7 +15,7 @@ from fedlens.arrays import Array, Arrays, fingerprint, plain
 from fedlens.config import Section
 from fedlens.errors import FedlensError, SitesLost, quoted
 from fedlens.federation.gate import Message
-from fedlens.federation.journal import JOB, SPENDING, Grant, Journal, Loss, Release, RunRecord
+from fedlens.federation.journal import JOB, OF_SITE, SPENDING, Grant, Journal, Loss, Release, RunRecord
 from fedlens.federation.steps import Call, Step
 from fedlens.federation.summing import Means, Summer, Transport, ask
 from fedlens.federation.transcript import Transcript
@@ -140,7 +140,9 @@ class Federation:
         self.trusted = int(min(policy["trusted_sites"] for policy in self._policies.values())) if promise else 0
         self.devices = {site: reply["device"] for site, reply in replies.items()}
         facts = {JOB: job, "the setting seed": seed, **(given or {})}
-        facts |= {f"the data of site '{site}'": reply["identity"] for site, reply in replies.items()}
+        for site, reply in replies.items():
+            facts[f"the presence{OF_SITE}'{site}'"] = True
+            facts |= {f"the data{OF_SITE}'{site}'": reply["identity"], f"the policy{OF_SITE}'{site}'": reply["policy"]}
         self.progress.warn(self._journal.open({name: fingerprint(value) for name, value in facts.items()}))
         self.record = RunRecord(self._journal)
         if self.record.tally.writes:

@@ -23,7 +23,7 @@ Start = Literal["either", "resume", "new", "restart"]
 """What a job expects of its checkpoint: nothing, that there is one, that there is none, or that it is deleted."""
 Facts = dict[str, str]
 """The fingerprints of all that determines a job's model, each under the words in which a message names it."""
-JOB, SPENDING = "the job", "spending"
+JOB, OF_SITE, SPENDING = "the job", " of site ", "spending"
 _FACTS = "facts.json"
 _MOST_NAMED = 5
 
@@ -76,7 +76,7 @@ class Journal:
         for folder in filter(_holds_work, self._own_folders()):
             with suppress(OSError, ValueError):
                 if (other := json.loads((folder / _FACTS).read_bytes()))[JOB] == facts[JOB]:
-                    changes.append([name for name in facts | other if facts.get(name) != other.get(name)])
+                    changes.append(_differences(facts, other))
         if not (names := min(changes, key=len, default=[])):
             return []
         more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
@@ -133,6 +133,12 @@ class Journal:
         return FedlensError(
             f"The server cannot write its checkpoint in {self._root}: {error.strerror}. Mend that, then resume the job."
         )
+
+
+def _differences(facts: Facts, other: Facts) -> list[str]:
+    """Of a site that only one of two runs has, only the presence is named."""
+    needless = {name for name in facts.keys() ^ other.keys() if OF_SITE in name and "presence" not in name}
+    return [name for name in facts | other if facts.get(name) != other.get(name) and name not in needless]
 
 
 def _holds_work(folder: Path) -> bool:

@@ -26,8 +26,9 @@ class Transcript:
     Beside each lies the question that the server asked, in MessagePack.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._count = folder, len(_entries(folder))
+    def __init__(self, folder: Path, *, replace: bool = False) -> None:
+        """An earlier transcript that it is to `replace` stays until this run has something to record."""
+        self._folder, self._replace, self._count = folder, replace, 0 if replace else len(_entries(folder))
 
     def record(self, step: Step[...], message: Message, total: Mapping[str, Any], by_site: Mapping[str, Any]) -> None:
         """`by_site` is what the server could read of each site's own reply. It is stored as SITE/NAME."""
@@ -40,6 +41,8 @@ class Transcript:
         np.savez(content := io.BytesIO(), allow_pickle=False, **arrays)
         entry = {"file": name, "stage": message["stage"], "step": step.name, "round": message["round"]}
         try:
+            if self._replace and self._count == 1:
+                _clear(self._folder)
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             write_file(self._folder / name, content.getvalue())
             write_file((self._folder / name).with_suffix(_QUESTION), pack(message["arguments"]))
@@ -54,16 +57,19 @@ def _entries(folder: Path) -> list[Path]:
     return [path for path in folder.glob("*.npz") if _ENTRY.fullmatch(path.name)]
 
 
-def start_transcript(folder: Path, *, overwrite: bool) -> None:
+def _clear(folder: Path) -> None:
+    for path in _entries(folder):
+        path.unlink()
+        path.with_suffix(_QUESTION).unlink(missing_ok=True)
+    (folder / INDEX).unlink(missing_ok=True)
+
+
+def check_transcript(folder: Path, *, overwrite: bool) -> None:
     """Make sure that `folder` will hold one run's transcript and nothing else."""
     if (folder / INDEX).exists():
         if not overwrite:
             raise FedlensError(
-                f"{folder} already holds a transcript. Choose another --transcript, or pass --overwrite."
+                f"{folder} already holds a transcript. Choose another --transcript, or pass --resume or --overwrite."
             )
-        for path in _entries(folder):
-            path.unlink()
-            path.with_suffix(_QUESTION).unlink(missing_ok=True)
-        (folder / INDEX).unlink()
     elif folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise FedlensError(f"{folder} exists and is not a transcript. Choose another --transcript.")

@@ -94,7 +94,8 @@ class MethodController(Controller):
         sites, absent = self._wait_for_sites(settings.federation, abort_signal, fl_ctx)
         progress.warn(f"Site '{site}' takes no part, which federation.min_sites allows." for site in absent)
         transport = FlareTransport(fl_ctx, abort_signal, settings.federation, self._simulated)
-        transcript, journal = Transcript(config.transcript) if config.transcript else None, persistor.journal(fl_ctx)
+        journal, anew = persistor.journal(fl_ctx), config.start in ("new", "restart")
+        transcript = Transcript(config.transcript, replace=anew) if config.transcript else None
         federation = Federation(transport, sites, journal, progress, settings.federation, transcript, absent)
         inputs = job_inputs(app, config.test)
         run_method(method, Job(federation, settings, components, inputs), lambda files: persistor.save(files, fl_ctx))

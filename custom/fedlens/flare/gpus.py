@@ -1,5 +1,7 @@
 """What NVFLARE knows of GPUs: the cards that a site can offer, and what it has allotted to a job."""
 
+import os
+
 from nvflare.apis.fl_context import FLContext
 from nvflare.fuel.utils.gpu_utils import get_host_gpu_memory_total
 from nvflare.utils.job_launcher_utils import get_resource_manager_spec
@@ -10,8 +12,14 @@ from fedlens.flare.job import GPU_MEMORY, MEMORY_PROPERTY
 
 
 def memory_to_offer(gpus: int) -> int:
-    """Return the whole GiB that each of the first `gpus` cards has. NVFLARE does not start a site that offers more."""
-    cards = get_host_gpu_memory_total("MiB")
+    """Return the whole GiB that each of the offered cards has. NVFLARE does not start a site that offers more."""
+    try:
+        cards = get_host_gpu_memory_total("MiB")
+    except Exception as error:  # NVFLARE raises the bare class
+        raise FedlensError(f"nvidia-smi does not tell the GPUs' memory: {error}. Nothing was changed.") from None
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(" ", "").split(",")
+    if all(number.isdecimal() for number in visible):
+        cards = [cards[int(number)] for number in visible if int(number) < len(cards)]
     if len(cards) < gpus:
         raise FedlensError(
             f"--gpus is {gpus}, and nvidia-smi finds {len(cards)} on this machine, so the site would not start. "

@@ -1,10 +1,12 @@
 """Models that are torch modules: the perceptron, users' own networks, and weights as named arrays."""
 
 import copy
+import sys
 from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 from typing import Self, TypeVar, cast
 
 import numpy as np
@@ -15,6 +17,7 @@ from fedlens import devices, hardware
 from fedlens.arrays import Arrays, seeded
 from fedlens.errors import FedlensError, Refusal
 from fedlens.federation import Site, site_cache
+from fedlens.files import digest
 from fedlens.learning.local_training import frozen_layers, seeded_torch
 from fedlens.learning.model import Model
 
@@ -117,6 +120,14 @@ def _own_copy(own: OwnNetwork, inputs: tuple[int, ...], outputs: int) -> nn.Modu
     with torch.no_grad():
         own.cpu().float().eval()(torch.zeros(2, *inputs))  # a lazy layer cannot be copied before it has a size
     return copy.deepcopy(own)
+
+
+def code_of(own: OwnNetwork | None) -> list[str]:
+    """Return what tells one network's code from another's: its classes, and the files in which they stand."""
+    parts = list(own.modules()) if isinstance(own, nn.Module) else [own] if own else []
+    kinds = {type(part) for part in parts if not type(part).__module__.startswith("torch.")}
+    files = {getattr(sys.modules.get(kind.__module__), "__file__", None) for kind in kinds}
+    return sorted([*(kind.__qualname__ for kind in kinds), *(digest(Path(file)).hex() for file in files if file)])
 
 
 def seed_own_network() -> None:

@@ -10,6 +10,7 @@ from fedlens import __version__, devices
 from fedlens.config import flattened
 from fedlens.federation import Federation
 from fedlens.files import Files, digest
+from fedlens.learning.networks import code_of
 from fedlens.methods.base import Job, JobSettings, Method, Outcome
 from fedlens.report.page import REPORT, render
 from fedlens.report.words import percent
@@ -24,7 +25,7 @@ def run_method(method: Method[Any], job: Job[Any], save: Callable[[Files], None]
     method.check_inputs(inputs)
     given: dict[str, object] = {f"the setting {name}": value for name, value in flattened(settings.determining)}
     given |= {f"the file of --{name}": digest(path) for name, path in vars(inputs).items() if path and name != "test"}
-    given |= {"the use of --test": inputs.test is not None, "the use of --network": job.components.network is not None}
+    given |= {"the use of --test": inputs.test is not None, "the code of --network": code_of(job.components.network)}
     federation.begin(method.name, settings.dataset, settings.seed, settings.promise, given)
     if federation.demo:
         federation.progress.note(f"This is a demo, since no data is configured. It runs on {method.demo.description}.")

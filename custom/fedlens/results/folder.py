@@ -28,9 +28,7 @@ def write_result(folder: Path, files: Files) -> None:
     with suppress(FedlensError):
         earlier = [Path(name).name for name in read_result(folder)[1]]
     try:
-        write_folder(folder, files)
-        for name in set(earlier) - files.keys():
-            (folder / name).unlink(missing_ok=True)
+        write_folder(folder, files, index=SUMMARY, stale=set(earlier) - files.keys())
     except OSError as error:
         raise FedlensError(f"Cannot write the result to {folder}: {error.strerror}. Mend that and resume.") from None
 

@@ -34,7 +34,7 @@ def write_table(frame: pd.DataFrame, path: Path) -> None:
 def write_blocks(blocks: Iterable[pd.DataFrame], path: Path) -> None:
     """There is at least one block, and all have the same columns and types. The file appears only when it is whole."""
     check_suffix(path)
-    with writing(path) as file:
+    with writing(path, visible=True) as file:
         _WRITERS[path.suffix.lower()](blocks, file)
 
 

@@ -1,10 +1,12 @@
 """Predictions and explanations as a table: for each row its prediction, its attributions and its top reasons."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow
 
 from fedlens.arrays import Array
 from fedlens.data import Output, Schema
@@ -126,6 +128,9 @@ def other_columns(table: Table, features: Sequence[str]) -> pd.DataFrame:
     known = set(map(name_key, features))
     others = table.frame[[name for name in table.names if name_key(name) not in known]]
     others = others.drop(columns=[name for name in others.columns if is_unnamed(name) and others[name].eq("").all()])
+    for name in [name for name in others.columns if others[name].dtype == object]:
+        with suppress(pyarrow.ArrowException):  # one type for all blocks, also for one in which the column is blank
+            others[name] = pd.arrays.ArrowExtensionArray(pyarrow.array(others[name], from_pandas=True))
     return others.set_axis(pd.RangeIndex(1, len(table) + 1, name="row"))
 
 

@@ -18,7 +18,7 @@ from models import federated
 from real_tables import FURTHER_TABLES, TABLES, RealTable, wide_rows
 
 BY_FEATURES = {4: "powerplant", 5: "phoneme", 8: "concrete", 10: "magic"}
-SAMPLED_TABLES = ["heavy tails", "gusto", "wdbc", "cards", "fifty"]
+SAMPLED_TABLES = ["heavy tails", "gusto", "wdbc", "fifty"]
 ROWS, SAMPLED_ROWS = 60, 20
 TOLERANCE = 0.03
 
@@ -62,18 +62,16 @@ def sampling(name: str) -> list[dict[str, object]]:
     inside, outside = table.divided(0)
     with scratch() as folder:
         settings = [f"data.target={table.target}", "explain.importance_rows=1"]
-        result = federated(
-            "fraud_fedavg" if name == "cards" else "fedshap_fcm", table, inside, "iid", settings, folder
-        )[0]
+        result = federated("fedshap_fcm", table, inside, "iid", settings, folder)[0]
     model, background, schema = result.predictor, result.stored_background, result.schema
-    rows = schema.encode(schema.table(outside.sample(200, random_state=0)))
+    rows = schema.encode(schema.table(outside.sample(100, random_state=0)))
 
     def ours(count: int, seed: int = 0, **settings: float):
         function = model.function()
         return shapley_values(function, rows[:count], background, schema.owners, ShapleySettings(**settings), seed)
 
     ours(2)  # compiles
-    truth = ours(SAMPLED_ROWS, 99, tolerance=0.001, evaluations=4_000_000).values[..., 0]
+    truth = ours(SAMPLED_ROWS, 99, tolerance=0.002, evaluations=2_000_000).values[..., 0]
     (found, seconds), (fixed, fixed_seconds) = timed(lambda: ours(len(rows))), timed(lambda: ours(40, tolerance=0))
     seconds, shape = seconds / len(rows), {"table": name, "features": len(schema.features)}
 
@@ -90,6 +88,7 @@ def sampling(name: str) -> list[dict[str, object]]:
             coalitions *= 2
         values, spent = timed(partial(each_row, estimate, rows[:SAMPLED_ROWS], coalitions))
         lines.append(line(peer, values, spent / SAMPLED_ROWS))
+    print(*lines, sep="\n", flush=True)
     return lines
 
 

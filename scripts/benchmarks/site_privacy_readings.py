@@ -95,5 +95,4 @@ if __name__ == "__main__":
     for reading, sigma in READINGS.items():
         runs = [scores(federated(sites, sigma), x, y) for sites, x, y in map(tables, range(SPLITS))]
         lines.append({"reading": reading} | {name: interval([run[name] for run in runs]) for name in runs[0]})
-        print(lines, runs, flush=True)
     publish("site_privacy_readings", lines)

@@ -79,7 +79,7 @@ def watched(*arguments: object) -> tuple[float, dict[str, float]]:
 
 
 def main() -> None:
-    runs, explained = [], []
+    runs = []
     for shape in SHAPES:
         with scratch() as folder:
             (table, size), out = write_table(folder, shape), folder / "out"
@@ -91,13 +91,19 @@ def main() -> None:
             runs.append(shape._asdict() | {"s": seconds} | memory)
             runs[-1]["site's growth / table"] = (peaks["site"] - runs[0]["site, MiB"]) / size
             print(runs[-1], flush=True)
-            for count in (10_000, 100_000) if shape == SHAPES[1] else ():
-                pd.read_csv(table, nrows=count).to_csv(folder / "new.csv", index=False)
-                seconds, peaks = watched("explain", out, folder / "new.csv", "--out", folder / "why.csv")
-                explained.append({"rows": count, "columns": shape.columns, "s": seconds, "MiB": peaks["command"]})
     publish("size", runs)
-    publish("size_explain", explained)
+
+
+def explaining() -> None:
+    """A regression's log-odds have a closed form, so this measures the reading, the reasons and the writing."""
+    with scratch() as folder:
+        table, out = write_table(folder, SHAPES[0])[0], folder / "out"
+        watched("run", "fedshap_linear", f"--data={table}", "--target=y", f"--out={out}", "--in-process")
+        table, flags = write_table(folder, Shape(1_000_000))[0], ["--output=log_odds", "--report"]
+        seconds, peaks = watched("explain", out, table, "--out", folder / "why.parquet", *flags)
+    publish("size_explain", [{"s": seconds, "MiB": peaks["command"]}])
 
 
 if __name__ == "__main__":
+    explaining()
     main()

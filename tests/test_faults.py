@@ -30,9 +30,7 @@ def words(case, out, *settings):
 
 
 @pytest.mark.slow
-def test_after_a_site_the_server_ctrl_c_and_kill_9_the_run_resumes_to_the_unbroken_result(case, tmp_path, monkeypatch):
-    (temporary := tmp_path / "temporary").mkdir()
-    monkeypatch.setenv("TMPDIR", str(temporary))
+def test_after_a_site_the_server_ctrl_c_and_kill_9_the_run_resumes_to_the_unbroken_result(case, tmp_path):
     command = words(case, tmp_path / "out")
     with running(*command) as run:
         run.until("round 3/")
@@ -55,9 +53,10 @@ def test_after_a_site_the_server_ctrl_c_and_kill_9_the_run_resumes_to_the_unbrok
         assert (run.end()[0] != 0, alive(run.family)) == (True, [])
     with running(*command, "--resume") as run:
         run.until("round 45/")
-        assert list(temporary.glob("fedlens-*/workspace"))
+        scratch = helpers.Path(run.server.environ()["FEDLENS_SCRATCH"])
+        assert (scratch / "workspace").exists()
         run.process.kill()
-        assert (len(run.family) >= 5, alive(run.family), list(temporary.glob("fedlens-*"))) == (True, [], [])
+        assert (len(run.family) >= 5, alive(run.family), scratch.exists()) == (True, [], False)
     assert not (tmp_path / "out").exists()
     assert "round 35/" not in helpers.cli(*command, "--resume", "--in-process")
     unbroken = helpers.run(tmp_path / "unbroken", case.files, *case.settings, *ROUNDS)

@@ -77,7 +77,7 @@ def pictures(count, side):
         (wide_text, "it has 50,001 columns, and the limit is 2,000"),
         (sheet_up_to("XFD1000"), "it has 16,384 columns, and the limit is 2,000"),
         (sheet_up_to("XFD1048576"), "has cells too far apart"),
-        (labels(code=6000), "6,000 categories. The limit is 1,000"),
+        (labels(code=6000), "6,000 categories, and the limit is 1,000"),
         (labels(**{f"kind {letter}": 900 for letter in "abcdef"}), "5,000 in all"),
         (labels(outcome=20_000), "20000 classes, and the limit is 100"),
         (labels("network.hidden=" + ",".join(["8192"] * 16)), "weights, and the limit is 67,108,864"),

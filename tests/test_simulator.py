@@ -113,7 +113,7 @@ def test_stock_filters_aggregator_and_tracking_act(tmp_path, monkeypatch):
     tracked = {one.info.run_name.partition("-")[0]: one.data.metrics for one in runs if one.data.metrics}
     stored = fedlens.load(run / "result").summary["history"][0]["validation_loss"]
     assert (loss.step, list(tracked)) == (1, ["simulator_server"])
-    assert [loss.value, tracked["server"]["validation_loss"]] == pytest.approx([stored, stored])
+    assert [loss.value, tracked["simulator_server"]["validation_loss"]] == pytest.approx([stored, stored])
 
 
 def test_a_site_refuses_to_run_without_the_gate(tmp_path):

@@ -1,6 +1,7 @@
 """Choosing the device on which a process computes, and saying in plain words why a GPU fails."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated
@@ -11,7 +12,8 @@ from torch import nn
 
 from fedlens.errors import FedlensError, Refusal
 
-DeviceName = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
+_NAME = r"^(auto|cpu|cuda(:\d+)?)$"
+DeviceName = Annotated[str, Field(pattern=_NAME)]
 _FULL = ("CUDA error: out of memory", "_STATUS_ALLOC_FAILED")  # from the driver, and from cuBLAS or cuDNN
 _chosen: torch.device | None = None
 
@@ -23,13 +25,12 @@ def current() -> torch.device:
 def choose(name: str, memory: float | None = None) -> torch.device:
     """Compute on `cpu`, `cuda` or `cuda:N` from now on, within `memory` GiB. `auto` takes a GPU if there is one."""
     global _chosen
-    kind, colon, number = name.partition(":")
-    if name not in ("auto", "cpu", "cuda") and not (kind == "cuda" and colon and number.isdecimal()):
+    if not re.fullmatch(_NAME, name):
         raise FedlensError(f"A device is auto, cpu, cuda or cuda:N, and not '{name}'.")
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         _chosen = torch.device("cpu")
     else:
-        _chosen = _working_gpu(int(number or 0), memory)
+        _chosen = _working_gpu(int(name.partition(":")[2] or 0), memory)
     return _chosen
 
 

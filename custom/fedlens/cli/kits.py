@@ -11,8 +11,9 @@ from fedlens.errors import FedlensError
 from fedlens.federation.site_config import CONFIG_FILE, SiteConfig
 from fedlens.files import write_file
 from fedlens.flare.gpus import memory_to_offer
-from fedlens.flare.job import GPU_MEMORY, ROSTER_FILE
+from fedlens.flare.job import GPU_MEMORY
 from fedlens.flare.persistor import SERVER_CONFIG_FILE, ServerConfig
+from fedlens.flare.roster import write_roster
 from fedlens.privacy.policy import Policy
 from fedlens.privacy.ring import MAX_SITES
 from fedlens.results.folder import to_json
@@ -71,7 +72,7 @@ def prepare_kit(kit: Path, options: KitOptions) -> list[str]:
     for name, content in files.items():
         write_file(local / name, to_json(content))
     if options.sites:
-        write_file(kit / ROSTER_FILE, "".join(f"{site}\n" for site in options.sites).encode())
+        write_roster(kit, options.sites)
     return said
 
 

@@ -15,7 +15,6 @@ from fedlens.methods.base import Inputs, Method
 from fedlens.results.folder import SUMMARY, read_result, to_json
 
 SETTINGS_FILE, EVENTS_FILE = "settings.json", "progress.jsonl"
-ROSTER_FILE = "fedlens/sites.txt"  # in the server's kit
 GPU_MEMORY, MEMORY_PROPERTY = "mem_per_gpu_in_GiB", "fedlens_gpu_memory"
 USUAL_GPU_MEMORY = 8  # GiB
 _START, _START_WEIGHTS, _PUBLIC, _MODEL = "start", "start.safetensors", "public", "model"

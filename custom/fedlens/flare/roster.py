@@ -12,7 +12,9 @@ from nvflare.apis.job_def import ALL_SITES
 from fedlens.errors import FedlensError, quoted
 from fedlens.files import write_file
 from fedlens.flare.internals import abandon_unfinished_jobs, job_meta
-from fedlens.flare.job import GPU_MEMORY, MEMORY_PROPERTY, ROSTER_FILE
+from fedlens.flare.job import GPU_MEMORY, MEMORY_PROPERTY
+
+ROSTER_FILE = "fedlens/sites.txt"
 
 
 class Roster(FLComponent):
@@ -26,9 +28,9 @@ class Roster(FLComponent):
         if event_type == EventType.SYSTEM_BOOTSTRAP:
             abandon_unfinished_jobs(fl_ctx)
         elif event_type in (EventType.CLIENT_HEARTBEAT_PROCESSED, EventType.BEFORE_CHECK_CLIENT_RESOURCES):
-            path, connected = _path(fl_ctx), {client.name for client in fl_ctx.get_engine().get_clients()}
-            if not connected <= (known := set(_listed(path))):
-                write_file(path, "".join(f"{site}\n" for site in sorted(known | connected)).encode())
+            kit, connected = _kit(fl_ctx), {client.name for client in fl_ctx.get_engine().get_clients()}
+            if not connected <= (known := set(_listed(kit))):
+                write_roster(kit, sorted(known | connected))
         if event_type == EventType.BEFORE_CHECK_CLIENT_RESOURCES:
             memory = fl_ctx.get_prop(FLContextKey.JOB_META).get("custom_props", {}).get(MEMORY_PROPERTY)
             for asked in fl_ctx.get_prop(FLContextKey.CLIENT_RESOURCE_SPECS).values():
@@ -41,7 +43,7 @@ def expected_sites(fl_ctx: FLContext) -> list[str]:
     named = {site for sites in job_meta(fl_ctx)["deploy_map"].values() for site in sites} - {"server"}
     if ALL_SITES not in {site.upper() for site in named}:
         return sorted(named)
-    if not (listed := _listed(_path(fl_ctx))):
+    if not (listed := _listed(_kit(fl_ctx))):
         raise FedlensError(
             "This job is for all sites, and the server keeps no list of them. Run `fedlens site` on the server's kit "
             "and restart it, or name the sites with `fedlens export --sites`."
@@ -58,9 +60,14 @@ def check_presence(present: Sequence[str], absent: Sequence[str], min_sites: int
         )
 
 
-def _path(fl_ctx: FLContext) -> Path:
-    return Path(fl_ctx.get_workspace().get_root_dir()) / ROSTER_FILE
+def write_roster(kit: Path, sites: Sequence[str]) -> None:
+    write_file(kit / ROSTER_FILE, "".join(f"{site}\n" for site in sites).encode())
 
 
-def _listed(path: Path) -> list[str]:
+def _kit(fl_ctx: FLContext) -> Path:
+    return Path(fl_ctx.get_workspace().get_root_dir())
+
+
+def _listed(kit: Path) -> list[str]:
+    path = kit / ROSTER_FILE
     return path.read_text("utf-8").split() if path.exists() else []

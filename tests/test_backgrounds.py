@@ -145,7 +145,7 @@ def test_on_a_real_table_the_default_beats_published_fcm_and_the_audit_knows(rea
         pooled = run.values(rows, evenly(run.train))
         ours, published = (
             relative_error(run.values(rows, points), pooled)
-            for points in (run.stored_background(), run.background(method="fcm"))
+            for points in (run.result.stored_background, run.background(method="fcm"))
         )
     assert ours <= min(0.012, published / 10)
     audited = run.result.summary["fidelity"]["relative_error"]

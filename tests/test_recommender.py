@@ -11,12 +11,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.linear_model import Ridge
-from sklearn.metrics import ndcg_score
+from sklearn.metrics import ndcg_score, r2_score
 
 import cases
 import helpers
 from fedlens.errors import FedlensError
-from fedlens.explain.tsk import fit_rules, fit_sums, r_squared, tsk_score
+from fedlens.explain.tsk import fit_rules, tsk_score
 from fedlens.federation import Site
 from fedlens.federation.site_config import Dataset
 from fedlens.privacy.policy import Policy
@@ -68,7 +68,7 @@ def test_fitted_rules_recover_an_interaction_and_ignore_noise():
     target = 0.2 + 0.6 * features["a"] * features["b"]
     rules = fit_rules(features, target)
     assert {name for rule in rules.rules for name in rule.conditions} == {"a", "b"}
-    assert r_squared(fit_sums(rules.predict(features), target)) > 0.99
+    assert r2_score(target, rules.predict(features)) > 0.99
     np.testing.assert_allclose(rules.strengths(features).sum(axis=1), 1)
 
 

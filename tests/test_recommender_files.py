@@ -130,6 +130,7 @@ def test_settings_are_obeyed_or_refused(tmp_path):
     for setting, inputs, cause in (
         ("data.drop=fasion", {}, "Did you mean 'fashion'"),
         ("data.columns.location=town", {}, "which no user has"),
+        ("data.encoding=latin-99", {}, "no encoding called"),
         ("data.threshold=5", {"start": result.folder}, "has data.threshold=4"),
     ):
         with pytest.raises(FedlensError, match=cause):

@@ -290,6 +290,17 @@ def test_a_lost_sites_categories_do_not_follow_from_two_totals(tmp_path):
     assert not any(np.any(differences == count) for count in lost)
 
 
+def test_the_threshold_is_not_summed_again_without_a_lost_site(tmp_path):
+    def lose(sites, message):
+        if message.get("stage") == "threshold" and message["arguments"]["edges"] is not None and "site-4" in sites:
+            raise SitesLost(["site-4"], "gone")
+
+    tables = [helpers.patients(600, seed) for seed in range(4)]
+    settings = [*cases.SETTINGS["fedshap_fcm"], "threshold.sensitivity=0.8", "federation.min_sites=3"]
+    with pytest.raises(SitesLost):
+        transcript_of(tmp_path, tables, *settings, before=lose, until="sketch")
+
+
 def test_a_small_class_of_images_is_in_no_total_and_the_background_does_not_tell_its_members(tmp_path):
     digits, areas = load_digits(), []
     images, common = (digits.images * 255 / 16).round().astype(np.uint8), np.flatnonzero(digits.target < 9)[:900]

@@ -17,6 +17,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import cases
+import fedlens
 import helpers
 from fedlens.errors import FedlensError
 from fedlens.flare.job import job_inputs
@@ -166,6 +167,11 @@ def test_without_a_target_a_model_is_only_explained(tmp_path, task):
     summary = json.loads((tmp_path / "out/results.json").read_text())
     assert (summary["metrics"], summary["target"], next(iter(summary["importance"]))) == ({}, None, "income")
     assert list(scores["loan_id"]) == list(rows["loan_id"])
+    # The model knows boats, and has its own branch for a blank amount.
+    unusual = rows[:2].assign(**{"purpose": "boat", "loan amount": np.nan})
+    warnings = fedlens.load(tmp_path / "out").warnings(unusual)
+    assert [warning.count("in validation") for warning in warnings] == [1, 1]
+    assert "model" not in " ".join(warnings)
 
 
 def test_a_model_without_names_needs_its_columns_and_labels_need_their_positive_class(tmp_path):

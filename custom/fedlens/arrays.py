@@ -1,6 +1,7 @@
 """Array types, seeded generators, and the pickle-free encoding of what is sent and journalled."""
 
 import hashlib
+import math
 from collections.abc import Iterator
 from dataclasses import fields, is_dataclass
 from typing import Any
@@ -64,6 +65,13 @@ def fingerprint(*values: Any) -> str:
 def seeded(*keys: str | int) -> np.random.Generator:
     """Return a generator that depends on `keys` alone, so that no stage's draws move another's."""
     return np.random.default_rng(int(fingerprint(*keys), 16))
+
+
+def symmetric(upper: Array) -> Array:
+    """Return the matrix with this upper triangle, in the order of `np.triu_indices`."""
+    matrix = np.zeros((math.isqrt(2 * len(upper)),) * 2, upper.dtype)
+    matrix[np.triu_indices(len(matrix))] = upper
+    return matrix + np.triu(matrix, 1).T
 
 
 def slices(length: int, size: int) -> Iterator[slice]:

@@ -56,7 +56,8 @@ def check_file(method: Method[Any], chosen: Mapping[str, Any], path: Path, kit: 
     title = f"How {path.name} is read"
     if settings.promise:
         try:
-            rows, title = first_stages(settings.promise, ["note"]), f"{title} at ε = {settings.promise.epsilon:g}"
+            rows = first_stages(settings.promise, ["note"])
+            title = f"{title} at ε = {settings.promise.epsilon:g}"
             console.print("The noise differs in each run, and matters less with more sites. No budget was spent.")
         except FedlensError as error:
             print(f"Warning: Under differential privacy, the job would stop on this file alone. {error}")

@@ -84,7 +84,8 @@ def _offer_gpus(resources: Json, options: KitOptions, device: str) -> list[str]:
         raise FedlensError("--gpu-memory needs --gpus. Nothing was changed.")
     if gpus and device != "auto":
         raise FedlensError("NVFLARE allots the GPUs that a site offers, so its --device must be auto.")
-    asked, most = options.gpu_memory or offer[GPU_MEMORY], memory_to_offer(gpus) if gpus else 0
+    asked = options.gpu_memory or offer[GPU_MEMORY]
+    most = memory_to_offer(gpus) if gpus else 0
     offer |= {"num_of_gpus": gpus, GPU_MEMORY: min(asked or most, most)}
     cut = f", since a card has less than {asked}" if asked > most else ""
     return [f"GPUs on offer: {gpus}, with {offer[GPU_MEMORY]} GiB each{cut}."] if gpus else []

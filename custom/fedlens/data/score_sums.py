@@ -66,7 +66,9 @@ def outcome_terms(logits: Array, y: Array, threshold: float = 0.0) -> Any:
     """
     from scipy.sparse import csr_array
 
-    truth, predicted, rows = y.astype(int), predicted_classes(logits, threshold), np.arange(len(y))
+    truth = y.astype(int)
+    predicted = predicted_classes(logits, threshold)
+    rows = np.arange(len(y))
     if (classes := logits.shape[1]) == 1:
         return csr_array((np.ones(len(y)), (rows, 2 * truth + predicted)), (len(y), 4))
     wrong = truth != predicted

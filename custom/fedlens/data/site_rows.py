@@ -64,13 +64,19 @@ class Part:
         return order[: max(count, firsts[: 2 * min_group][-1] + 1)]
 
 
+def check_group(site: Site, group: str | None) -> None:
+    """Refuse a job that does not name the column of people that the site's config asks for."""
+    required = site.source.group if isinstance(site.source, Dataset) else None
+    if required and name_key(required) != name_key(group):
+        raise Refusal("wrong_group", detail=f"This site's config asks for data.group={required}.")
+
+
 @site_cache
 def site_table(site: Site, source: Source) -> Table:
     if site.prepared is not None:
         return Table(site.prepared, source.reading)
-    required, promise = site.source.group if isinstance(site.source, Dataset) else None, site.mechanism.promise
-    if required and name_key(required) != name_key(source.group):
-        raise Refusal("wrong_group", detail=f"This site's config asks for data.group={required}.")
+    check_group(site, source.group)
+    promise = site.mechanism.promise
     if promise and promise.unit == "person" and not source.group:
         raise Refusal("wrong_group")
     return read_table(
@@ -116,7 +122,10 @@ def site_part(site: Site, plan: Plan, part: int) -> Part:
 @site_cache
 def _encoded_parts(site: Site, plan: Plan) -> list[Part]:
     """Under differential privacy stray text counts as missing, since a refusal would tell of one row."""
-    table, parts, lenient = site_table(site, plan.source), site_parts(site, plan), site.mechanism.bounded
-    x, y = plan.columns.encode_compactly(table, lenient), site_outcomes(site, plan.source, plan.columns.target)
+    table = site_table(site, plan.source)
+    parts = site_parts(site, plan)
+    lenient = site.mechanism.bounded
+    x = plan.columns.encode_compactly(table, lenient)
+    y = site_outcomes(site, plan.source, plan.columns.target)
     rows = Part(x, y, site_persons(site, plan.source))
     return [rows[parts == number] for number in (TRAIN, VALIDATION, TEST)]

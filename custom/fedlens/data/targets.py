@@ -177,7 +177,8 @@ class Binary(Target):
         return functional.binary_cross_entropy_with_logits(margins[:, 0], y, reduction="none")
 
     def coarse_table(self, margins: Array, y: Array, threshold: float, weights: Array) -> Array:
-        bins, position = len(_COARSE_EDGES) + 1, _COARSE_EDGES.searchsorted(margins[:, 0] - logit(threshold), "right")
+        bins = len(_COARSE_EDGES) + 1
+        position = _COARSE_EDGES.searchsorted(margins[:, 0] - logit(threshold), "right")
         return np.bincount(y.astype(int) * bins + position, weights, 2 * bins).reshape(2, bins)
 
     def from_coarse(self, table: Array) -> Arrays:

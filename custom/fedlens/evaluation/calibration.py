@@ -37,7 +37,10 @@ class Line:
         return _line(scores, self.slope + slope / damping, self.shift + (level - slope * self.centre) / damping)
 
 
-_STEPS, _SETTLED, _LONGEST_STEP, _STEEPEST = 40, 1e-6, 2.0, 30.0
+_STEPS = 40
+_SETTLED = 1e-6
+_LONGEST_STEP = 2.0
+_STEEPEST = 30.0
 
 
 def _expit(logits: Array) -> Array:
@@ -64,9 +67,11 @@ def first_line(sums: Arrays) -> Line | None:
     if "scores" not in sums or len(sums["scores"]) > 1 or not (scores := sums["scores"][0]).sum(axis=1).all():
         return None
     classes, bins = np.nonzero(scores)
-    margins, line = bin_logits(scores.shape[1])[bins, None], _line(scores, 0, np.log(scores[1].sum() / scores[0].sum()))
+    margins = bin_logits(scores.shape[1])[bins, None]
+    line = _line(scores, 0, np.log(scores[1].sum() / scores[0].sum()))
     for _ in range(_STEPS):
-        before, line = line, line and line.stepped(scores, scores[classes, bins] @ line.terms(margins, classes))
+        before = line
+        line = line and line.stepped(scores, scores[classes, bins] @ line.terms(margins, classes))
         if not (line and before) or abs(line.slope - before.slope) + abs(line.shift - before.shift) < _SETTLED:
             return line
     return None
@@ -80,8 +85,11 @@ def calibration_terms(probabilities: Array, y: Array) -> Array:
 
 def with_calibration(group: GroupMetrics, sums: Arrays, line: Line | None, totals: Array, blur: float) -> GroupMetrics:
     """`totals` are the sums of the `calibration_terms`, and `blur` is the deviation of the noise in each."""
-    rows, (errors, squares, expected), classes = group["rows"] or 0, np.maximum(totals, 0), len(sums["confusion"])
-    doubt, whole = Z * math.sqrt(max(squares - errors**2 / rows, 0) + blur**2), 1 if classes == 2 else 2
+    rows = group["rows"] or 0
+    errors, squares, expected = np.maximum(totals, 0)
+    classes = len(sums["confusion"])
+    doubt = Z * math.sqrt(max(squares - errors**2 / rows, 0) + blur**2)
+    whole = 1 if classes == 2 else 2
     found = {"brier": whole * np.array([errors, max(errors - doubt, 0), errors + doubt]) / rows}
     if classes == 2 and line:
         doubt = Z * line.error * math.hypot(1, blur * line.error * line.spread)

@@ -35,11 +35,10 @@ def gaps(groups: Mapping[str, GroupMetrics]) -> dict[str, Gap]:
     for metric in _COMPARED:
         if len(values := _defined(groups, metric)) > 1:
             lowest, *_, highest = sorted(values, key=values.__getitem__)
-            (top, top_low, top_high), (bottom, bottom_low, bottom_high) = values[highest], values[lowest]
-            below, above = (
-                math.hypot(top - top_low, bottom_high - bottom),
-                math.hypot(top_high - top, bottom - bottom_low),
-            )
+            top, top_low, top_high = values[highest]
+            bottom, bottom_low, bottom_high = values[lowest]
+            below = math.hypot(top - top_low, bottom_high - bottom)
+            above = math.hypot(top_high - top, bottom - bottom_low)
             gap = top - bottom
             found[metric] = Gap(highest=highest, lowest=lowest, gap=gap, interval=(gap - below, gap + above))
     return found

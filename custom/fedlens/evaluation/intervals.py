@@ -22,7 +22,8 @@ from fedlens.evaluation.metrics import (
 Intervals = dict[str, tuple[float, float]]
 Z = 1.959964  # standard errors in half a 95% interval
 _DRAWS = 800
-_SIGNED, _ABOVE_ONE = ("r2", "calibration_slope"), ("rmse", "mae", "calibration_slope", "observed_expected", "brier")
+_SIGNED = ("r2", "calibration_slope")
+_ABOVE_ONE = ("rmse", "mae", "calibration_slope", "observed_expected", "brier")
 _BINS, _FEWEST_BINS = 625, 32  # of the redrawn histograms: over all outputs, and for each
 
 
@@ -63,8 +64,16 @@ def intervals(sums: Arrays, scale: float = 1.0, noisy: Noisy | None = None) -> I
     return found
 
 
-def within_limits(name: str, low: float, high: float) -> tuple[float, float]:
-    return float(low if name in _SIGNED else max(low, 0)), float(high if name in _ABOVE_ONE else min(high, 1))
+def wilson(share: Array | float, count: Array | float) -> tuple[Array, Array]:
+    """Return the ends of Wilson's 95% interval for a `share` of so many."""
+    middle = (share * count + Z**2 / 2) / (count + Z**2)
+    half = Z * np.sqrt(np.maximum(count * share * (1 - share), 0) + Z**2 / 4) / (count + Z**2)
+    return np.maximum(middle - half, 0), np.minimum(middle + half, 1)
+
+
+def within_limits(name: str, low: float | Array, high: float | Array) -> tuple[float, float]:
+    low, high = float(low), float(high)
+    return low if name in _SIGNED else max(low, 0.0), high if name in _ABOVE_ONE else min(high, 1.0)
 
 
 def _resampled_values(sums: Arrays, draws: Arrays, scale: float, rng: Rng) -> Arrays:
@@ -102,7 +111,8 @@ def _gain_from_order(scores: Array) -> Arrays:
     """Rows in one bin count as ties. Return how much the areas would gain if those were in the best order."""
     apart = np.zeros((*scores.shape, 2))
     apart[:, 0, :, 0], apart[:, 1, :, 1] = scores[:, 0], scores[:, 1]
-    best, tied = ranking_metrics(apart.reshape(*scores.shape[:2], -1)), ranking_metrics(scores)
+    best = ranking_metrics(apart.reshape(*scores.shape[:2], -1))
+    tied = ranking_metrics(scores)
     return {name: best[name] - tied[name] for name in best}
 
 

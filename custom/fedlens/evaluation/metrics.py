@@ -46,7 +46,9 @@ def class_metrics(sums: Arrays) -> Arrays:
 
 def decision_metrics(confusion: Array) -> Arrays:
     """Return the positive class's metrics, or means over several classes that occur. Leading axes are kept."""
-    right, true, predicted = np.diagonal(confusion, axis1=-2, axis2=-1), confusion.sum(-1), confusion.sum(-2)
+    right = np.diagonal(confusion, axis1=-2, axis2=-1)
+    true = confusion.sum(-1)
+    predicted = confusion.sum(-2)
     rows = true.sum(-1, keepdims=True)
     totals = {"precision": predicted, "recall": true, "f1": (true + predicted) / 2}
     by_class = {name: ratio(right, total) for name, total in totals.items()}
@@ -82,6 +84,7 @@ def relative_error(values: Array, pooled: Array) -> float | None:
 
     It is never less than the audit can resolve: the standard error that their noise gives the product.
     """
-    size, (first, second) = np.vdot(pooled[0], pooled[1]), np.asarray(values - pooled, np.float64)
+    size = np.vdot(pooled[0], pooled[1])
+    first, second = np.asarray(values - pooled, np.float64)
     resolution = math.sqrt(np.sum((first - second) ** 4) / 12)
     return math.sqrt(max(np.vdot(first, second), resolution) / size) if size > 0 else None

@@ -35,5 +35,6 @@ class Ranks:
         first, (low, high) = group["metrics"]["auroc"] or 0.0, group["intervals"]["auroc"]
         auroc = float(np.clip(first + np.sum(totals / sums["scores"][0].sum(axis=1)), 0, 1))
         interval = within_limits("auroc", low + auroc - first, high + auroc - first)
-        metrics, intervals = group["metrics"] | {"auroc": auroc}, group["intervals"] | {"auroc": interval}
+        metrics = group["metrics"] | {"auroc": auroc}
+        intervals = group["intervals"] | {"auroc": interval}
         return GroupMetrics(rows=group["rows"], metrics=metrics, intervals=intervals)

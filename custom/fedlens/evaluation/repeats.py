@@ -61,7 +61,9 @@ def design_effects(target: Target, margins: Array, y: Array, persons: Array, thr
     """Return one for each of `EFFECTS`. Where no row has any influence, as at a perfect score, a person counts once."""
     if not len(y):
         return np.ones(len(EFFECTS))
-    owners, influences, effects = pd.factorize(persons)[0], _influences(target, margins, y, threshold), []
+    owners = pd.factorize(persons)[0]
+    influences = _influences(target, margins, y, threshold)
+    effects = []
     for name in EFFECTS:
         own = influences.get(name, np.zeros(len(y)))
         own = own if np.abs(own).max() > 1e-12 else np.ones(len(y))

@@ -23,7 +23,8 @@ class Control:
 
     def odd_part(self, rows: Tensor, points: Tensor, coalitions: Tensor) -> Tensor:
         """Return `(points, coalitions, rows, outputs)`: half of each coalition's worth less its complement's."""
-        starts, terms = self.starts[rows, points[:, None]][:, None], self.terms[rows, points[:, None]]
+        starts = self.starts[rows, points[:, None]][:, None]
+        terms = self.terms[rows, points[:, None]]
         inside = torch.einsum("pcf,prfo->pcro", coalitions, terms)
         return ((starts + inside).sigmoid_() - (starts + terms.sum(2)[:, None] - inside).sigmoid_()).div_(2)
 

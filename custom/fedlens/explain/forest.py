@@ -82,7 +82,10 @@ class Node:
 def forest_of(base: Array, trees: Iterable[tuple[int, Sequence[Node], int]]) -> Forest:
     """Each of `trees` is its output, its nodes, and the position of its root among them."""
     flat: list[tuple[object, ...]] = []
-    roots, outputs, members, rights = [0], [], list[bool](), dict[int, int]()
+    roots = [0]
+    outputs = []
+    members = list[bool]()
+    rights = dict[int, int]()
     for output, nodes, root in trees:
         waiting = [(root, -1)]
         while waiting:

@@ -47,7 +47,8 @@ def lime_weights(
     function: Callable[[Array], Array], rows: Array, columns: Sequence[Distribution], settings: LimeSettings, seed: int
 ) -> LocalFit:
     """Every row meets the same draws, since `lime` would otherwise go on in its stream from call to call."""
-    explainer, start = _explainer(columns, settings), int(seeded("lime", seed).integers(2**32))
+    explainer = _explainer(columns, settings)
+    start = int(seeded("lime", seed).integers(2**32))
     weights, fit = np.zeros(rows.shape), np.zeros(len(rows))
     for number, row in enumerate(rows):
         explainer.random_state.seed(start)

@@ -41,7 +41,8 @@ def within_reach(starts: Array, terms: Array) -> Array:
 def _values(starts: Array, terms: Array, chances: Array, masses: Array) -> Array:
     """Complex numbers are kept as pairs of arrays over the points, so that the inner loops are vectorised."""
     features, points = terms.shape
-    highest, lowest = starts + np.maximum(terms, 0).sum(axis=0), starts + np.minimum(terms, 0).sum(axis=0)
+    highest = starts + np.maximum(terms, 0).sum(axis=0)
+    lowest = starts + np.minimum(terms, 0).sum(axis=0)
     spacing = 2 * np.pi / (max(highest.max(), -lowest.min()) + _ROOM)
     # exp(iω term) at the first frequency, which is half the spacing, and the turn from one frequency to the next.
     angles = (spacing / 2 * terms).astype(np.float32)
@@ -50,7 +51,8 @@ def _values(starts: Array, terms: Array, chances: Array, masses: Array) -> Array
     values, one = np.zeros((features, points), np.float32), np.float32(1)
     real, imaginary = np.empty(points, np.float32), np.empty(points, np.float32)
     for frequency in np.arange(spacing / 2, _HIGHEST_FREQUENCY, spacing):
-        size, phases = np.float32(spacing / np.sinh(np.pi * frequency)), (frequency * starts).astype(np.float32)
+        size = np.float32(spacing / np.sinh(np.pi * frequency))
+        phases = (frequency * starts).astype(np.float32)
         start_cos, start_sin = size * np.cos(phases), size * np.sin(phases)
         for node in range(len(chances)):
             chance = chances[node]

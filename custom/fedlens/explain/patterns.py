@@ -69,7 +69,8 @@ class Patterns(NamedTuple):
         """A leaf that has no patterns here takes those of `other`."""
         taken = (np.diff(self.starts) == 0)[other.nodes]
         order = np.argsort(nodes := np.append(self.nodes, other.nodes[taken]), kind="stable")
-        patterns, shares = np.append(self.patterns, other.patterns[taken]), np.append(self.shares, other.shares[taken])
+        patterns = np.append(self.patterns, other.patterns[taken])
+        shares = np.append(self.shares, other.shares[taken])
         return Patterns(nodes[order].searchsorted(np.arange(len(self.starts))), patterns[order], shares[order])
 
     def base(self, forest: Forest) -> Array:

@@ -33,7 +33,8 @@ def by_regression(game: Game, x: Tensor, evaluations: int, seed: int) -> tuple[T
         pairs = max(int(evaluations * float(weights) / 2), 4 * features)
         coalitions, kernel = (torch.from_numpy(part).to(game.device) for part in _coalitions(features, pairs, rng))
         worth = game.worth(parts, torch.cat([coalitions, ~coalitions]), among)
-        gap, fraction = weights * (at_rows - game.at_points[among]), coalitions.double().mean(1, True)
+        gap = weights * (at_rows - game.at_points[among])
+        fraction = coalitions.double().mean(1, True)
         # What is left after an even split of the gap. Its values add up to zero, as the centred design enforces.
         surplus = (worth[:, :pairs] - worth[:, pairs:]) / 2 - (fraction - 0.5) * gap[:, None]
         design = coalitions.double() - fraction
@@ -46,13 +47,19 @@ def by_regression(game: Game, x: Tensor, evaluations: int, seed: int) -> tuple[T
     return values, variance
 
 
+def kernel_masses(features: int) -> Array:
+    """Return the Shapley kernel's weight of all pairs of coalitions whose smaller half has 1, 2 and more features."""
+    sizes = np.arange(1, features // 2 + 1)
+    return np.asarray(np.where(2 * sizes == features, 0.5, 1) / (sizes * (features - sizes)))
+
+
 def _coalitions(features: int, pairs: int, rng: Rng) -> tuple[Array, Array]:
     """Return the smaller halves of `pairs` pairs with their Shapley kernel weights: single features, then a sample.
 
     Sizes are drawn systematically, and coalitions of one size are cut from shuffles, so features occur equally often.
     """
     sizes = np.arange(1, features // 2 + 1)
-    mass = np.where(2 * sizes == features, 0.5, 1) / (sizes * (features - sizes))
+    mass = kernel_masses(features)
     sampled = pairs - features
     counts = np.diff(np.floor(np.cumsum([0, *mass[1:]]) / mass[1:].sum() * sampled + rng.uniform(0.001, 0.999)))
     blocks = [np.eye(features, dtype=bool)]

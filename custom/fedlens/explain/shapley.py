@@ -95,7 +95,8 @@ def _exact(game: Game, x: Tensor) -> tuple[Tensor, Tensor]:
     coalitions = (numbers[:, None] >> torch.arange(features, device=game.device) & 1).bool()
     # A coalition of s features counts for its members by (s−1)!(d−s)!/d!, and against the others by s!(d−s−1)!/d!.
     share = [1 / (features * math.comb(features - 1, size)) for size in range(features)]
-    shares, sizes = torch.tensor(share, dtype=torch.float64, device=game.device), coalitions.sum(1, keepdim=True)
+    shares = torch.tensor(share, dtype=torch.float64, device=game.device)
+    sizes = coalitions.sum(1, keepdim=True)
     coefficients = torch.where(coalitions, shares[sizes - 1], -shares[sizes])
     # The empty and the full coalition need no pass over the background.
     from_ends = ((game.outputs(x) - game.base) / features)[:, None]

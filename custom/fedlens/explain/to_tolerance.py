@@ -14,6 +14,7 @@ from torch import Tensor
 from fedlens.arrays import Array, seeded, slices
 from fedlens.explain.control import Control, additive_control
 from fedlens.explain.game import BLOCK, Game, LayeredGame
+from fedlens.explain.sampling import kernel_masses
 
 _MOST_FEATURES = 200  # beyond which a regression for each point costs more than it saves
 _GROWTH = 1.25  # from level to level, and between the numbers of pairs that points can have
@@ -47,9 +48,10 @@ class ToleranceSampler:
         self._game, self._tolerance, self._rng = game, tolerance, seeded("levels", seed)
         self._point_parts = game.parts(game.points)
         self._pairs = _pairs_by_level(game.weights.cpu().numpy(), game.features, evaluations)
-        sizes = np.arange(1, game.features // 2 + 1)
-        self._mass = np.where(2 * sizes == game.features, 0.5, 1) / (sizes * (game.features - sizes))
-        self._offsets, self._levels, self._drawing = self._rng.random(len(game.points)), list[_Level](), Lock()
+        self._mass = kernel_masses(game.features)
+        self._offsets = self._rng.random(len(game.points))
+        self._levels = list[_Level]()
+        self._drawing = Lock()
 
     @staticmethod
     def suits(game: Game, evaluations: int) -> bool:
@@ -65,7 +67,8 @@ class ToleranceSampler:
         known = (game.weights @ gaps / game.features)[:, None].repeat(1, game.features, 1)
         known += control.values if control else 0
         values, variances = torch.zeros_like(known), torch.zeros_like(known)
-        rows, left = torch.arange(len(x), device=game.device), torch.ones_like(known[:, :1, :1])
+        rows = torch.arange(len(x), device=game.device)
+        left = torch.ones_like(known[:, :1, :1])
         odd = torch.zeros(0, len(x), len(game.base), device=game.device)
         for number in range(len(self._pairs)):
             with self._drawing:
@@ -107,7 +110,8 @@ class ToleranceSampler:
         values = gaps.new_zeros(len(rows), self._game.features, gaps.shape[2])
         variance = torch.zeros_like(values)
         for one in level.regressions:
-            fraction, weights = one.coalitions.mean(2)[:, :, None, None], self._game.weights[one.points]
+            fraction = one.coalitions.mean(2)[:, :, None, None]
+            weights = self._game.weights[one.points]
             surplus = odd[one.places].addcmul_(0.5 - fraction, gaps[:, one.points].transpose(0, 1)[:, None].float())
             if control:
                 surplus -= control.odd_part(rows, one.points, one.coalitions)
@@ -142,7 +146,8 @@ class ToleranceSampler:
 
     def _regressions(self, points: Array, places: Tensor, coalitions: Tensor) -> _Regressions:
         features, own = self._game.features, coalitions[places]
-        sampled, design = places.shape[1] - features, own.double() - own.double().mean(2, keepdim=True)
+        sampled = places.shape[1] - features
+        design = own.double() - own.double().mean(2, keepdim=True)
         kernel = np.repeat([self._mass[0] / features, self._mass[1:].sum() / sampled], [features, sampled])
         weighted = design.mT * design.new_tensor(kernel / kernel.sum())
         solver = torch.linalg.inv(weighted @ design + 1) @ weighted

@@ -18,7 +18,10 @@ _REMEMBERED = 1 << 12  # patterns of one leaf whose place in the list is kept
 
 @compiled
 def add_leaves(forest: Forest, cells: Array, margins: Array) -> None:
-    feature, right, threshold, table = forest.feature, forest.right, forest.threshold, forest.table
+    feature = forest.feature
+    right = forest.right
+    threshold = forest.threshold
+    table = forest.table
     for tree, output in enumerate(forest.outputs):
         for row in range(len(cells)):
             node = forest.roots[tree]
@@ -54,7 +57,9 @@ def new_stack(paths: Paths, rows: int) -> Array:
 @compiled
 def decide(forest: Forest, node: int, column: Array, bit: int, own: Array, above: Array) -> None:
     """Set `bit` in `own` for the rows that go left. `above` gets the former `own`, with the bit for the other rows."""
-    threshold, table, if_missing = forest.threshold[node], forest.table[node], bit * forest.missing_left[node]
+    threshold = forest.threshold[node]
+    table = forest.table[node]
+    if_missing = bit * forest.missing_left[node]
     if table < 0:
         for row in range(len(column)):
             left = if_missing if column[row] == MISSING else (bit if column[row] < threshold else 0)
@@ -92,7 +97,9 @@ def add_counts(forest: Forest, paths: Paths, starts: Array, columns: Array, coun
 @compiled
 def list_patterns(forest: Forest, paths: Paths, columns: Array, weights: Array) -> tuple[Array, Array, Array]:
     stack, features = new_stack(paths, columns.shape[1]), np.zeros(64, np.int64)
-    starts, patterns, shares = np.zeros(len(forest.feature) + 1, np.int64), [0][:0], [0.0][:0]
+    starts = np.zeros(len(forest.feature) + 1, np.int64)
+    patterns = [0][:0]
+    shares = [0.0][:0]
     places = np.full(_REMEMBERED, -1)
     for node in range(len(forest.feature)):
         if visit(forest, paths, node, columns, stack, features):

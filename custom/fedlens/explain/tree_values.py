@@ -26,7 +26,10 @@ def _leaf_values(game: TreeGame, leaf: int, own: int, values: Array) -> None:
     A mix of the row and a background row reaches the leaf only if no feature fails in both. The features that fail in
     the background row must then be the row's, and gain. Those that fail in the row itself lose, and all alike.
     """
-    background, weights, losing, loss = game.background, game.weights, ones(own), 0.0
+    background = game.background
+    weights = game.weights
+    losing = ones(own)
+    loss = 0.0
     values[:] = 0.0
     for at in range(background.starts[leaf], background.starts[leaf + 1]):
         other, share = background.patterns[at], background.shares[at] * game.forest.value[leaf]
@@ -52,7 +55,9 @@ class _Tree(NamedTuple):
 
 @compiled
 def _laid_out(forest: Forest, paths: Paths, root: int, end: int) -> _Tree:
-    nodes, room, used = np.ones(end - root, np.int64), np.zeros((end - root, 3), np.int64), np.zeros(2, np.int64)
+    nodes = np.ones(end - root, np.int64)
+    room = np.zeros((end - root, 3), np.int64)
+    used = np.zeros(2, np.int64)
     for at in range(end - root - 1, -1, -1):
         if forest.feature[root + at] >= 0:
             nodes[at] = forest.right[root + at] + nodes[at + forest.right[root + at]]
@@ -69,7 +74,10 @@ def _work_out(game: TreeGame, tree: _Tree, top: int, key: int, work: Array, foun
 
     The rows of `work` hold the place in `found` of each split's feature, that of each bit, and each node's pattern.
     """
-    forest, paths, size, split = game.forest, game.paths, game.paths.size[top], 0
+    forest = game.forest
+    paths = game.paths
+    size = game.paths.size[top]
+    split = 0
     found[:], work[2, 0] = 0.0, key & ((1 << size) - 1)
     for bit in range(size):
         work[1, bit] = bit
@@ -81,7 +89,8 @@ def _work_out(game: TreeGame, tree: _Tree, top: int, key: int, work: Array, foun
             work[2, node - top + 1], work[2, node - top + forest.right[node]] = own | (left ^ bit), own | left
             continue
         slot, bits = own % tree.room[node - tree.root, 2], paths.size[node]
-        place, start = tree.room[node - tree.root, 0] + slot, tree.room[node - tree.root, 1] + slot * bits
+        place = tree.room[node - tree.root, 0] + slot
+        start = tree.room[node - tree.root, 1] + slot * bits
         if tree.known[place] != own:
             tree.known[place] = own
             _leaf_values(game, node, own, tree.values[start : start + bits])
@@ -106,7 +115,9 @@ def _add_bundle(
                 place += 1
             work[0, split], width, split = place, max(width, place + 1), split + 1
     first, start, kept = tree.room[top - tree.root]
-    known, values, places = tree.known[first:], tree.values[start:], features[:width].astype(np.uint64)
+    known = tree.known[first:]
+    values = tree.values[start:]
+    places = features[:width].astype(np.uint64)
     for row, key in enumerate(keys):
         slot = key if key < kept else key % kept
         if known[np.uint64(slot)] != key:

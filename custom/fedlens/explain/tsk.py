@@ -98,10 +98,7 @@ def fit_rules(features: Mapping[str, Array], target: Array) -> RuleBase:
     return RuleBase(ramps=ramps, rules=tuple(rules))
 
 
-def fit_sums(predicted: Array, target: Array) -> Array:
-    return np.array([len(target), target.sum(), target @ target, np.square(predicted - target).sum()])
-
-
 def r_squared(sums: Array) -> float | None:
+    """`sums` are the count, the sum of the target, that of its squares, and that of the squared errors."""
     count, total, squares, errors = sums.tolist()
     return 1 - errors / spread if count and (spread := squares - total**2 / count) > 1e-12 else None

@@ -34,7 +34,11 @@ class Agent:
         blur: float = 1.0,
     ) -> None:
         """Errors go to `state` until the config has been read. Only a simulated site has `demos`, by job."""
-        self._name, self._config, self._state, self._demos, self._network = name, config, state, demos, network
+        self._name = name
+        self._config = config
+        self._state = state
+        self._demos = demos
+        self._network = network
         self._site: Site
         self._gate: Gate
         self._admitted: Mechanism | None = None

@@ -85,7 +85,8 @@ class Gate:
                     column: sorted(label for label, count in counts.items() if count >= policy.min_group)
                     for column, counts in answer.counts.items()
                 }
-                shape, people = {column: [len(labels)] for column, labels in reply.items()}, answer.people
+                shape = {column: [len(labels)] for column, labels in reply.items()}
+                people = answer.people
             case Figures():
                 if not policy.site_figures:
                     raise Refusal("policy", "site_figures")

@@ -67,7 +67,8 @@ def site_cache(
 
     @wraps(compute)
     def cached(site: Site, /, *arguments: P.args, **named: P.kwargs) -> T:
-        cache, key = site.stage_cache if for_one_stage else site.cache, fingerprint(arguments, named)
+        cache = site.stage_cache if for_one_stage else site.cache
+        key = fingerprint(arguments, named)
         if compute not in cache or cache[compute][0] != key:
             cache.pop(compute, None)  # first, so that the site never holds both
             cache[compute] = key, compute(site, *arguments, **named)

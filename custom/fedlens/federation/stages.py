@@ -40,7 +40,8 @@ class Stage(Generic[P, R]):
             for note in stored["notes"]:
                 progress.note(note)
         else:
-            steps, earlier_notes = {step.name for step in self.steps(federation.protection)}, len(progress.notes)
+            steps = {step.name for step in self.steps(federation.protection)}
+            earlier_notes = len(progress.notes)
             with federation.at(Position(self.name, key, title, steps, self.share)):
                 outcome = self.function(federation, *components, **reads)
             stored = {"outcome": plain(outcome), "notes": progress.notes[earlier_notes:]}

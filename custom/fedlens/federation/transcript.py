@@ -28,7 +28,9 @@ class Transcript:
 
     def __init__(self, folder: Path, *, replace: bool = False) -> None:
         """An earlier transcript that it is to `replace` stays until this run has something to record."""
-        self._folder, self._replace, self._count = folder, replace, 0 if replace else len(_entries(folder))
+        self._folder = folder
+        self._replace = replace
+        self._count = 0 if replace else len(_entries(folder))
 
     def record(self, step: Step[...], message: Message, total: Mapping[str, Any], by_site: Mapping[str, Any]) -> None:
         """`by_site` is what the server could read of each site's own reply. It is stored as SITE/NAME."""

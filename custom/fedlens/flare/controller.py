@@ -80,7 +80,8 @@ class MethodController(Controller):
             self.system_panic(text, fl_ctx)
 
     def _run(self, abort_signal: Signal, fl_ctx: FLContext) -> None:
-        method, app = method_named(self.job), Path(fl_ctx.get_workspace().get_app_dir(fl_ctx.get_job_id())) / "config"
+        method = method_named(self.job)
+        app = Path(fl_ctx.get_workspace().get_app_dir(fl_ctx.get_job_id())) / "config"
         settings = method.configured(read_settings(app))
         persistor, config = self._component(self.persistor_id, fl_ctx), server_config(fl_ctx)
         devices.choose(config.device or ("auto" if self._simulated else "cpu"))

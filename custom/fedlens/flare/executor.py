@@ -39,10 +39,14 @@ class SiteExecutor(Executor):
         if event_type != EventType.START_RUN:
             return
         tidy_after_messages()
-        name, workspace, engine = fl_ctx.get_identity_name(), fl_ctx.get_workspace(), fl_ctx.get_engine()
+        name = fl_ctx.get_identity_name()
+        workspace = fl_ctx.get_workspace()
+        engine = fl_ctx.get_engine()
         simulated = bool(fl_ctx.get_prop(FLContextKey.SIMULATE_MODE))
-        local, state = Path(workspace.get_site_config_dir()), Path(workspace.get_root_dir()) / "fedlens"
-        config, demos = partial(_config, local, name, state, simulated, allotted(fl_ctx)), DEMOS if simulated else {}
+        local = Path(workspace.get_site_config_dir())
+        state = Path(workspace.get_root_dir()) / "fedlens"
+        config = partial(_config, local, name, state, simulated, allotted(fl_ctx))
+        demos = DEMOS if simulated else {}
         self._agent = Agent(name, config, state, demos, engine.get_component(NETWORK_ID))
         # Answered on another thread, so a site that is busy with a long step still shows that it lives.
         engine.register_aux_message_handler(PING_TOPIC, lambda topic, request, fl_ctx: make_reply(ReturnCode.OK))

@@ -17,7 +17,10 @@ from fedlens.results.folder import SUMMARY, read_result, to_json
 SETTINGS_FILE, EVENTS_FILE = "settings.json", "progress.jsonl"
 GPU_MEMORY, MEMORY_PROPERTY = "mem_per_gpu_in_GiB", "fedlens_gpu_memory"
 USUAL_GPU_MEMORY = 8  # GiB
-_START, _START_WEIGHTS, _PUBLIC, _MODEL = "start", "start.safetensors", "public", "model"
+_START = "start"
+_START_WEIGHTS = "start.safetensors"
+_PUBLIC = "public"
+_MODEL = "model"
 
 CONTROLLER = "fedlens.flare.controller.MethodController"
 SERVER_COMPONENTS = {
@@ -109,7 +112,10 @@ class JobFolder:
         return [{"id": NETWORK_ID, "path": self.network, "args": {}}] if self.network else []
 
     def _inputs(self) -> Files:
-        files, start, public, model = Files(), self.inputs.start, self.inputs.public, self.inputs.model
+        files = Files()
+        start = self.inputs.start
+        public = self.inputs.public
+        model = self.inputs.model
         if start:
             files |= _result_files(start, _START) if start.is_dir() else {_START_WEIGHTS: start.read_bytes()}
         if model:

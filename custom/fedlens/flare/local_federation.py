@@ -137,7 +137,8 @@ class LocalFederation:
 
     def download(self, job_id: str) -> Path:
         """Return the server's run folder, as the admin gets it."""
-        answer, folder = self.console(f"download_job {job_id}"), self.kits / ADMIN / "transfer" / job_id / "workspace"
+        answer = self.console(f"download_job {job_id}")
+        folder = self.kits / ADMIN / "transfer" / job_id / "workspace"
         if not folder.is_dir():
             raise FedlensError(f"The download failed:\n{answer}")
         return folder

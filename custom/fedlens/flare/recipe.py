@@ -59,7 +59,9 @@ class FedlensRecipe(Recipe):
         network: str | None = None,
         code: Sequence[str | PathLike[str]] = (),
     ) -> None:
-        self._method, self._chosen, inputs = method_named(job), settings or {}, inputs or Inputs()
+        self._method = method_named(job)
+        self._chosen = settings or {}
+        inputs = inputs or Inputs()
         if dictionary:
             entries = [entry.model_dump(mode="json") for entry in read_dictionary(Path(dictionary))]
             self._chosen = merged(self._chosen, {"data": {"dictionary": entries}})
@@ -98,10 +100,8 @@ class FedlensRecipe(Recipe):
         if not self._data:
             demo = full_settings(self._method, merged(self._method.demo.settings, self._chosen))
             self._job.folder = replace(self._folder, settings=demo)
-        workspace, dataset = (
-            Path(env.workspace_root).resolve() / self._job.name,
-            self._folder.settings["data"]["dataset"],
-        )
+        workspace = Path(env.workspace_root).resolve() / self._job.name
+        dataset = self._folder.settings["data"]["dataset"]
         for stale in workspace.glob("local/fedlens.*.json"):
             stale.unlink()
         for site, path in self._data.items():

@@ -28,7 +28,8 @@ class Roster(FLComponent):
         if event_type == EventType.SYSTEM_BOOTSTRAP:
             abandon_unfinished_jobs(fl_ctx)
         elif event_type in (EventType.CLIENT_HEARTBEAT_PROCESSED, EventType.BEFORE_CHECK_CLIENT_RESOURCES):
-            kit, connected = _kit(fl_ctx), {client.name for client in fl_ctx.get_engine().get_clients()}
+            kit = _kit(fl_ctx)
+            connected = {client.name for client in fl_ctx.get_engine().get_clients()}
             if not connected <= (known := set(_listed(kit))):
                 write_roster(kit, sorted(known | connected))
         if event_type == EventType.BEFORE_CHECK_CLIENT_RESOURCES:

@@ -36,7 +36,8 @@ def feature_moments(site: Site, *, model: Classifier) -> Sum:
 
 def frechet_distance(mean: Array, covariance: Array, features: Array) -> float:
     values, vectors = np.linalg.eigh(covariance)
-    root, other = vectors * np.sqrt(values.clip(0)) @ vectors.T, np.cov(features, rowvar=False, bias=True)
+    root = vectors * np.sqrt(values.clip(0)) @ vectors.T
+    other = np.cov(features, rowvar=False, bias=True)
     overlap = np.sqrt(np.linalg.eigvalsh(root @ other @ root).clip(0)).sum()
     return float(np.square(mean - features.mean(axis=0)).sum() + np.trace(covariance + other) - 2 * overlap)
 

@@ -22,6 +22,7 @@ from fedlens.images.audit import ImageAudit, RealFeatures, audit_images, image_a
 from fedlens.images.gan import TrainedGan
 from fedlens.images.moments import Moments
 from fedlens.images.networks import Classifier
+from fedlens.images.pictures import BLOCK_VALUES
 from fedlens.images.site_images import ImagePlan, image_part
 from fedlens.results.summary import Fidelity, TriedMethod
 
@@ -29,7 +30,6 @@ NEAR = 1 / 3
 """An image copies a real one if it is this much nearer to it than to any image of the site's fifth nearest person."""
 
 _NEIGHBOURS = 5
-_BLOCK = 2_000_000  # values
 _DECOYS = 4  # for each near copy
 _CHANCE = 0.02  # the share of flagged images above which their source has memorised
 
@@ -40,7 +40,8 @@ def _centred(pixels: Tensor) -> Tensor:
 
 def near_copies(synthetic: Tensor, real: Tensor, persons: Array) -> Array:
     """Both are uint8 images. `persons` says whose each real one is."""
-    owners, size = hardware.tensor(np.unique(persons, return_inverse=True)[1]), max(_BLOCK // real[0].numel(), 16)
+    owners = hardware.tensor(np.unique(persons, return_inverse=True)[1])
+    size = max(BLOCK_VALUES // real[0].numel(), 16)
     flagged = []
     for some in synthetic.split(min(8 * size, 256)):
         points = _centred(some)
@@ -149,7 +150,8 @@ def choose_image_background(
         probes.append(own_probes[: math.ceil(settings.probes / len(sources))])
         samples |= {f"GAN, round {number}": some for number, some in zip(rounds, early, strict=True)}
         samples[f"from {_IN_WORDS[name]}"] = backgrounds[name][:_SHOWN]
-    audit, tried = audit_images(federation, model, np.concatenate(probes), settings.audit_samples / rows), {}
+    audit = audit_images(federation, model, np.concatenate(probes), settings.audit_samples / rows)
+    tried = {}
     for name, pixels in backgrounds.items():
         rng = seeded("audit", federation.seed, name)
         values = two_estimates(network, audit.probes, torch.from_numpy(pixels), settings.audit_samples, rng)

@@ -30,7 +30,9 @@ def _own_images(site: Site, model: Classifier, samples: int, files: Files) -> li
     from fedlens.images.report import heat_maps
 
     part = TEST if len(image_part(site, model.plan, TEST)) else VALIDATION
-    images, rows, classes = image_part(site, model.plan, part), held_out(site, model, part), model.plan.classes
+    images = image_part(site, model.plan, part)
+    rows = held_out(site, model, part)
+    classes = model.plan.classes
     if not len(images):
         return []
     probabilities = rows.target.predictions(rows.margins)

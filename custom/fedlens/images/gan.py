@@ -67,14 +67,17 @@ class GanModel(NetworkModel):
 
 @step("the change of the GAN's weights after training, times the number of images", ring=WEIGHTS)
 def gan_update(site: Site, *, model: GanModel) -> Update:
-    images, settings, gan = image_part(site, model.plan, TRAIN), model.settings, cast(GAN, model.network_at(site))
+    images = image_part(site, model.plan, TRAIN)
+    settings = model.settings
+    gan = cast(GAN, model.network_at(site))
     count = max(round(settings.share * len(images)), min(len(images), 2 * site.policy.min_group))
     used = hardware.tensor(seeded("gan share", model.plan.seed).permutation(len(images))[:count])
     local = LocalTraining(steps=settings.steps, epochs=settings.epochs, batch_size=settings.batch_size)
     steps = [used[batch] for batch in batches(count, local, site.rng)]
     groups = image_groups(site, model.plan, model.group_of_class)
     hardware.reuse_freed_memory()
-    generator, discriminator = _Player(gan.generator.train()), _Player(gan.discriminator.train())
+    generator = _Player(gan.generator.train())
+    discriminator = _Player(gan.discriminator.train())
     with seeded_torch(site.rng):
         for batch in steps:
             real = images.batch(batch)
@@ -143,7 +146,8 @@ def train_gan(
     real: RealFeatures,
 ) -> TrainedGan:
     """The round is kept whose images are nearest to the `real` ones, in the features of the classifier `judge`."""
-    of_class, shares = groups.of_class if settings.conditional else [0] * len(plan.classes), np.ones(1)
+    of_class = groups.of_class if settings.conditional else [0] * len(plan.classes)
+    shares = np.ones(1)
     start = GanModel(plan=plan, settings=settings, group_of_class=of_class).initialised(None, federation.seed)
     if settings.conditional:
         shares = groups.rows / groups.rows.sum()

@@ -18,11 +18,11 @@ from fedlens.data import TRAIN, count_people
 from fedlens.data.holdout import rows_per_person
 from fedlens.errors import FedlensError
 from fedlens.federation import Blurred, Federation, Site, Sum, stage, step
+from fedlens.images.pictures import BLOCK_VALUES
 from fedlens.images.site_images import ImagePlan, image_part
 from fedlens.images.training import class_counts
 
 _LEAST_GROUPS = 10  # of the smallest size, in a group of classes
-_BLOCK = 2_000_000  # values
 PIXEL_SPREAD = 0.5  # how far one image's pixel may lie from the mean, where pixels go from 0 to 1
 
 
@@ -36,14 +36,15 @@ def group_members(site: Site, plan: ImagePlan, of_class: list[int]) -> tuple[lis
     images, groups = image_part(site, plan, TRAIN), image_groups(site, plan, of_class)
     chosen = [groups == group for group in range(max(of_class) + 1)]
     persons = [images.persons[some.cpu().numpy()] for some in chosen]
-    people, copies = np.array(list(map(count_people, persons))), np.array(list(map(rows_per_person, persons)))
+    people = np.array(list(map(count_people, persons)))
+    copies = np.array(list(map(rows_per_person, persons)))
     return [torch.nonzero(some)[:, 0] for some in chosen], people, copies
 
 
 def member_blocks(site: Site, plan: ImagePlan, rows: Tensor) -> Iterator[Array]:
     """Yield these training images a few at a time, in [0, 1]."""
     pixels = image_part(site, plan, TRAIN).pixels
-    for some in slices(len(rows), max(_BLOCK // math.prod(plan.shape), 1)):
+    for some in slices(len(rows), max(BLOCK_VALUES // math.prod(plan.shape), 1)):
         yield pixels[rows[some].cpu()].numpy() / 255
 
 

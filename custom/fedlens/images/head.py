@@ -60,14 +60,13 @@ def feature_products(site: Site, *, plan: ImagePlan, means: Array, right: Array,
 )
 def head_errors(site: Site, *, model: Pretrained, weights: Array, biases: Array, priors: Array) -> Sum:
     images, errors = image_part(site, model.plan, VALIDATION), []
-    features, y = (
-        part_features(site, model.plan, VALIDATION).reshape(len(images), weights.shape[2]),
-        images.y.cpu().numpy(),
-    )
+    features = part_features(site, model.plan, VALIDATION).reshape(len(images), weights.shape[2])
+    y = images.y.cpu().numpy()
     for weight, bias in zip(weights, biases, strict=True):
         logits = features @ weight.T + bias
         errors += [calibration_terms(model.target.predictions(scale * logits + priors), y)[:, 0] for scale in _SCALES]
-    parts, shape = _by_person(np.column_stack(errors), images.persons), (len(weights), len(_SCALES))
+    parts = _by_person(np.column_stack(errors), images.persons)
+    shape = (len(weights), len(_SCALES))
     sums = {"errors": parts.sum(axis=0).reshape(shape), "rows": len(images)}
     return Sum(sums, images.people, {"errors": one_persons_part(parts).reshape(shape)})
 
@@ -88,7 +87,8 @@ def fit_head(federation: Federation, *, plan: ImagePlan, people: int, backbone: 
     variances, axes = variances.clip(0), basis @ axes
     floors = _PENALTIES * max(variances.sum() / len(centre), 1e-12)
     weights = np.stack([(means - centre) @ axes / (variances + floor) @ axes.T for floor in floors])
-    biases, priors = -np.sum(weights * (means + centre) / 2, axis=2), np.log(rows / rows.sum() + 1e-9)
+    biases = -np.sum(weights * (means + centre) / 2, axis=2)
+    priors = np.log(rows / rows.sum() + 1e-9)
     model = Pretrained(plan=plan)
     tried = federation.sum(head_errors(model=model, weights=weights, biases=biases, priors=priors))
     # Neighbours are alike, so smoothing takes out most of the blur.

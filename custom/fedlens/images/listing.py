@@ -66,10 +66,10 @@ def list_folder(root: Path, source: ImageSource) -> Listing:
 
 def _files_in(root: Path) -> tuple[list[str], list[str]]:
     """Return the pictures and the other files. Hidden files are neither."""
-    found: tuple[list[str], list[str]] = [], []
+    pictures, others = list[str](), list[str]()
     for path in sorted(_walk(root, {root.resolve()})):
-        found[not is_picture(path)].append(path.relative_to(root).as_posix())
-    return found
+        (pictures if is_picture(path) else others).append(path.relative_to(root).as_posix())
+    return pictures, others
 
 
 def _walk(folder: Path, above: set[Path]) -> Iterator[Path]:
@@ -156,7 +156,9 @@ def lists_files(table: Table) -> bool:
 
 def list_table(path: Path, table: Table, source: ImageSource) -> Listing:
     """A cell is a path from the table's folder, or the name of a file below it, with or without its suffix."""
-    root, column, target = path.parent, column_of(table, _PATH_COLUMNS) or "", label_column(table, source)
+    root = path.parent
+    column = column_of(table, _PATH_COLUMNS) or ""
+    target = label_column(table, source)
     written = [cells.spelling(cell, as_code=True).replace("\\", "/") for cell in table.column(column).fillna("")]
     pictures, by_name = _files_in(root)[0], defaultdict(list)
     for name in pictures:

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedlens.arrays import Array, Rng, slices
+from fedlens.arrays import Array, Rng, slices, symmetric
 from fedlens.federation import COUNTS, Blurred, Federation, Measured, Site, Sum, stage, step
 from fedlens.images.groups import PIXEL_SPREAD, Groups, group_members, member_blocks
+from fedlens.images.pictures import BLOCK_VALUES
 from fedlens.images.site_images import ImagePlan
 
 _PRODUCTS = 1_000_000  # over all groups: about 8 MB a site
-_BLOCK = 2_000_000  # values
 _SPOTS = np.linspace(-3.5, 3.5, 29)  # standard deviations, at which the bend is tabulated
 
 
@@ -83,11 +83,12 @@ class Moments:
         return rng.permutation(np.concatenate(images))
 
     def _of_group(self, group: int, count: int, rng: Rng) -> Array:
-        basis, mean, rows = Basis(self.plan, self.ranks[group]), self.groups.means[group], self.groups.rows[group]
-        variance, covariance = (self.squares[group] / rows).clip(0), np.zeros((basis.rank, basis.rank))
-        covariance[np.triu_indices(basis.rank)] = self.products[group] / rows
-        values, vectors = np.linalg.eigh(covariance, "U")
-        modes, size = (vectors * np.sqrt(values.clip(0))).T, max(_BLOCK // mean.size, 1)
+        basis = Basis(self.plan, self.ranks[group])
+        mean = self.groups.means[group]
+        rows = self.groups.rows[group]
+        variance = (self.squares[group] / rows).clip(0)
+        values, vectors = np.linalg.eigh(symmetric(self.products[group] / rows), "U")
+        modes, size = (vectors * np.sqrt(values.clip(0))).T, max(BLOCK_VALUES // mean.size, 1)
         smooth = sum(np.square(basis.compose(modes[some])).sum(axis=0) for some in slices(len(modes), size))
         rest, table = (variance - smooth).clip(1e-12), _beta_quantiles(mean, variance)
         images = np.empty((count, *mean.shape), np.uint8)
@@ -111,7 +112,8 @@ def _beta_quantiles(mean: Array, variance: Array) -> Array:
 
 def _bent(standard: Array, table: Array) -> Array:
     place = np.interp(standard.reshape(len(standard), -1), _SPOTS, np.arange(len(_SPOTS)))
-    below, pixel = np.minimum(place.astype(int), len(_SPOTS) - 2), np.arange(table.shape[1])
+    below = np.minimum(place.astype(int), len(_SPOTS) - 2)
+    pixel = np.arange(table.shape[1])
     bent: Array = table[below, pixel] + (place - below) * (table[below + 1, pixel] - table[below, pixel])
     return bent.reshape(standard.shape)
 

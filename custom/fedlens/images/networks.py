@@ -14,6 +14,7 @@ from fedlens.data import TRAIN, Target
 from fedlens.data.targets import Multiclass
 from fedlens.explain.expected_gradients import Logits, logits_of
 from fedlens.federation import Site
+from fedlens.images.pictures import BLOCK_VALUES
 from fedlens.images.site_images import ImagePlan, image_part, scaled
 from fedlens.learning import NetworkModel, OwnNetwork
 from fedlens.learning.networks import own_network
@@ -25,12 +26,10 @@ LATENT = 100
 WORKING_SIDE = 64
 """The paper's networks work at no more than this many pixels a side, or their memory would grow with the image."""
 
-_BLOCK = 2_000_000  # values
-
 
 def in_blocks(network: Logits, pixels: Tensor | Array) -> Array:
     """Return the outputs for uint8 images, of which only a block is held as floats. Without images it is empty."""
-    size = max(_BLOCK // math.prod(pixels.shape[1:]), 1)
+    size = max(BLOCK_VALUES // math.prod(pixels.shape[1:]), 1)
     outputs = np.zeros((0, 0))
     for some in slices(len(pixels), size):
         block = logits_of(network, scaled(pixels[some])).flatten(1).cpu().numpy()
@@ -60,8 +59,10 @@ class CNN(nn.Module):
     def __init__(self, shape: Shape, classes: int, stride: int = 1) -> None:
         super().__init__()
         height, width = (math.ceil(side / stride) for side in shape[:2])
-        self.first, self.second = _first_layer(shape[2], 32, stride, bias=True), nn.Conv2d(32, 64, 3, padding=1)
-        self.dense, self.head = nn.Linear(64 * (height // 4) * (width // 4), 128), nn.Linear(128, classes)
+        self.first = _first_layer(shape[2], 32, stride, bias=True)
+        self.second = nn.Conv2d(32, 64, 3, padding=1)
+        self.dense = nn.Linear(64 * (height // 4) * (width // 4), 128)
+        self.head = nn.Linear(128, classes)
         for layer in (self.first, self.second, self.dense):
             nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
 

@@ -25,7 +25,10 @@ NO_GROUP = "none"
 _NAMED = rf"(?i)(?<![a-z])(?:{PERSON}|uid|p)[-_ ]?(?:id)?[-_ ]?\d+"
 _LEADING = r"^\D*\d+(?=[-_ ])"  # 1016042 in CNV-1016042-3.jpeg, or 10 in 10_left.jpeg
 _ANY, _MANY = 0.0, 0.2  # shares of images that repeat a name: where it says patient, and where it is a guess
-_SIDE, _SHIFT, _QUERIES, _NEIGHBOURS = 32, 2, 100, 40
+_SIDE = 32
+_SHIFT = 2
+_QUERIES = 100
+_NEIGHBOURS = 40
 _GAP, _ALIKE = 0.5, 0.3  # how much nearer than the next a person's images are, and the share that has such
 
 

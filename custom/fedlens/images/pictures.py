@@ -12,6 +12,7 @@ from fedlens.config import Section
 from fedlens.errors import FedlensError
 
 MAX_SIDE = 256
+BLOCK_VALUES = 2_000_000  # of images, that are held as floats at a time
 _MAX_FILE_PIXELS = 80_000_000
 _FORMATS = ["PNG", "JPEG", "TIFF", "BMP", "WEBP"]
 _PICTURES = {".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".webp"}
@@ -28,6 +29,11 @@ class ImageSource(Section):
     side: int = MAX_SIDE  # a larger file is scaled down as it is read
     bits: int | None = None  # white is 2 to this power in an image of more than 8 bits; None goes by each image
     window: tuple[float, ...] = ()
+
+    @property
+    def unlabelled(self) -> "ImageSource":
+        """The same for new images, which need neither a class nor a patient."""
+        return self.model_copy(update={"group": None, "target": None})
 
 
 @dataclass(frozen=True)
@@ -119,14 +125,15 @@ def _read_dicom(path: Path, source: ImageSource) -> Picture | None:
     if source.window:
         pixels = _windowed(values, *source.window)
     elif file.get("WindowWidth") and file.get("WindowCenter") is not None:
-        centre, width = float(np.ravel(file.WindowCenter)[0]), float(np.ravel(file.WindowWidth)[0])
+        centre = float(np.ravel(file.WindowCenter)[0])
+        width = float(np.ravel(file.WindowWidth)[0])
         pixels = _windowed(values, centre, width, sigmoid=file.get("VOILUTFunction") == "SIGMOID")
     elif file.get("VOILUTSequence"):
         pixels = eight_bits(apply_voi(values.astype(int), file), file.VOILUTSequence[0].LUTDescriptor[2]).pixels
     else:
         values = np.clip(values.astype(float) - (_AIR if file.get("Modality") == "CT" else 0), 0, (1 << 16) - 1)
         picture = eight_bits(values, source.bits if file.BitsStored > 8 else 8)
-        pixels, bits = picture.pixels, picture.bits * (file.BitsStored > 8)
+        pixels, bits = picture.pixels, picture.bits if file.BitsStored > 8 else 0
     return Picture(255 - pixels if kind == "MONOCHROME1" else pixels, bits, str(file.get("PatientID") or ""))
 
 

@@ -14,7 +14,7 @@ _SHOWN = 8
 
 def shown_images(path: Path, source: ImageSource) -> Images:
     """Take them from the classes in turn."""
-    images = read_images(path, source.model_copy(update={"group": None, "target": None}))
+    images = read_images(path, source.unlabelled)
     turns = pd.Series(images.labels.codes).groupby(images.labels.codes).cumcount()
     return images[np.argsort(turns.to_numpy(), kind="stable")[:_SHOWN]]
 

@@ -96,7 +96,8 @@ def as_images(x: object, y: Sequence[object] | Array | None = None, bits: int | 
     used = np.zeros(len(x), int)
     if x.dtype == np.uint16:
         pictures = [eight_bits(image, bits) for image in x]
-        x, used = np.stack([one.pixels for one in pictures]), np.array([one.bits for one in pictures])
+        x = np.stack([one.pixels for one in pictures])
+        used = np.array([one.bits for one in pictures])
     return Images(x.reshape(*x.shape[:3], -1), cells.labels(labels), np.zeros(len(x), bool), used)
 
 
@@ -186,7 +187,8 @@ def _read_pixel_table(table: Table, source: ImageSource) -> Images:
     values = table.frame[columns].astype(float).to_numpy()
     if not np.isin(values, np.arange(256)).all():
         raise FedlensError("its pixels are not all whole numbers from 0 to 255")
-    images, target = as_images(values.astype(np.uint8).reshape(-1, side, side)), label_column(table, source)
+    images = as_images(values.astype(np.uint8).reshape(-1, side, side))
+    target = label_column(table, source)
     return replace(images, labels=table.labels(target)) if target else images
 
 
@@ -214,7 +216,9 @@ def _check_size(size: int) -> None:
 
 
 def _read_pictures(listing: Listing, source: ImageSource, chosen: set[str]) -> Images:
-    wanted, pictures, size = [row for row, name in enumerate(listing.names) if name in chosen], {}, 0
+    wanted = [row for row, name in enumerate(listing.names) if name in chosen]
+    pictures = {}
+    size = 0
     skipped = list(listing.skipped)
     for passed, row in enumerate(wanted, 1):
         if picture := read_picture(listing.root, listing.names[row], source):
@@ -229,6 +233,7 @@ def _read_pictures(listing: Listing, source: ImageSource, chosen: set[str]) -> I
     facts = {name: _some(fact, kept) for name, fact in listing.facts.items()}
     if any(picture.patient for picture in read):
         facts.setdefault(PATIENT_ID, cells.labels(pd.Series([picture.patient for picture in read])))
-    pixels, bits = [picture.pixels for picture in read], np.array([picture.bits for picture in read])
+    pixels = [picture.pixels for picture in read]
+    bits = np.array([picture.bits for picture in read])
     names = [listing.names[row] for row in kept]
     return Images(pixels, _some(listing.labels, kept), listing.tested[kept], bits, names, facts, skipped)

@@ -38,7 +38,8 @@ def heat_map(image: Array, values: Array) -> Array:
 
 def heat_map_png(image: Array, values: Array) -> bytes:
     """Return the image beside its heat map, enlarged to about 256 pixels."""
-    pair, zoom = np.hstack([_rgb(image), heat_map(image, values)]), max(256 // len(image), 1)
+    pair = np.hstack([_rgb(image), heat_map(image, values)])
+    zoom = max(256 // len(image), 1)
     content = io.BytesIO()
     Image.fromarray(pair.repeat(zoom, axis=0).repeat(zoom, axis=1)).save(content, "PNG")
     return content.getvalue()

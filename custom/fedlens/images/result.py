@@ -109,7 +109,8 @@ class ImageResult:
         import shap
 
         maps, shape = self.attribute(images, background, output), np.shape(images)
-        values, errors = _resized_values(maps.values, shape), _resized_values(maps.errors, shape)
+        values = _resized_values(maps.values, shape)
+        errors = _resized_values(maps.errors, shape)
         kind = _GreyImages if len(shape) == 3 else np.ndarray
         return shap.Explanation(values.view(kind), maps.base, np.asarray(images).view(kind), error_std=errors)
 
@@ -117,7 +118,7 @@ class ImageResult:
         from fedlens.images.report import heat_map_png, maps_page
 
         options.allow(self.summary["job"], "output")
-        images = read_images(path, self.plan.source.model_copy(update={"group": None, "target": None}))
+        images = read_images(path, self.plan.source.unlabelled)
         pixels = self._pixels(images)
         maps = self.attribute(images, None, options.output, advance)
         stems = [re.sub(r"[^\w-]+", "_", Path(name).stem)[:80] for name in images.names] or ["image"] * len(images)
@@ -135,7 +136,7 @@ class ImageResult:
 
     def predict_file(self, path: Path, options: Options) -> tuple[pd.DataFrame, list[str]]:
         options.allow(self.summary["job"])
-        images = read_images(path, self.plan.source.model_copy(update={"group": None, "target": None}))
+        images = read_images(path, self.plan.source.unlabelled)
         return self._predictions(images), self._warnings(images)
 
     def evaluate_file(self, path: Path, options: Options) -> EvaluatedFile:

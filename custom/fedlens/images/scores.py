@@ -14,7 +14,7 @@ from fedlens.data.targets import Binary
 from fedlens.evaluation.calibration import Line, first_line, with_calibration
 from fedlens.evaluation.exact import Outcomes
 from fedlens.evaluation.held_out import gather_scores
-from fedlens.evaluation.intervals import GroupMetrics, Z, flat_metrics, group_metrics
+from fedlens.evaluation.intervals import GroupMetrics, flat_metrics, group_metrics, wilson, within_limits
 from fedlens.evaluation.metrics import Metrics, ranking_metrics
 from fedlens.evaluation.repeats import EFFECTS, widened
 from fedlens.federation import COUNTS, Blurred, Federation, Figures, Measured, Site, Sum, site_cache, stage, step
@@ -65,7 +65,8 @@ def _people_by_class(model: Classifier, rows: Outcomes) -> Array:
 )
 def image_calibration(site: Site, *, model: Classifier) -> Sum:
     rows = held_out(site, model)
-    effects, each = rows.design_effects() * model.plan.grouped, rows_per_person(rows.persons)
+    effects = rows.design_effects() if model.plan.grouped else np.zeros(len(EFFECTS))
+    each = rows_per_person(rows.persons)
     sums = {"totals": rows.calibration_terms().sum(axis=0), "effects": effects * len(rows.y)}
     sums["people"] = _people_by_class(model, rows)
     return Sum(sums, rows.people, {"totals": each, "effects": effects * each})
@@ -102,14 +103,16 @@ def score_classifier(
 ) -> ImageScores:
     if test:
         rows = outcomes_of(model, network, test)
-        scores, effects = Scores(rows.sums(clipped=False), rows.metrics()), rows.design_effects()
+        scores = Scores(rows.sums(clipped=False), rows.metrics())
+        effects = rows.design_effects()
         enough = _people_by_class(model, rows) >= federation.min_group
     else:
         scores, effects, enough = _at_the_sites(federation, model)
         scores = replace(scores, sites=federation.figures(image_figures(model=model)))
     if not scores.overall["rows"]:
         return ImageScores(scores, {}, {})
-    effect, classes = max(float(effects[EFFECTS.index("accuracy")]), 1), enumerate(model.plan.classes)
+    effect = max(float(effects[EFFECTS.index("accuracy")]), 1)
+    classes = enumerate(model.plan.classes)
     by_class = {name: _of_class(scores.sums, label, effect, enough[:, label]) for label, name in classes}
     shares = scores.sums["confusion"].sum(axis=1) / scores.sums["confusion"].sum()
     brier = (1 - np.square(shares).sum()) / (2 if len(shares) == 2 else 1)
@@ -144,11 +147,5 @@ def _of_class(sums: Arrays, label: int, effect: float, enough: Array) -> GroupMe
     return GroupMetrics(
         rows=round(float(totals["recall"])),
         metrics={"precision": None, **shares, "auroc": auroc if math.isfinite(auroc) else None},
-        intervals={name: _wilson(share, float(totals[name]) / effect) for name, share in shares.items()},
+        intervals={name: within_limits(name, *wilson(share, totals[name] / effect)) for name, share in shares.items()},
     )
-
-
-def _wilson(share: float, count: float) -> tuple[float, float]:
-    middle = (share * count + Z**2 / 2) / (count + Z**2)
-    half = Z * math.sqrt(max(count * share * (1 - share), 0) + Z**2 / 4) / (count + Z**2)
-    return max(middle - half, 0.0), min(middle + half, 1.0)

@@ -16,6 +16,7 @@ from fedlens.config import Section, Several
 from fedlens.data import TEST, TRAIN, VALIDATION, count_people
 from fedlens.data.holdout import parts_by, people_by_code, row_totals, uniform_draws
 from fedlens.data.labels import MAX_CLASSES, united
+from fedlens.data.site_rows import check_group
 from fedlens.errors import FedlensError, Refusal, quoted
 from fedlens.federation import (
     COUNTS,
@@ -31,11 +32,10 @@ from fedlens.federation import (
     stage,
     step,
 )
-from fedlens.federation.site_config import Dataset
 from fedlens.images.patients import NO_GROUP, owners, refuse_repeats
 from fedlens.images.pictures import MAX_SIDE, ImageSource, resized
 from fedlens.images.reading import Images, check_room, read_images
-from fedlens.reading import name_key, positions
+from fedlens.reading import positions
 from fedlens.report.words import counted
 
 _DEFAULT_SIDE, _LEAST_SIDE = 64, 4
@@ -150,9 +150,7 @@ def as_pixels(images: Tensor) -> Array:
 
 @site_cache
 def site_images(site: Site, source: ImageSource) -> Images:
-    required = site.source.group if isinstance(site.source, Dataset) else None
-    if required and name_key(required) != name_key(source.group):
-        raise Refusal("wrong_group", detail=f"This site's config asks for data.group={required}.")
+    check_group(site, source.group)
     images = read_images(site.path, source)
     if source.group is None:
         refuse_repeats(images)
@@ -208,7 +206,8 @@ def image_sizes(site: Site, *, source: ImageSource) -> Sum:
     persons = _numbered(owners(images, source.group))
     if (people := count_people(persons)) < least:
         raise Refusal("too_few_rows")
-    shapes, bits = np.array([image.shape for image in images.pixels]), np.zeros(people, int)
+    shapes = np.array([image.shape for image in images.pixels])
+    bits = np.zeros(people, int)
     np.maximum.at(bits, persons, images.bits)
     sums = {
         "sites": 1,
@@ -296,13 +295,16 @@ def agree_on_images(
     backbone_side: int | None = None,
 ) -> ImageAgreement:
     """An `earlier` result keeps its size, its classes and its hold-out, unless people are named anew."""
-    plan, note = earlier or _new_plan(federation, settings, backbone_side), federation.progress.note
+    plan = earlier or _new_plan(federation, settings, backbone_side)
+    note = federation.progress.note
     named = {name: value for name in ("group", "target") if (value := getattr(settings, name))}
     plan = plan.model_copy(update={"source": plan.source.model_copy(update=named)})
     if tested_outside:
         plan = plan.model_copy(update={"test": 0.0})
     sums, (height, width, channels) = federation.sum(image_counts(plan=plan)), plan.shape
-    rows, people, kind = row_totals(sums["parts"]), round(float(sums["people"])), "colour" if channels == 3 else "grey"
+    rows = row_totals(sums["parts"])
+    people = round(float(sums["people"]))
+    kind = "colour" if channels == 3 else "grey"
     federation.progress.say(f"The task has {len(plan.classes)} classes of {kind} images, at {height}×{width} pixels.")
     if plan.grouped:
         note(f"The training images are of {people:,} people. Each person's images are held out together.")

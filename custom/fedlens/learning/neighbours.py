@@ -54,7 +54,8 @@ def _doubtful(x: Array, codes: Array, majority: int) -> Array:
             radius = (points[leaf] - centre).norm(dim=1).max()
             to_centre = torch.cat([-2 * centre, torch.ones(1), centre.square().sum()[None] * (1 - _ROUNDING)])
             gap = (candidates @ to_centre).clamp_min(0).sqrt() - radius
-            near, targets = (gap <= reach.maximum(own[leaf].max().sqrt())).nonzero()[:, 0], right[leaf].T
+            near = (gap <= reach.maximum(own[leaf].max().sqrt())).nonzero()[:, 0]
+            targets = right[leaf].T
             for block in near.split(_BLOCK) if len(near) else ():
                 squared = candidates[block] @ targets
                 other[rows[block]] = other[rows[block]].minimum(squared.amin(1))

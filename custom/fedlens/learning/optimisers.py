@@ -30,7 +30,9 @@ class Adam:
 
     def __init__(self, values: Tensor, betas: tuple[float, float] = (0.9, 0.999)) -> None:
         self._values, self._betas = values.detach(), betas
-        self._mean, self._square, self._steps = torch.zeros_like(values), torch.zeros_like(values), values.new_zeros(())
+        self._mean = torch.zeros_like(values)
+        self._square = torch.zeros_like(values)
+        self._steps = values.new_zeros(())
 
     def step(self, gradient: Tensor, rate: float) -> None:
         tensors = [self._values], [gradient.contiguous()], [self._mean], [self._square]

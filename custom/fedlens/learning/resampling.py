@@ -49,7 +49,9 @@ class KMeansSMOTEENN(BaseSampler):  # type: ignore[misc]
         random_state: Any = None,
     ) -> None:
         super().__init__(sampling_strategy=sampling_strategy)
-        self.cluster, self.n_clusters, self.imbalance_threshold = cluster, n_clusters, imbalance_threshold
+        self.cluster = cluster
+        self.n_clusters = n_clusters
+        self.imbalance_threshold = imbalance_threshold
         self.k_neighbors, self.enn_neighbors = k_neighbors, enn_neighbors
         self.categorical_features, self.random_state = categorical_features, random_state
 
@@ -92,7 +94,8 @@ class KMeansSMOTEENN(BaseSampler):  # type: ignore[misc]
         search = NearestNeighbors(n_neighbors=min(self.k_neighbors, len(cluster) - 1)).fit(cluster)
         neighbours = search.kneighbors(return_distance=False)
         first, along = rng.randint(len(cluster), size=count), rng.uniform(size=(count, 1))
-        start, end = cluster[first], cluster[neighbours[first, rng.randint(neighbours.shape[1], size=count)]]
+        start = cluster[first]
+        end = cluster[neighbours[first, rng.randint(neighbours.shape[1], size=count)]]
         rows: Array = start + along * (end - start.astype(np.float64))
         copied = [] if self.categorical_features is None else list(self.categorical_features)
         rows[:, copied] = np.where(along < 0.5, start[:, copied], end[:, copied])

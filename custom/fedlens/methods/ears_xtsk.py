@@ -149,7 +149,8 @@ def run(job: Job[Settings]) -> Outcome:
         settings=settings.training,
         archived=bool(settings.preset),
     )
-    details, model = JobDetails(items=len(items), users=counts.users, weight_drift=drift), trained.model
+    details = JobDetails(items=len(items), users=counts.users, weight_drift=drift)
+    model = trained.model
     if settings.training.rounds == 0:
         model = start
     elif settings.towers.neighbours and not model.towers.published:
@@ -160,7 +161,8 @@ def run(job: Job[Settings]) -> Outcome:
     recommender = model.recommender(items)
     scores, details["popularity"] = score_towers(federation, model=model, popularity=counts.popularity)
     pairs, personas = persona_pairs(recommender, model.users.inputs, job.components.explainer)
-    length, groups = float(counts.popularity.sum()) / counts.users, list(pairs.contributions)
+    length = float(counts.popularity.sum()) / counts.users
+    groups = list(pairs.contributions)
     rules, importance, fidelity = explain_towers(federation, model=model, items=items, length=length, groups=groups)
 
     def page(summary: Summary) -> Page:
@@ -171,7 +173,8 @@ def run(job: Job[Settings]) -> Outcome:
     dataset = "synthetic demo" if federation.demo else settings.dataset
     records = log_records(pairs, rules, dataset, "personas")
     records = [record | {"persona": persona} for record, persona in zip(records, personas, strict=True)]
-    data, delivery = data_summary("recommendation", counts.rows, "user"), partial(keep_recommender, model=model)
+    data = data_summary("recommendation", counts.rows, "user")
+    delivery = partial(keep_recommender, model=model)
     data["set_aside"] = set_aside
     files = recommender_files(model, items, rules, records)
     return Outcome(data, scores, trained, importance, fidelity, files, page, delivery, details)
@@ -190,7 +193,8 @@ def public_part(settings: Settings, folders: Sequence[Path], scratch: Path) -> P
 
 def check(job: Job[Settings], path: Path) -> list[dict[str, str]]:
     data, published = job.settings.data, job.settings.towers.published
-    records, catalogue = read_records(path, data.layout), job.inputs.public or table_file(path, "items", data.layout)
+    records = read_records(path, data.layout)
+    catalogue = job.inputs.public or table_file(path, "items", data.layout)
     readable = catalogue and catalogue.suffix != ".safetensors"
     of_items = list(read_catalogue(catalogue, data.layout).columns) if catalogue and readable else None
     inputs, set_aside = agree_on_inputs(job.federation, data.layout, of_items, published=published)

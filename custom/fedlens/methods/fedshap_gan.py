@@ -184,7 +184,8 @@ def _background(
 ) -> tuple[ImageBackground, JobDetails]:
     federation, plan, details = job.federation, model.plan, JobDetails()
     chosen = settings.background.filled(plan.shape, backbone=isinstance(model, Pretrained))
-    real, sources = measure_features(federation, model=model), dict[str, Moments | TrainedGan]()
+    real = measure_features(federation, model=model)
+    sources = dict[str, Moments | TrainedGan]()
     if chosen.method != "gan":
         sources["moments"] = gather_moments(federation, plan=plan, groups=groups)
     if chosen.method != "moments":
@@ -199,7 +200,10 @@ def _background(
 
 
 def run(job: Job[Settings]) -> Outcome:
-    federation, settings, inputs, own = job.federation, job.settings, job.inputs, job.components.network
+    federation = job.federation
+    settings = job.settings
+    inputs = job.inputs
+    own = job.components.network
     earlier, weights = starting_point(inputs.start, ImageCard, settings.training.rounds)
     backbone, kept = _backbone(job, earlier), earlier.model if earlier else None
     agreed = agree_on_images(
@@ -237,7 +241,8 @@ def run(job: Job[Settings]) -> Outcome:
     details["baselines"] = {"constant": scored.baseline} if scored.baseline else {}
     background, of_the_gan = _background(job, settings, network, model, groups, agreed.rows["train"])
     samples = settings.explain.samples or (_BACKBONE_SAMPLES if backbone else _SAMPLES)
-    logits, in_reports = in_blocks(network, background.pixels), min(samples, background.audit_samples)
+    logits = in_blocks(network, background.pixels)
+    in_reports = min(samples, background.audit_samples)
 
     def page(summary: Summary) -> Page:
         from fedlens.images.report import image_page

@@ -38,7 +38,9 @@ class Settings(TableSettings):
 
 
 def _fit(job: Job[Settings], start: Start, *, precise: bool) -> tuple[Start, Trained[Linear], Fit]:
-    agreement, schema, sites = start.agreement, start.agreement.plan.columns, len(job.federation.sites)
+    agreement = start.agreement
+    schema = start.agreement.plan.columns
+    sites = len(job.federation.sites)
     fit = fit_regression(job.federation, agreement=agreement, precise=precise)
     if not fit:
         raise FedlensError(

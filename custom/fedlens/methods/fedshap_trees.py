@@ -61,7 +61,8 @@ def _prepare(job: Job[Settings]) -> Start:
 
 def _fit(job: Job[Settings], start: Start) -> tuple[Start, Trained[Trees]]:
     settings, start = job.settings, with_baselines(job, start)
-    agreement, earlier = start.agreement, start.model if isinstance(start.model, Trees) else None
+    agreement = start.agreement
+    earlier = start.model if isinstance(start.model, Trees) else None
     if earlier and settings.training.rounds == 0:
         return start, Trained(earlier)
     shape, schedule = settings.trees, settings.schedule

@@ -138,7 +138,8 @@ def _may_keep_regression(job: Job[Settings]) -> bool:
 def _fit(job: Job[Settings], start: Start) -> tuple[Start, Trained[TableModel], list[CandidateSummary]]:
     federation, settings, start = job.federation, job.settings, with_baselines(job, start)
     candidates = list(_train_candidates(job, start))
-    best, agreement = max(candidates, key=lambda candidate: candidate.auprc or 0), start.agreement
+    best = max(candidates, key=lambda candidate: candidate.auprc or 0)
+    agreement = start.agreement
     if (line := start.baselines.get(REGRESSION)) and _may_keep_regression(job):
         simpler = regression_if_as_good(federation, agreement=agreement, best=best, line=line)
         if simpler:
@@ -162,7 +163,8 @@ def run(job: Job[Settings]) -> Outcome:
         found = lime_by_feature(predictor, x, lime, settings.seed, "log_odds", job.components.explainer.lime)
         return [choice_chapter(summary), lime_chapter(predictor, x, found)]
 
-    kept, rule = next(one for one in candidates if one["kept"]), settings.threshold.rule or "the best F1"
+    kept = next(one for one in candidates if one["kept"])
+    rule = settings.threshold.rule or "the best F1"
     rule = f"It was chosen on validation rows for {rule}."
     if kept["validation_auprc"] is None and not settings.threshold.alerts:
         rule = "Too few validation rows were positive to choose it on them."

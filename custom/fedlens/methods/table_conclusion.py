@@ -57,13 +57,19 @@ def conclude(
     refit: Refit | None = None,
 ) -> Outcome:
     """Score and explain a model. `refit` trains it again, for the settings of `report` that need that."""
-    presentation, federation, settings = presentation or Presentation(), job.federation, job.settings
-    agreement, plan, counts, output = start.agreement, start.agreement.plan, start.agreement.counts, presentation.output
+    presentation = presentation or Presentation()
+    federation = job.federation
+    settings = job.settings
+    agreement = start.agreement
+    plan = start.agreement.plan
+    counts = start.agreement.counts
+    output = presentation.output
     model, schema, target = trained.model, plan.columns, plan.columns.target
     if isinstance(model, Trees) and model.predictor(schema).adds_up(target.margin_output):
         model = count_patterns(federation, agreement=agreement, model=model)
     model, rule = _with_threshold(job, start, model, presentation)
-    trained, predictor = replace(trained, model=model), model.predictor(schema, job.components.network)
+    trained = replace(trained, model=model)
+    predictor = model.predictor(schema, job.components.network)
     people = counts.people or (0 if start.public is None else len(start.public))
     study = Study(plan, predictor, output, rows=counts.rows.get("train", 0), people=people, public=start.public)
 
@@ -148,7 +154,10 @@ def _decision(model: TableModel, rule: str, scores: Scores) -> Decision:
 def _score(
     job: Job[T], start: Start, study: Study, part: int, refit: Refit | None
 ) -> tuple[Scored | None, Scores, JobDetails]:
-    federation, report, plan, model = job.federation, job.settings.report, study.plan, study.predictor.model
+    federation = job.federation
+    report = job.settings.report
+    plan = study.plan
+    model = study.predictor.model
     folds, baselines = cross_validation(federation, start, refit, report.folds) if refit and report.folds else ([], [])
     scored = Scored(plan=plan, model=model, part=part, folds=tuple(folds))
     at_sites = scored if plan.source.target and (folds or plan.holdout.test or part != TEST) else None
@@ -171,8 +180,6 @@ def _examples(job: Job[T], predictor: Predictor, background: Background, output:
     """Explain the background's own rows, for the report's plots."""
     if predictor.counted(output):
         return predictor.explain(background.points, background, output, ROUGH, job.settings.seed)
-    own, explain = (
-        Background(predictor.inputs(background.points)[:], background.weights),
-        job.components.explainer.shapley,
-    )
+    own = Background(predictor.inputs(background.points)[:], background.weights)
+    explain = job.components.explainer.shapley
     return explain(predictor.function(output), own.points, own, predictor.owners, ROUGH, job.settings.seed)

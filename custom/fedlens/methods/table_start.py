@@ -83,7 +83,9 @@ def prepare(job: Job[T]) -> Start:
 
 def examine(job: Job[T], agreement: Agreement) -> tuple[list[str], list[Subgroups]]:
     """Return the warnings about the agreed columns, and the subgroups."""
-    federation, plan, target = job.federation, agreement.plan, agreement.plan.columns.target
+    federation = job.federation
+    plan = agreement.plan
+    target = agreement.plan.columns.target
     announce(federation.progress, agreement)
     if job.settings.threshold != ThresholdSettings() and not isinstance(target, Binary):
         raise FedlensError(f"A threshold needs two classes, and the task for '{target.name}' is {target.task}.")
@@ -148,7 +150,9 @@ def _note_exceptions(job: Job[T], public: Table | None, test: Table | None) -> N
 
 def with_baselines(job: Job[T], start: Start) -> Start:
     """Add a constant and the regression. Under differential privacy they would cost budget, and are left out."""
-    federation, agreement, schema = job.federation, start.agreement, start.agreement.plan.columns
+    federation = job.federation
+    agreement = start.agreement
+    schema = start.agreement.plan.columns
     if federation.accountant:
         return start
     baselines = {"constant": constant_model(schema, agreement.counts)}

@@ -111,13 +111,16 @@ def _prepare(job: Job[Settings], given: ModelFile | TableResult | None = None) -
         federation.progress.note(
             "The files have no target, or none was named, so the model is explained and not scored."
         )
-        job, baselines = replace(job, settings=settings.model_copy(update={"report": ReportSettings()})), {}
+        job = replace(job, settings=settings.model_copy(update={"report": ReportSettings()}))
+        baselines = {}
     return Start(agreement, *examine(job, agreement), model, public=None, test=None, baselines=baselines)
 
 
 def run(job: Job[Settings]) -> Outcome:
     start = _prepare(job, given := _given(job))
-    plan, counts, target = start.agreement.plan, start.agreement.counts, start.agreement.plan.columns.target
+    plan = start.agreement.plan
+    counts = start.agreement.counts
+    target = start.agreement.plan.columns.target
     output: Output = target.margin_output if isinstance(start.model, Trees) else "probability"
     output = given.card.output if isinstance(given, TableResult) else output
     outcome = conclude(job, start, Trained(start.model), Presentation(output, part=TRAIN))

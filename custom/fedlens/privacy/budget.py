@@ -56,7 +56,8 @@ class Accountant:
     """The server's books under differential privacy. The sites keep their own, and refuse a job that overspends."""
 
     def __init__(self, promise: Promise) -> None:
-        self._by_record, self._whole = promise.protection == "record", allowance(promise, promise.risk)
+        self._by_record = promise.protection == "record"
+        self._whole = allowance(promise, promise.risk)
         self._kept: dict[Share, float] = {}
 
     def keep_back(self, *, audit: float) -> None:

@@ -66,7 +66,8 @@ def _for_one_record(charges: Iterable[Charge]) -> tuple[float, float]:
 
 def _of_same_data(charges: Sequence[Charge], names: Iterable[str]) -> list[Charge]:
     """Keep the charges that share a name with `names`, directly or through other charges."""
-    known, linked = set(names), {frozenset([charge.dataset, *charge.aliases]) for charge in charges}
+    known = set(names)
+    linked = {frozenset([charge.dataset, *charge.aliases]) for charge in charges}
     while further := [some for some in linked if some & known and not some <= known]:
         known = known.union(*further)
     return [charge for charge in charges if charge.dataset in known]

@@ -141,7 +141,10 @@ class Gaussian(Mechanism):
 
     def __init__(self, policy: Policy, promise: Promise, account: Account, trusted: int = 0) -> None:
         super().__init__(policy)
-        self.promise, self.protection, self.trusted, self._account = promise, promise.protection, trusted, account
+        self.promise = promise
+        self.protection = promise.protection
+        self.trusted = trusted
+        self._account = account
         self._ledger = Ledger(account.state / "ledger.jsonl")
         self._answers = account.state / "noised" / f"{account.run}.msgpack"
         self._reservation: IO[str] | None = None

@@ -90,7 +90,8 @@ def _year_last(values: Array) -> Array:
 def _as_text(table: Table, name: str) -> pd.Series:
     """Return the cells that are text, and the numbers that end in their year written with slashes."""
     parsed = table.parse(name)
-    cells, last = table.column(name).astype("str").where(parsed.text), _year_last(parsed.values)
+    cells = table.column(name).astype("str").where(parsed.text)
+    last = _year_last(parsed.values)
     digits = pd.Series(last[last > 0], cells.index[last > 0]).astype("str").str.zfill(8)
     written = digits.str[:2] + "/" + digits.str[2:4] + "/" + digits.str[4:]
     return cells.mask(last > 0, written.mask(parsed.values[last > 0] < 13, written.str[3:]))

@@ -64,7 +64,8 @@ def lists_choices(cells: pd.Series) -> bool:
     if distinct.empty or not distinct.str.fullmatch(r"[1-9]?[0-9](, ?[1-9][0-9]?)*").all():
         return False
     answers = [[int(answer) for answer in cell.split(",")] for cell in distinct]
-    first, later = {cell[0] for cell in answers}, {answer for cell in answers for answer in cell[1:]}
+    first = {cell[0] for cell in answers}
+    later = {answer for cell in answers for answer in cell[1:]}
     if any(len(set(cell)) < len(cell) for cell in answers) or later <= {5, 25, 75}:  # halves and quarters
         return False
     return max(map(len, answers)) > 2 or (len(later & first) > len(later) / 2 and len(cells) >= _FEWEST_CELLS)
@@ -149,7 +150,8 @@ def _mark_shown(evidence: Counter[str], unclear: int) -> str | None:
 
 def _refuse_ambiguity(cells: pd.Series, fit: _Readable, mark: str, doubted: str, decimal: str | None) -> None:
     """Refuse a number that reads two ways, if its sign is among the `doubted` or the column contradicts `mark`."""
-    unclear, contrary = _ambiguous_cells(cells, fit, ".,"), (fit[_OTHER[mark]] & ~fit[mark]).sum()
+    unclear = _ambiguous_cells(cells, fit, ".,")
+    contrary = (fit[_OTHER[mark]] & ~fit[mark]).sum()
     doubtful = _ambiguous_cells(cells, fit, doubted) if doubted else unclear[:0]
     if len(doubtful) and not decimal:
         detail = f"Column '{cells.name}' has {doubtful.iloc[0]}, which reads two ways. "

@@ -82,7 +82,9 @@ def _entry(row: Mapping[str, str]) -> Entry:
     if len(roles) > 1 and not set(roles) <= {"feature", "subgroup", "barred"}:
         raise ValueError(f"has the roles {quoted(roles)}. Only feature, subgroup and barred go together")
     words = {heading: " ".join(row[heading].split()) for heading in ("name", "label", "unit", "reason")}
-    values, ends, kind = _codes(row["values"]), _range(row["range"]), _TYPES.get(key(row["type"]))
+    values = _codes(row["values"])
+    ends = _range(row["range"])
+    kind = _TYPES.get(key(row["type"]))
     # Codebooks call a coded answer an integer, as that is how it is stored.
     counts_up = "1" in values and ("0" in values or "2" in values) and (not ends or spelling(ends[1]) in values)
     if counts_up and key(row["type"]) in ("integer", "int"):

@@ -76,7 +76,8 @@ def _read_delimited(path: Path, wanted: Wanted) -> Grid:
         declared = reading.entries(names)
         plain = delimited.plain_columns([row for row in body if len(row) == width], reading.decimal)
         types = {position: kind for position, kind in plain.items() if not declared[names[position]].keeps_spelling}
-    skipped, padded = sampled[first - 1][1] if first else 0, delimited.is_padded(text, sampled[-1][1], separator)
+    skipped = sampled[first - 1][1] if first else 0
+    padded = delimited.is_padded(text, sampled[-1][1], separator)
     frame = delimited.Body(opened, encoding, separator, width, skipped, padded).read(types)
     facts = FileFacts(
         notes=_skipped_rows(rows, header, first), assumed_encoding=encoding == _LEGACY and not reading.encoding

@@ -55,14 +55,21 @@ def _labels_the_rest(rows: Sequence[Sequence[str]], reading: Reading) -> bool:
     """
     missing = [*_NO_NAMES, *(code for codes in reading.missing.values() for code in codes)]
     missing += [code for entry in reading.dictionary for code in entry.missing]
-    numeric, worded, dashed, strange, own = 0, 0, 0, 0, 0
+    numeric = 0
+    worded = 0
+    dashed = 0
+    strange = 0
+    own = 0
     for column in _columns(rows):
-        parsed, keys = cells.numbers(column.str.replace(",", ""), missing), column.map(cells.key)
+        parsed = cells.numbers(column.str.replace(",", ""), missing)
+        keys = column.map(cells.key)
         first, rest = keys.iloc[0], keys.iloc[1:]
         if np.isfinite(parsed.values[1:]).sum() > parsed.text[1:].sum():
             if np.isfinite(parsed.values[0]) or _MEASUREMENT.match(first):
                 return False
-            numeric, worded, dashed = numeric + 1, worded + parsed.text[0], dashed + (first in DASHES)
+            numeric = numeric + 1
+            worded = worded + parsed.text[0]
+            dashed = dashed + (first in DASHES)
         elif parsed.text[0] and rest.eq(first).any():
             return False
         elif parsed.text[0]:

@@ -81,7 +81,10 @@ def _read(path: Path, wanted: Wanted) -> Grid:
 
 def _converted(table: Table, names: list[str], separator: str, *, verbatim: bool, private: bool) -> Table:
     """Read the numbers in the columns `names`. What is declared, or marked as text by the file, comes first."""
-    frame, reading, described, numeric = table.frame, table.reading, dict(table.facts.columns), []
+    frame = table.frame
+    reading = table.reading
+    described = dict(table.facts.columns)
+    numeric = []
     may_guess = not verbatim and not (private and reading.decimal)
     for name in names:
         declared = table.declared(name)

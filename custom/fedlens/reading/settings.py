@@ -11,10 +11,9 @@ from fedlens.reading.cells import find
 from fedlens.reading.dictionary import Entry
 
 
-class Reading(Section):
-    """What a file cannot tell about itself."""
+class CellSettings(Section):
+    """How the cells of any table are read."""
 
-    names: Several[str] = Field((), description="The columns of a file without a header, in order.")
     missing: dict[str, Several[str]] = Field({}, description="Further codes for a missing cell, by column; * for all.")
     decimal: Literal["point", "comma"] | None = Field(None, description="The decimal mark, where a file is ambiguous.")
     encoding: str | None = Field(None, description="The encoding of text that is not Unicode; by default Windows-1252.")
@@ -22,7 +21,6 @@ class Reading(Section):
     drop: Several[str] = Field((), description="Columns to leave out.")
     types: dict[str, Literal["numeric", "categorical"]] = Field({}, description="Types that override the inferred.")
     values: dict[str, Several[str]] = Field({}, description="The public categories of a column, by column.")
-    dictionary: tuple[Entry, ...] = Field((), description="The data dictionary, which `--dictionary FILE` fills.")
 
     @field_validator("encoding")
     @classmethod
@@ -31,6 +29,13 @@ class Reading(Section):
             return name and codecs.lookup(name).name
         except LookupError:
             raise ValueError(f"there is no encoding called '{name}'") from None
+
+
+class Reading(CellSettings):
+    """What a file cannot tell about itself."""
+
+    names: Several[str] = Field((), description="The columns of a file without a header, in order.")
+    dictionary: tuple[Entry, ...] = Field((), description="The data dictionary, which `--dictionary FILE` fills.")
 
     def entries(self, names: Sequence[str]) -> dict[str, Entry]:
         """Return what is declared of each of a file's columns. Settings come before the dictionary."""

@@ -110,7 +110,8 @@ def read_package_file(path: Path, reading: Reading) -> tuple[pd.DataFrame, FileF
         raise FedlensError(str(error)) from None
     texts = [name for name, kind in about.readstat_variable_types.items() if kind == "string"]
     frame = frame.infer_objects()
-    codes, declared = _numerals_as_text(frame, texts, typed=len(texts) < frame.shape[1]), reading.entries(list(frame))
+    codes = _numerals_as_text(frame, texts, typed=len(texts) < frame.shape[1])
+    declared = reading.entries(list(frame))
     described = {}
     for name in frame.columns:
         labels = about.variable_value_labels.get(name, {})
@@ -127,7 +128,8 @@ def read_package_file(path: Path, reading: Reading) -> tuple[pd.DataFrame, FileF
 
 def _labels_a_category(labels: Mapping[Any, str], column: pd.Series) -> bool:
     """Tell the labels of categories, such as 1 and 2, from those of a quantity's special values, such as 98 and 99."""
-    counts_up, labelled = (0 in labels or 2 in labels) and 1 in labels, column.dropna().isin([*labels, ""])
+    counts_up = (0 in labels or 2 in labels) and 1 in labels
+    labelled = column.dropna().isin([*labels, ""])
     return bool((counts_up and 2 * labelled.sum() >= len(labelled)) or (column.nunique() > 1 and labelled.all()))
 
 

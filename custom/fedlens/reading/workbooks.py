@@ -26,7 +26,8 @@ def read_sheet(path: Path, expected: Collection[str]) -> pd.DataFrame:
             sheets = [book.get_sheet_by_name(name, load_merged_cells=False) for name in names]
     except CalamineError as error:
         raise FedlensError(f"it is no workbook, or has cells too far apart ({error})") from None
-    wanted, sheets = set(map(name_key, expected)), [sheet for sheet in sheets if any(_rows(sheet))]
+    wanted = set(map(name_key, expected))
+    sheets = [sheet for sheet in sheets if any(_rows(sheet))]
     if not sheets:
         raise FedlensError("it has no rows")
     best = max(ranks := [(_rank(sheet, wanted), sheet.name in visible) for sheet in sheets])

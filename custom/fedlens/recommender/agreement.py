@@ -68,7 +68,8 @@ def agree_on_users(federation: Federation, *, layout: Layout, centred: bool) -> 
             "Some sites have ages in years, and others in bands. Write them alike, or set data.drop=age."
         )
     standard, square = (total / count, squares / count) if federation.enough(count) else (0.0, 1.0)
-    mean, spread = _USUAL_AGE + _AGE_SPREAD * standard, max(2 * _AGE_SPREAD * np.sqrt(max(square - standard**2, 0)), 1)
+    mean = _USUAL_AGE + _AGE_SPREAD * standard
+    spread = max(2 * _AGE_SPREAD * np.sqrt(max(square - standard**2, 0)), 1)
     women, unknown = _read_genders(federation, {label for answer in named.values() for label in answer["gender"]})
     has = {"gender": len(unknown) < len(genders), "age": federation.enough(count) and not bands, "location": locations}
     inputs = UserInputs(
@@ -81,7 +82,10 @@ def agree_on_users(federation: Federation, *, layout: Layout, centred: bool) -> 
     )
     headers = [answer["names"] for answer in federation.each(user_columns(layout=layout)).values()]
     names = list(dict.fromkeys(name for header in headers for name in header if not find(name, ["user_id", *FIELDS])))
-    names += ["gender"] * bool(unknown) + ["age"] * bands
+    if unknown:
+        names.append("gender")
+    if bands:
+        names.append("age")
     reason = "is not at every site" if centred else "is no input of the paper's towers"
     further = [name for name in names if centred and all(find(name, header) for header in headers)]
     further = [name for name in further if find(name, further) == name and not find(name, layout.drop)]

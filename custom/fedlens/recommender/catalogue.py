@@ -12,7 +12,8 @@ from fedlens.reading.words import MISSING
 from fedlens.recommender.folder import USUAL, Layout, read_named_table, table_file
 
 MAX_ITEMS, MAX_GENRES = 50_000, 1000
-TEXTS, LISTS = ("title", "summary", "plot"), ("genres", "keywords", "directors", "cast")
+TEXTS = ("title", "summary", "plot")
+LISTS = ("genres", "keywords", "directors", "cast")
 OWN_COLUMNS = ("item_id", "year", *TEXTS, *LISTS)
 _YEAR_IN_TITLE = r"\(((?:18|19|20)\d\d)(?:[-–]\d*)?\)$"
 _THEMES = {

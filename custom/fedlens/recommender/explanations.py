@@ -67,13 +67,14 @@ def log_records(pairs: Pairs, rules: RuleBase, dataset: str, split: str) -> list
     }
     groups = {name: [block.start, block.stop] for name, block in items.groups.items()}
     groups |= {"audience": [len(of_items), len(names["item"])]} if learnt else {}
-    user, item, every = np.hstack(values[:2]).round(7), np.hstack(values[2:]).round(7), [*names["user"], *names["item"]]
-    absolute, strengths = pairs.by_group([np.abs(part) for part in values]), pairs.strengths(rules)
-    memberships, scores, predictions = (
-        fixed_memberships(pairs.scaled_scores),
-        tsk_score(pairs.scaled_scores),
-        pairs.predictions,
-    )
+    user = np.hstack(values[:2]).round(7)
+    item = np.hstack(values[2:]).round(7)
+    every = [*names["user"], *names["item"]]
+    absolute = pairs.by_group([np.abs(part) for part in values])
+    strengths = pairs.strengths(rules)
+    memberships = fixed_memberships(pairs.scaled_scores)
+    scores = tsk_score(pairs.scaled_scores)
+    predictions = pairs.predictions
     return [
         {
             "prediction": float(predictions[row]),

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 from pydantic import Field
 
-from fedlens.config import Section, Several
 from fedlens.errors import FedlensError, Refusal, quoted, suggestion
 from fedlens.reading import Reading, Table, find, name_key, read_table
+from fedlens.reading.settings import CellSettings
 
 Kind = Literal["users", "items", "interactions"]
 
@@ -38,18 +38,11 @@ _DAT_COLUMNS = {
 }
 
 
-class Layout(Section):
+class Layout(CellSettings):
     """Which files and columns hold what, and how they are read."""
 
     files: dict[str, str] = Field({}, description="The file of `users`, `items` or `interactions`, if named otherwise.")
     columns: dict[str, str] = Field({}, description="Your column for one of ours, such as columns.item_id=placeID.")
-    missing: dict[str, Several[str]] = Field({}, description="Further codes for a missing cell, by column; * for all.")
-    decimal: Literal["point", "comma"] | None = Field(None, description="The decimal mark, where a file is ambiguous.")
-    encoding: str | None = Field(None, description="The encoding of text that is not Unicode; by default Windows-1252.")
-    date_order: Literal["dmy", "mdy"] | None = Field(None, description="Day or month first, where that is ambiguous.")
-    drop: Several[str] = Field((), description="Columns of users or items to leave out.")
-    types: dict[str, Literal["numeric", "categorical"]] = Field({}, description="Types that override the inferred.")
-    values: dict[str, Several[str]] = Field({}, description="The public categories of a column, by column.")
 
     def model_post_init(self, _context: object) -> None:
         for setting, known in (("files", list(_STEMS)), ("columns", [*_SPELLINGS, *_OTHERS])):
@@ -69,10 +62,8 @@ def table_file(folder: Path, kind: Kind, layout: Layout = USUAL) -> Path | None:
     """Our own name comes before another's, and `data.files` before both."""
     if not folder.is_dir():
         raise Refusal("bad_tables", detail=f"{folder} is no folder. Give one that holds a table of interactions.")
-    files, wanted = (
-        sorted(file for file in folder.iterdir() if not file.name.startswith((".", "~$"))),
-        layout.files.get(kind),
-    )
+    files = sorted(file for file in folder.iterdir() if not file.name.startswith((".", "~$")))
+    wanted = layout.files.get(kind)
     choices = [[file for file in files if wanted in (file.name, file.stem)]]
     choices += [[file for file in files if file.name.lower().partition(".")[0] == stem] for stem in _STEMS[kind]]
     choices.append([file for file in files if file.name == _MOVIELENS[kind] or file.suffix == _RECBOLE[kind]])

@@ -34,7 +34,9 @@ def item_features(table: Table) -> tuple[list[Numeric | Categorical], dict[str, 
     """
     features, set_aside = list[Numeric | Categorical](), {}
     for name in table.names:
-        parsed, labels, declared = table.parse(name), table.labels(name), table.declared(name).kind
+        parsed = table.parse(name)
+        labels = table.labels(name)
+        declared = table.declared(name).kind
         known = parsed.values[np.isfinite(parsed.values)]
         counts = pd.Series(labels.codes[labels.codes >= 0]).value_counts()
         common = counts[counts >= _FEW][:_MOST_CATEGORIES]

@@ -36,7 +36,8 @@ def generate_users(
     """`flags` is `(items, genres)`. Each user has 5 to 50 positives, and `negatives` times as many with label 0."""
     if len(genres) < 3 or len(ids) < 20:
         raise FedlensError("To generate users, the catalogue needs at least 20 items and 3 genres.")
-    rng, common = seeded("users", seed), np.argsort(-flags.sum(axis=0), kind="stable")[:_COMMON_GENRES]
+    rng = seeded("users", seed)
+    common = np.argsort(-flags.sum(axis=0), kind="stable")[:_COMMON_GENRES]
     tastes = [rng.choice(common, 2, replace=False) for _ in CLASSES]
     kinds, people, rows = rng.integers(len(CLASSES), size=users), [], []
     for number, kind in enumerate(kinds, 1):

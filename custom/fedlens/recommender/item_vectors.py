@@ -109,7 +109,8 @@ def embed(
     items: pd.DataFrame, sentence_model: str = SENTENCE_MODEL, fasttext: Path | None = None, layout: Layout = USUAL
 ) -> Items:
     known = items["year"].dropna()
-    years, genres = (known.min(), known.max()) if len(known) else (0.0, 0.0), genres_of(items)[0]
+    years = (known.min(), known.max()) if len(known) else (0.0, 0.0)
+    genres = genres_of(items)[0]
     blocks = _blocks(items, sentence_model, years, genres) | _word_blocks(items, fasttext)
     table = Table(items.drop(columns=list(OWN_COLUMNS)), layout.reading)
     further, set_aside = item_features(table)

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from fedlens import hardware
-from fedlens.arrays import Array, Arrays, slices
+from fedlens.arrays import Array, Arrays, slices, symmetric
 from fedlens.data import TEST, VALIDATION
 from fedlens.evaluation.calibration import first_line
 from fedlens.evaluation.held_out import EACH_ROUND, gather_scores
@@ -57,21 +57,21 @@ def liked_together(site: Site, *, plan: UserPlan, items: Array, before: int) -> 
     "sums of NDCG over users, for a few mixes of the towers and the item-to-item term",
     {"ndcg": Blurred("mixes", by=0.3), "users": Blurred()},
 )
-def blend_rankings(site: Site, *, model: TowerModel, terms: list[Arrays]) -> Sum:
-    """With one term the mixes are its blends with the towers, and with several they are each term alone."""
+def blend_rankings(site: Site, *, model: TowerModel, towers: float, terms: list[Arrays], blends: list[float]) -> Sum:
+    """A mix is `towers` times the cosine, plus one of the `blends` times one of the `terms`."""
     recommender, audience = model.at(site)
-    matrices, histories = [term_matrix(term, len(recommender.items)) for term in terms], audience.history(VALIDATION)
+    matrices = [term_matrix(term, len(recommender.items)) for term in terms]
+    histories = audience.history(VALIDATION)
 
-    def ndcg(towers: float, blend: float, matrix: Any) -> float:
+    def ndcg(blend: float, matrix: Any) -> float:
         def scores(users: Array) -> Tensor:
             term = hardware.tensor((histories[users] @ matrix).toarray())
             return blend * term + towers * recommender.cosines(audience.x[users], histories[users])
 
         return float(ranking_sums(scores, audience, VALIDATION)[0, 1])
 
-    mixes = [(0, 1, one) for one in matrices] if len(terms) > 1 else [(1, blend, matrices[0]) for blend in _BLENDS]
     users = len(audience.active(VALIDATION))
-    return Sum({"ndcg": [ndcg(*mix) for mix in mixes], "users": users}, users)
+    return Sum({"ndcg": [ndcg(blend, matrix) for matrix in matrices for blend in blends], "users": users}, users)
 
 
 @step("sums of NDCG and recall over users, when items are ranked by the item-to-item term alone", RANKING_CELLS)
@@ -101,11 +101,8 @@ def ease(together: Array, items: Array, penalties: Sequence[float]) -> list[Arra
 
 
 def _summed(federation: Federation, plan: UserPlan, items: Array, before: int) -> Array:
-    together = np.zeros((len(items), len(items)), np.float32)
-    together[np.triu_indices(len(items))] = federation.sum(liked_together(plan=plan, items=items, before=before))[
-        "together"
-    ]
-    return together + np.triu(together, 1).T
+    sums = federation.sum(liked_together(plan=plan, items=items, before=before))
+    return symmetric(sums["together"].astype(np.float32))
 
 
 def _with_term(model: TowerModel, term: Arrays, blend: float) -> TowerModel:
@@ -136,11 +133,12 @@ def add_neighbours(
         return model, None
     penalties = (np.sqrt(len(items)) * _PENALTIES).tolist()
     terms = ease(_summed(federation, model.users, items, VALIDATION), items, penalties)
-    tried = federation.sum(blend_rankings(model=model, terms=terms))
+    tried = federation.sum(blend_rankings(model=model, towers=0, terms=terms, blends=[1]))
     term, blend = terms[_UNVALIDATED], _BLENDS[_UNVALIDATED]
     if federation.enough(tried["users"]):
         best = int(tried["ndcg"].argmax())
-        blend = _BLENDS[federation.sum(blend_rankings(model=model, terms=[terms[best]]))["ndcg"].argmax()]
+        blended = federation.sum(blend_rankings(model=model, towers=1, terms=[terms[best]], blends=_BLENDS))
+        blend = _BLENDS[blended["ndcg"].argmax()]
         line = _recalibrated(federation, _with_term(model, terms[best], blend))
         model = model.with_weights(model.weights | {"line": line})
         (term,) = ease(_summed(federation, model.users, items, TEST), items, [penalties[best]])

@@ -49,7 +49,9 @@ class Pairs:
 
     @cached_property
     def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        recommender, users, items = self.recommender, hardware.tensor(self.users), hardware.tensor(self.items)
+        recommender = self.recommender
+        users = hardware.tensor(self.users)
+        items = hardware.tensor(self.items)
         x, summaries = hardware.tensor(self.x), recommender.summaries(self.histories)
         return x[users], summaries[users], recommender.vectors[items], recommender.own[items]
 
@@ -93,7 +95,8 @@ class Pairs:
         return self.explainer(self._match, *self.tensors)
 
     def _match(self, x: Tensor, summary: Tensor, vectors: Tensor, own: Tensor) -> Tensor:
-        user, item = self.recommender.towers.users(x, summary), self.recommender.towers.items(vectors, own)
+        user = self.recommender.towers.users(x, summary)
+        item = self.recommender.towers.items(vectors, own)
         lengths: Tensor = (user.norm(dim=1) * item.norm(dim=1)).detach().clamp_min(1e-12)
         return (user * item).sum(1) / lengths
 
@@ -110,9 +113,13 @@ class Pairs:
         with torch.enable_grad():
             slopes = torch.autograd.grad(self._match(x, summary.requires_grad_(), vectors, own).sum(), summary)[0]
         liked = np.split(self.histories.indices, self.histories.indptr[1:-1])
-        echoes, gains, found = self.recommender.echoes.cpu().numpy(), self.recommender.gains.tocsc(), []
+        echoes = self.recommender.echoes.cpu().numpy()
+        gains = self.recommender.gains.tocsc()
+        found = []
         for user, item, slope in zip(self.users, self.items, slopes.double().cpu().numpy(), strict=True):
-            own_items, column, entries = liked[user], np.zeros(len(echoes)), slice(*gains.indptr[item : item + 2])
+            own_items = liked[user]
+            column = np.zeros(len(echoes))
+            entries = slice(*gains.indptr[item : item + 2])
             column[gains.indices[entries]] = gains.data[entries]
             shares = echoes[own_items] @ slope / np.sqrt(max(len(own_items), 1)) + column[own_items]
             found.append((own_items[order := np.argsort(-shares, kind="stable")], shares[order]))
@@ -161,10 +168,8 @@ class Pairs:
         return [self._sentence(row, rules.rules[rule].conditions) for row, rule in enumerate(strongest)]
 
     def _sentence(self, row: int, conditions: dict[str, bool]) -> str:
-        values, items = (
-            {name: float(column[row]) for name, column in self.contributions.items()},
-            self.recommender.items,
-        )
+        values = {name: float(column[row]) for name, column in self.contributions.items()}
+        items = self.recommender.items
         words = {name: f"the user's {name}" for name in self.inputs.groups} | _IN_WORDS
         words = {name: words.get(name, f"its {name.removeprefix(_OF_ITEM)}") for name in values}
         if self.by_genre[row].max(initial=0) > 0:

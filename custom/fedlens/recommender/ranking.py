@@ -27,7 +27,8 @@ class Recommender:
     def __init__(self, towers: Towers, items: Items, vectors: Tensor | None = None, term: Arrays | None = None) -> None:
         """An item's score is its cosine plus the item-to-item `term`, which also has each item's popularity."""
         self.towers, self.items, self.term = towers, items, term or {}
-        self.gains, known = term_matrix(self.term, len(items)), self.term.get("popularity", np.zeros(0))
+        self.gains = term_matrix(self.term, len(items))
+        known = self.term.get("popularity", np.zeros(0))
         self.popularity = np.pad(known, (0, len(items) - len(known)))
         self.vectors = hardware.tensor(items.vectors) if vectors is None else vectors
         with torch.no_grad():

@@ -30,7 +30,8 @@ _JUDGED = {
 
 
 def recommender_page(summary: Summary, rules: RuleBase, pairs: Pairs, personas: Sequence[str]) -> Page:
-    fidelity, popular = summary["fidelity"], summary["popularity"]["metrics"].get("ndcg_at_10")
+    fidelity = summary["fidelity"]
+    popular = summary["popularity"]["metrics"].get("ndcg_at_10")
     verb = chapters.trained_on(summary)
     baseline = ""
     if popular is not None:
@@ -69,7 +70,8 @@ def users_page(summary: Summary, table: pd.DataFrame) -> Page:
     sizes = groups.abs().mean().sort_values(ascending=False)
     plots = []
     for place in np.flatnonzero(table["rank"] == 1)[:_USERS_SHOWN]:
-        row, values = table.iloc[place], dict(zip(groups.columns, groups.iloc[place], strict=True))
+        row = table.iloc[place]
+        values = dict(zip(groups.columns, groups.iloc[place], strict=True))
         title = row["title"] or f"Item {row['item_id']}"
         plots.append(_contribution_plot(values, f"{title}, for user {row['user_id']}. {row['reason']}"))
     overall = importance_plot(dict(zip(sizes.index, sizes, strict=True)), "mean absolute contribution")

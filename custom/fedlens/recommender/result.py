@@ -60,8 +60,11 @@ class RecommenderResult:
     """A user is a mapping with any of the users' columns. A history lists the item_id of what they liked."""
 
     def __init__(self, summary: Summary, files: Files, network: OwnNetwork | None = None) -> None:
-        self.summary, self.card, self.rules = summary, TowerCard.read(files), RuleBase.model_validate_json(files[RULES])
-        self.plan, self.recommender = self.card.model.users, self.card.model.recommender(Items.from_bytes(files[ITEMS]))
+        self.summary = summary
+        self.card = TowerCard.read(files)
+        self.rules = RuleBase.model_validate_json(files[RULES])
+        self.plan = self.card.model.users
+        self.recommender = self.card.model.recommender(Items.from_bytes(files[ITEMS]))
         self.features: list[str] = list(summary["importance"])
         self.classes = None
 
@@ -114,7 +117,9 @@ class RecommenderResult:
         """`path` is a site's folder, or a table of users with optional lists `history` and `disliked`, as 3|17|5."""
         options.allow(self.summary["job"], "top")
         (users, histories, met), top = self._users(path), options.top or TOP
-        x, ids, size = self.plan.inputs.encode(users), users.column("user_id").to_numpy(), max(_PAIRS // top, 1)
+        x = self.plan.inputs.encode(users)
+        ids = users.column("user_id").to_numpy()
+        size = max(_PAIRS // top, 1)
         tables = []
         for some in slices(len(users), size):
             advance(some.start, len(users))
@@ -142,7 +147,8 @@ class RecommenderResult:
         """Return the users, what they liked, and what else they met."""
         items = self.recommender.items
         if path.is_dir():
-            records, holding = read_records(path, self.plan.layout), self.plan.holding.model_copy(update={"time": None})
+            records = read_records(path, self.plan.layout)
+            holding = self.plan.holding.model_copy(update={"time": None})
             audience = Audience.of(records, items, self.plan.model_copy(update={"holding": holding}))
             return records.users, audience.history(TEST + 1), audience.met(TEST + 1)
         users = read_named_table(path, "user_id", self.plan.layout)

@@ -33,10 +33,13 @@ def _untrained(model: TowerModel, items: Items) -> TowerModel:
 
 def _synthetic_users(model: TowerModel, items: Items, length: float, rng: Rng) -> tuple[Array, Any]:
     """Each begins with two items drawn by popularity, and takes offers, to about the real users' mean `length`."""
-    inputs, recommender, count = model.users.inputs, model.recommender(items), _FITTED_USERS
+    inputs = model.users.inputs
+    recommender = model.recommender(items)
+    count = _FITTED_USERS
     people = pd.DataFrame({"gender": rng.choice(["F", "M"], count), "age": rng.uniform(*inputs.ages, count)})
     people = people.assign(location=rng.choice(inputs.locations or ("",), count)).drop(columns=list(inputs.absent))
-    x, chances = inputs.encode(Table(people)), recommender.popularity.astype(np.float64) + 1
+    x = inputs.encode(Table(people))
+    chances = recommender.popularity.astype(np.float64) + 1
     liked = list(rng.choice(len(items), (count, 2), p=chances / chances.sum()))
     steps = np.ceil(rng.exponential(length, count) / _GROWTH).astype(int)
     for _ in range(_GROWTH):
@@ -56,11 +59,9 @@ def _fit_terms(rules: RuleBase, pairs: Pairs) -> Array:
 
 def _fitted_rules(model: TowerModel, items: Items, length: float, rng: Rng) -> tuple[list[Any], float | None]:
     """Return the `JUDGED` as plain values, and the rules' R² on synthetic pairs that they were not fitted on."""
-    (x, histories), inputs, half = (
-        _synthetic_users(model, items, length, rng),
-        model.users.inputs,
-        _FITTED_USERS * 2 // 3,
-    )
+    x, histories = _synthetic_users(model, items, length, rng)
+    inputs = model.users.inputs
+    half = _FITTED_USERS * 2 // 3
     seen, random, unseen = (
         mixed_pairs(one.recommender(items), inputs, x[some], histories[some], rng)
         for one, some in ((model, np.s_[:half]), (_untrained(model, items), np.s_[:half]), (model, np.s_[half:]))
@@ -81,7 +82,9 @@ def explanation_sums(site: Site, *, model: TowerModel, judged: list[RuleBase]) -
     recommender, audience = model.at(site)
     active, inputs = audience.active(TRAIN), model.users.inputs
     users = site.rng.permutation(active)[: max(_SITE_USERS, site.policy.min_group)]
-    x, histories, factor = audience.x[users], audience.history(TEST)[users], len(active) / len(users)
+    x = audience.x[users]
+    histories = audience.history(TEST)[users]
+    factor = len(active) / len(users)
     best = best_pairs(recommender, inputs, x, histories, 5, audience.met(TEST)[users])
     groups = np.array([np.abs(values).mean() for values in best.contributions.values()]) * len(active)
     mixed = mixed_pairs(recommender, inputs, x, histories, site.rng)

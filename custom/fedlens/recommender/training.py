@@ -148,7 +148,8 @@ def tower_update(site: Site, *, model: TowerModel, local: LocalTraining) -> Upda
     # Only those who liked an item move its echo, and only those of a location move its input.
     by_input = np.full(model.weights["user.layers.0.weight"].shape[1], len(users))
     by_input[: audience.x.shape[1]] = np.count_nonzero(audience.x[users], axis=0)
-    behind, common = {"user.layers.0.weight": by_input}, model.weights.get("common", np.zeros(1))
+    behind = {"user.layers.0.weight": by_input}
+    common = model.weights.get("common", np.zeros(1))
     behind |= {"own": common * len(users), "echo": common * audience.liked[TRAIN][users].sum(axis=0)[:, None]}
     effort = Effort(steps, len(users), behind=behind)
     return as_update(recommender.towers, model.weights, effort, len(audience.active(TRAIN)), {BY_ROWS: size})
@@ -256,7 +257,8 @@ def train_towers(
     best_by = None if start.towers.published else Criterion("validation_ndcg_at_10", greater_is_better=True)
     start, aggregator = start.with_weights(weights), components.aggregator
     trained = fedavg(federation, start, settings, aggregator, update=update, validate=validate, best_by=best_by)
-    first, last = trained.kept.get("first", _as_vector(weights)), _as_vector(trained.model.weights)
+    first = trained.kept.get("first", _as_vector(weights))
+    last = _as_vector(trained.model.weights)
     first_norm, kept_norm, distance = np.linalg.norm([first, last, last - first], axis=1)
     drift = {"first_norm": first_norm, "kept_norm": kept_norm, "distance": distance}
     drift |= {"mean_change": np.abs(last - first).mean(), "cosine": first @ last / first_norm / kept_norm}

@@ -73,7 +73,8 @@ class UserInputs(Section):
     def encode(self, users: Table) -> Array:
         gender, place = np.full(len(users), 0.5), np.full(len(users), len(self.locations))
         if "gender" in users:
-            labels, codes = users.labels("gender"), dict.fromkeys(self.women, 0.0) | dict.fromkeys(self.men, 1.0)
+            labels = users.labels("gender")
+            codes = dict.fromkeys(self.women, 0.0) | dict.fromkeys(self.men, 1.0)
             gender = labels.mapped(np.array([codes.get(label_key(name), 0.5) for name in labels.names]), 0.5)
         if "location" in users:
             place = Categorical(name="location", categories=self.locations).codes(users)
@@ -156,7 +157,8 @@ class Records:
         order = pd.Series(np.argsort(np.lexsort([draws, -pairs["time"].to_numpy()]))).groupby(
             [pairs["user"], pairs["liked"]]
         )
-        place, count = order.rank(method="first").to_numpy(), order.transform("size").to_numpy()
+        place = order.rank(method="first").to_numpy()
+        count = order.transform("size").to_numpy()
         tested, validated = (
             np.where(count >= 3, np.maximum(np.floor(share * count), share > 0), 0) for share in (test, validation)
         )
@@ -165,7 +167,8 @@ class Records:
 
 def read_records(folder: Path, layout: Layout = USUAL) -> Records:
     try:
-        listed, met = table_file(folder, "users", layout), table_file(folder, "interactions", layout)
+        listed = table_file(folder, "users", layout)
+        met = table_file(folder, "interactions", layout)
         if met is None:
             raise FedlensError(f"{folder} has no interactions table. Name its file with data.files.interactions.")
         users = read_named_table(listed, "user_id", layout) if listed else None

@@ -10,7 +10,10 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-BLUE, RED, GREY, AMBER = "#1f6fb2", "#c8374f", "#8794a1", "#c77700"
+BLUE = "#1f6fb2"
+RED = "#c8374f"
+GREY = "#8794a1"
+AMBER = "#c77700"
 _STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "fedlens",

@@ -9,7 +9,7 @@ from fedlens.arrays import Array
 from fedlens.data.score_sums import RESIDUAL_EDGES, bin_logits
 from fedlens.evaluation.comparisons import Pooled
 from fedlens.evaluation.decisions import net_benefit
-from fedlens.evaluation.intervals import GroupMetrics, Z
+from fedlens.evaluation.intervals import GroupMetrics, wilson
 from fedlens.report.drawing import AMBER, BLUE, GREY, RED, drawing, short
 from fedlens.report.page import Plot
 from fedlens.report.words import METRICS, spelled
@@ -30,7 +30,8 @@ def cuts(counts: Array, least: float) -> Array:
 def history_plots(history: Sequence[Mapping[str, float]], best: int | None) -> list[Plot]:
     plots = []
     for name in dict.fromkeys(name for entry in history for name in entry if name not in ("round", "sites")):
-        words, values = spelled(name), {entry["round"]: entry[name] for entry in history if name in entry}
+        words = spelled(name)
+        values = {entry["round"]: entry[name] for entry in history if name in entry}
         if len(values) < 2:
             continue
         caption = f"{words[0].upper()}{words[1:]} by round."
@@ -82,12 +83,11 @@ def calibration_plot(scores: Array, min_group: int) -> list[Plot]:
     if len(starts) < 2:
         return []
     total, expected, observed = (np.add.reduceat(counts, starts) for counts in (rows, rows * predicted, members))
-    middle = (observed + Z**2 / 2) / (total + Z**2)  # Wilson's interval
-    half = Z * np.sqrt(observed * (total - observed) / total + Z**2 / 4) / (total + Z**2)
+    low, high = wilson(observed / total, total)
     with drawing() as canvas:
-        end = min(1.05 * max((middle + half).max(), (expected / total).max()), 1)
+        end = min(1.05 * max(high.max(), (expected / total).max()), 1)
         canvas.axes.plot([0, end], [0, end], color=GREY, linestyle=":")
-        canvas.axes.vlines(expected / total, middle - half, middle + half, linewidth=1)
+        canvas.axes.vlines(expected / total, low, high, linewidth=1)
         canvas.axes.plot(expected / total, observed / total, "o-", color=BLUE, markersize=4)
         canvas.axes.set(xlabel="predicted probability", ylabel="observed share")
     return [Plot(canvas.svg, "Calibration, with 95% intervals. On the dotted line, probabilities mean what they say.")]
@@ -100,7 +100,8 @@ def decision_curve(scores: Array, threshold: float, min_group: int) -> list[Plot
     highest = bin_logits(scores.shape[1])[::-1][
         scores[1, ::-1].cumsum().searchsorted(max(min_group - 0.5, scores[1].sum() / 10))
     ]
-    thresholds, rate = np.linspace(0, min(1 / (1 + np.exp(-highest)), 0.95), 80)[1:], scores[1].sum() / scores.sum()
+    thresholds = np.linspace(0, min(1 / (1 + np.exp(-highest)), 0.95), 80)[1:]
+    rate = scores[1].sum() / scores.sum()
     with drawing(8, 3) as canvas:
         canvas.axes.plot(thresholds, net_benefit(scores, thresholds), label="flag by the model")
         canvas.axes.plot(
@@ -140,7 +141,8 @@ def residual_plot(counts: Array, scale: float, target: str, min_group: int) -> l
     if len(starts) < 4:
         return []
     # The outermost runs reach to the histogram's ends; drawn, they would say little and could tell an extreme.
-    edges, heights = RESIDUAL_EDGES[starts[1:]] * scale, np.add.reduceat(counts, starts)[1:-1] / counts.sum()
+    edges = RESIDUAL_EDGES[starts[1:]] * scale
+    heights = np.add.reduceat(counts, starts)[1:-1] / counts.sum()
     with drawing() as canvas:
         canvas.axes.stairs(heights / np.diff(edges), edges, fill=True, color=BLUE, alpha=0.85)
         canvas.axes.axvline(0, color=GREY, linestyle=":")

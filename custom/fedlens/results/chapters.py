@@ -190,7 +190,8 @@ def _form(release: Release) -> str:
 
 
 def repeat_chapter(summary: Summary) -> Chapter:
-    losses, devices = {site: entry["lost"] for site, entry in summary["participation"].items()}, summary["devices"]
+    losses = {site: entry["lost"] for site, entry in summary["participation"].items()}
+    devices = summary["devices"]
     sites = [
         [
             site,

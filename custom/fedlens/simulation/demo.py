@@ -69,7 +69,8 @@ def demo_trees() -> TreesFile:
     model = GradientBoostingClassifier(n_estimators=60, min_samples_leaf=10, init="zero", random_state=0).fit(x, y)
     trees = []
     for tree in (estimator.tree_ for estimator in model.estimators_[:, 0]):
-        children, values = zip(tree.children_left, tree.children_right, strict=True), tree.value.ravel()
+        children = zip(tree.children_left, tree.children_right, strict=True)
+        values = tree.value.ravel()
         splits = zip(
             model.learning_rate * values, tree.feature, children, np.nextafter(tree.threshold, np.inf), strict=True
         )

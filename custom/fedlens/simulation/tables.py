@@ -26,7 +26,8 @@ SHARD_ROWS = 50
 def split_into_sites(cut: Cut, data: DataSettings, *, with_shard: bool) -> dict[str, Path]:
     """Write each site's file and, if asked, the `SHARD` beside them."""
     table = read_table(cut.path, data.reading, [data.target] if data.target else [])
-    target, group = table.resolve(data.target or table.names[-1]), data.group and table.resolve(data.group)
+    target = table.resolve(data.target or table.names[-1])
+    group = data.group and table.resolve(data.group)
     if with_shard:
         shard, remaining = carve_shard(table, group, Policy().min_group, cut.seed)
         store_rows(table.with_rows(shard), cut.folder / SHARD)

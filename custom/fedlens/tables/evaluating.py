@@ -17,7 +17,7 @@ from fedlens.reading import Table
 from fedlens.results.summary import Breakdown
 from fedlens.tables.drift.comparison import Drift, NewRows, compare
 from fedlens.tables.drift.reference import Reference
-from fedlens.tables.evidence.importance import COUNTED_ROWS, ROUGH, Importance, value_terms
+from fedlens.tables.evidence.importance import COUNTED_ROWS, ROUGH, Importance, attribution_terms
 from fedlens.tables.evidence.outcomes import table_outcomes
 from fedlens.tables.evidence.subgroups import MAX_GROUPS, Subgroups, bands, feature_named, members
 from fedlens.tables.models.model import Predictor
@@ -56,10 +56,11 @@ def drift(
         raise FedlensError("There are no rows to compare.")
     schema, group, rng = plan.columns, plan.source.group, seeded("drift")
     x, owners = schema.encode_compactly(table), persons_if_named(table, group)
-    sample, sums = rng.permutation(len(x))[: COUNTED_ROWS if predictor.counted(output) else _EXPLAINED], []
+    sample = rng.permutation(len(x))[: COUNTED_ROWS if predictor.counted(output) else _EXPLAINED]
+    sums = []
     for some in np.array_split(sample, min(len(sample), 6)):  # each with coalitions of its own, whose errors cancel
         values = predictor.explain(x.among(some), background, output, ROUGH, int(rng.integers(2**32))).values
-        sums.append(value_terms(values / schema.target.unit).sum(axis=0))
+        sums.append(attribution_terms(values / schema.target.unit).sum(axis=0))
     attributions = Importance(np.sum(sums, axis=0) / len(sample), count_people(owners[sample]))
     columns = reference.grid.column_counts(schema, table, x.positions)
     predictions = reference.grid.prediction_counts(predictor.margin(x))

@@ -10,7 +10,8 @@ _PLOTTED = 400  # rows, with the highest one of each output
 
 class Gathered:
     def __init__(self, rows: int) -> None:
-        self._rows, self._even = rows, np.unique(np.linspace(0, rows - 1, _PLOTTED).astype(int))
+        self._rows = rows
+        self._even = np.unique(np.linspace(0, rows - 1, _PLOTTED).astype(int))
         self._kept: dict[int, Array] = {}
         self.mean_sizes: Array = np.zeros(())  # (features, outputs)
 

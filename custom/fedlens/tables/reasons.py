@@ -24,14 +24,14 @@ BARRED = "barred_reasons"
 _WITHHELD = "(barred)"
 
 
-def predicted_classes(schema: Schema, predicted: Array, threshold: float) -> Array:
+def _decided_classes(schema: Schema, predicted: Array, threshold: float) -> Array:
     return (predicted[:, 1] >= threshold) * 1 if isinstance(schema.target, Binary) else predicted.argmax(axis=1)
 
 
 def prediction_columns(schema: Schema, predicted: Array, threshold: float) -> dict[str, Any]:
     if not (classes := typed_labels(schema.target.classes)):
         return {"prediction": predicted}
-    chosen = np.array(classes, object)[predicted_classes(schema, predicted, threshold)].tolist()
+    chosen = np.array(classes, object)[_decided_classes(schema, predicted, threshold)].tolist()
     return {"prediction": chosen} | {f"probability:{name}": predicted[:, at] for at, name in enumerate(classes)}
 
 
@@ -50,13 +50,16 @@ def reasons_table(
     A customer is owed the reasons for the decision. So with the dictionary's, features rank by how they support it.
     """
     target, wording = schema.target, Wording(schema)
-    every, which = np.arange(len(rows)), predicted.argmax(axis=1) if target.outputs > 1 else np.zeros(len(rows), int)
-    values, errors = attribution.values[every, :, which], attribution.errors[every, :, which]
-    subjects, towards = [wording.output(output, index) for index in range(target.outputs)], None
+    every = np.arange(len(rows))
+    which = predicted.argmax(axis=1) if target.outputs > 1 else np.zeros(len(rows), int)
+    values = attribution.values[every, :, which]
+    errors = attribution.errors[every, :, which]
+    subjects = [wording.output(output, index) for index in range(target.outputs)]
+    towards = None
     if target.classes:
         subjects = [f"the {subject}" for subject in subjects]
         if any(wording.entries[name].reason for name in schema.names):
-            towards = np.where(target.outputs > 1, 1, 2 * predicted_classes(schema, predicted, threshold) - 1)
+            towards = np.where(target.outputs > 1, 1, 2 * _decided_classes(schema, predicted, threshold) - 1)
     columns = prediction_columns(schema, predicted, threshold)
     columns |= top_reasons(wording, rows, values, [subjects[index] for index in which], towards, top)
     columns |= {"base_value": attribution.base[which]}
@@ -79,7 +82,8 @@ def top_reasons(
     """
     if (top or 0) > MOST_REASONS:
         raise FedlensError(f"A row gets at most {MOST_REASONS} reasons. Its other features are in the further columns.")
-    entries, groups = [wording.entries[name] for name in rows.columns], dict[object, list[int]]()
+    entries = [wording.entries[name] for name in rows.columns]
+    groups = dict[object, list[int]]()
     for at, entry in enumerate(entries):
         groups.setdefault(entry.reason or at, []).append(at)
     members, cells = list(groups.values()), rows.to_numpy(object)

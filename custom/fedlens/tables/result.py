@@ -89,7 +89,9 @@ class TableResult:
     """`summary` is results.json. `background` holds synthetic rows in the user's units, with `background_weights`."""
 
     def __init__(self, summary: Summary, files: Files, network: OwnNetwork | None = None) -> None:
-        self.summary, self.card, stored = summary, TableCard.read(files), json.loads(files[BACKGROUND])
+        self.summary = summary
+        self.card = TableCard.read(files)
+        stored = json.loads(files[BACKGROUND])
         self.schema: Schema = self.card.plan.columns
         self.predictor = self.card.model.predictor(self.schema, network)
         self.background = self.readable(self.schema.table(pd.DataFrame(stored["rows"])))
@@ -132,7 +134,8 @@ class TableResult:
 
     def evaluate(self, rows: Rows, subgroups: Sequence[str] | None = None) -> Evaluation:
         """By default the metrics are broken down by those of the job's subgroup columns that `rows` have."""
-        table, usual = self._table(rows), self.summary.get("by_subgroup") or filter(None, [self.summary["subgroup"]])
+        table = self._table(rows)
+        usual = self.summary.get("by_subgroup") or filter(None, [self.summary["subgroup"]])
         columns = [column for column in usual if column in table] if subgroups is None else subgroups
         return evaluate(self.card.plan, self.predictor, table, columns)
 
@@ -148,7 +151,8 @@ class TableResult:
 
     def warnings(self, rows: Rows) -> list[str]:
         """Tell where `rows` have categories, blanks or numbers that are unlike those that trained the model."""
-        return list(map(Wording(self.schema).glossed, novelties(self.schema, self._table(rows))))
+        found = novelties(self.schema, self._table(rows), from_outside=self.card.model.from_outside)
+        return list(map(Wording(self.schema).glossed, found))
 
     def attribute(
         self,
@@ -223,9 +227,14 @@ class TableResult:
 
     def explain_file(self, path: Path, options: Options, advance: Advance) -> ExplainedFile:
         options.allow(self.summary["job"], "output", "threshold", "top", "set")
-        table, output = self._read(path, options), cast(Output, options.output or self.card.output)
-        own, x, rows = self._for(options), self.schema.encode_compactly(table), self.readable(table)
-        explain, gathered, barred = own._explainer(None, None, output), Gathered(len(x)), list[str]()
+        table = self._read(path, options)
+        output = cast(Output, options.output or self.card.output)
+        own = self._for(options)
+        x = self.schema.encode_compactly(table)
+        rows = self.readable(table)
+        explain = own._explainer(None, None, output)
+        gathered = Gathered(len(x))
+        barred = list[str]()
         others, warnings = other_columns(table, self.features), self.warnings(table)
 
         def blocks() -> Iterator[pd.DataFrame]:

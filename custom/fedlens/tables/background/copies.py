@@ -74,7 +74,8 @@ def without_copies(
         return background
     if not (kept := allowed.any(axis=1)).any():
         raise FedlensError("Every background point would copy someone's row. Use more rows, or fewer columns.")
-    points, weights = choices[np.arange(len(choices)), allowed.argmax(axis=1)][kept], background.weights[kept]
+    points = choices[np.arange(len(choices)), allowed.argmax(axis=1)][kept]
+    weights = background.weights[kept]
     return reweigh(Background(points, weights / weights.sum()))
 
 

@@ -30,7 +30,9 @@ def membership_sums(site: Site, *, plan: Plan, centroids: Array, stride: int) ->
     """Only every `stride`-th row counts, where that leaves plenty. `moment` sums the offsets from the centroid."""
     rows = site_part(site, plan, TRAIN)
     sample = rows.x.among(np.s_[:: max(min(stride, rows.people // (200 * site.policy.min_group)), 1)])
-    mass, pull, moment = np.zeros(len(centroids)), np.zeros(len(centroids)), np.zeros_like(centroids)
+    mass = np.zeros(len(centroids))
+    pull = np.zeros(len(centroids))
+    moment = np.zeros_like(centroids)
     pull_squares, moment_squares = np.zeros((2, len(centroids)))
     for block in row_blocks(sample):
         x = to_unit_box(plan.columns, sample[block])
@@ -38,7 +40,9 @@ def membership_sums(site: Site, *, plan: Plan, centroids: Array, stride: int) ->
         closeness = np.maximum(squared, 1e-12) ** (-1 / (FUZZIFIER - 1))
         memberships = closeness / closeness.sum(1, keepdims=True)
         powers = memberships**FUZZIFIER
-        mass, pull, moment = mass + memberships.sum(0), pull + powers.sum(0), moment + powers.T @ x
+        mass = mass + memberships.sum(0)
+        pull = pull + powers.sum(0)
+        moment = moment + powers.T @ x
         pull_squares += np.square(powers).sum(0)
         moment_squares += (np.square(powers) * np.maximum(squared, 0)).sum(0) / x.shape[1]
     factor = len(rows) / len(sample)

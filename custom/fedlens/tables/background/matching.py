@@ -80,12 +80,14 @@ class Matcher:
 
     def _swap(self, background: Background) -> Background:
         """Give each point, in turn, the best choice in each discrete column."""
-        points, weights = torch.tensor(background.points), torch.tensor(background.weights, dtype=torch.float32)
+        points = torch.tensor(background.points)
+        weights = torch.tensor(background.weights, dtype=torch.float32)
         phases = points @ self._waves
         error = torch.stack([weights @ phases.cos(), weights @ phases.sin()]) - self._sketch
         for feature, block in self._discrete:
             involved = self._waves[block].abs().sum(0).nonzero()[:, 0]
-            waves, choices = self._waves[block][:, involved], torch.tensor(_choices(feature), dtype=torch.float32)
+            waves = self._waves[block][:, involved]
+            choices = torch.tensor(_choices(feature), dtype=torch.float32)
             for point, phase, weight in zip(points, phases, weights, strict=True):
                 options = torch.cat([point[None, block], choices])
                 shifted = phase[involved] + (options - point[block]) @ waves

@@ -51,7 +51,9 @@ class Walker:
 
     @torch.inference_mode()
     def __init__(self, predictor: Predictor, question: Question) -> None:
-        self.predictor, self.question, self._function = predictor, question, predictor.function(question.output)
+        self.predictor = predictor
+        self.question = question
+        self._function = predictor.function(question.output)
         self.shape = len(question.probes), len(predictor.schema.features), predictor.schema.target.outputs
         self._ranks = hardware.tensor(seeded("orders", question.seed).random(self.shape[:2]).argsort(axis=1))
         game = self._game(predictor.inputs(question.probes)[:])
@@ -86,7 +88,8 @@ class OwnGains:
 
 
 def own_gains(site: Site, plan: Plan, model: TableModel, question: Question) -> OwnGains:
-    rows, walker = site_part(site, plan, TRAIN), Walker(model.predictor_at(site, plan.columns), question)
+    rows = site_part(site, plan, TRAIN)
+    walker = Walker(model.predictor_at(site, plan.columns), question)
     if question.clip or not len(rows):
         return OwnGains(_clipped_total(walker, rows), 0.0, rows.people)
     if question.exact:
@@ -109,11 +112,10 @@ def own_gains(site: Site, plan: Plan, model: TableModel, question: Question) -> 
 def _sampled_gains(walker: Walker, rows: Part, samples: list[Array]) -> list[Array]:
     """Return each probe's gains against the rows of its sample. A row is prepared once for all its probes."""
     sizes = list(map(len, samples))
-    probes, (met, starts) = (
-        np.repeat(np.arange(len(samples)), sizes),
-        np.unique(np.concatenate(samples), return_inverse=True),
-    )
-    inputs, gains = walker.predictor.inputs(rows.x.among(met)), np.empty((len(probes), *walker.shape[1:]), np.float32)
+    probes = np.repeat(np.arange(len(samples)), sizes)
+    met, starts = np.unique(np.concatenate(samples), return_inverse=True)
+    inputs = walker.predictor.inputs(rows.x.among(met))
+    gains = np.empty((len(probes), *walker.shape[1:]), np.float32)
     for block in row_blocks(inputs, max(_CELLS_AT_ONCE // walker.shape[1], 1)):
         walks = np.flatnonzero((starts >= block.start) & (starts < block.stop))
         gains[walks] = walker.gains(inputs[block], starts[walks] - block.start, probes[walks])
@@ -121,7 +123,9 @@ def _sampled_gains(walker: Walker, rows: Part, samples: list[Array]) -> list[Arr
 
 
 def _clipped_total(walker: Walker, rows: Part) -> Array:
-    shares, clip, total = person_shares(rows.persons), walker.question.clip, np.zeros(walker.shape)
+    shares = person_shares(rows.persons)
+    clip = walker.question.clip
+    total = np.zeros(walker.shape)
     for block, gains in walker.of_all_probes(rows.x):
         norms = np.sqrt(np.square(gains, dtype=np.float64).sum(axis=(1, 2, 3)))
         total += np.tensordot(shares[block] * clip / np.maximum(norms, clip), gains, 1)
@@ -133,7 +137,8 @@ def _samples(walker: Walker, rows: Part, min_group: int, rng: Rng) -> Iterator[t
     question, target = walker.question, walker.predictor.schema.target
     outputs = target.link(torch.from_numpy(walker.predictor.margin(rows.x)), question.output).numpy()
     distance = np.linalg.norm(outputs - np.median(outputs, axis=0), axis=1) + 1e-30
-    order, wanted = np.argsort(outputs[:, -1], kind="stable"), max(question.share * len(rows), 4 * min_group)
+    order = np.argsort(outputs[:, -1], kind="stable")
+    wanted = max(question.share * len(rows), 4 * min_group)
     chances = np.minimum(wanted / len(rows) * (2 + distance / distance.mean()) / 3, 1)[order]
     if wanted >= len(rows):
         chances[:] = 1

@@ -68,9 +68,11 @@ def sketch_sums(site: Site, *, plan: Plan, slopes: Array, count: int, seed: int)
 
 def sketch_of(x: Encoded | Array, weights: Array, waves: Array) -> Array:
     """Return `(2, frequencies)`: the weighted sums of cosines and of sines."""
-    projection, total = hardware.tensor(waves), torch.zeros(2, waves.shape[1], dtype=torch.float64)
+    projection = hardware.tensor(waves)
+    total = torch.zeros(2, waves.shape[1], dtype=torch.float64)
     for block in row_blocks(x, _BLOCK):
-        phases, shares = hardware.tensor(x[block]) @ projection, hardware.tensor(weights[block].astype(np.float32))
+        phases = hardware.tensor(x[block]) @ projection
+        shares = hardware.tensor(weights[block].astype(np.float32))
         total += torch.stack([shares @ phases.cos(), shares @ phases.sin()]).cpu()
     return total.numpy()
 
@@ -84,8 +86,11 @@ class Sketch:
 @stage("sketch", [sketch_sums], title="Sketching the rows", share=SKETCH)
 def measure_sketch(federation: Federation, *, study: Study, count: int) -> Sketch:
     """Where the sites may release nothing, the sketch describes the public rows."""
-    schema, people, rng = study.plan.columns, study.people, seeded("sketch", federation.seed)
-    at, outputs = schema.random_rows(_SLOPES, rng), rng.integers(schema.target.outputs, size=_SLOPES)
+    schema = study.plan.columns
+    people = study.people
+    rng = seeded("sketch", federation.seed)
+    at = schema.random_rows(_SLOPES, rng)
+    outputs = rng.integers(schema.target.outputs, size=_SLOPES)
     slopes = federation.once("slopes", lambda: study.predictor.gradient(at, outputs))
 
     def without_the_sites(count: int) -> Array:

@@ -28,7 +28,8 @@ class Weighting:
             light = weights.min() < 0 or len(kept) <= size
             out = np.argmin(weights if light else weights**2 / inverse.diagonal())
             shift, others = inverse[out] / inverse[out, out], np.arange(len(kept)) != out
-            weights, inverse = weights - weights[out] * shift, inverse - np.outer(inverse[out], shift)
+            weights = weights - weights[out] * shift
+            inverse = inverse - np.outer(inverse[out], shift)
             kept, weights, inverse = kept[others], weights[others], inverse[others][:, others]
         return kept, self._best(kept, floor)
 

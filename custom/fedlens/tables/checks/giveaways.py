@@ -44,7 +44,10 @@ def giveaway_votes(site: Site, *, plan: Plan) -> Sum:
     """
     schema, rows, target = plan.columns, site_part(site, plan, TRAIN), plan.columns.target
     table, training = site_table(site, plan.source), site_parts(site, plan) == TRAIN
-    terms, verdicts, areas, classes = target.variance_terms(rows.y), [], [], []
+    terms = target.variance_terms(rows.y)
+    verdicts = []
+    areas = []
+    classes = []
     others = count_people(rows.persons[rows.y != np.sort(rows.y)[len(rows) // 2]])
     ranks = target.task == "binary" and others >= max(_FEWEST / 2, site.policy.min_group)
     half = pd.util.hash_array(rows.persons) % 2 == 0
@@ -76,7 +79,8 @@ def _bins(feature: Numeric | Categorical, table: Table) -> tuple[Array, Array]:
 
 def _gives_away(bins: Array, terms: list[Array]) -> bool | None:
     """Tell whether the bins explain nearly all of the target's variance; None if the rows are too few to tell."""
-    counts, coordinates = np.bincount(bins), np.stack([np.bincount(bins, term) for term in terms[:-1]], axis=1)
+    counts = np.bincount(bins)
+    coordinates = np.stack([np.bincount(bins, term) for term in terms[:-1]], axis=1)
     if (freedom := len(bins) - np.count_nonzero(counts)) < _FEWEST:
         return None
     spread = terms[-1].sum() - np.square(coordinates.sum(0)).sum() / len(bins)
@@ -100,7 +104,9 @@ def find_giveaways(federation: Federation, *, plan: Plan, rows_each: float) -> l
     """A person has about `rows_each` rows. There is no privacy mechanism, so there `fedlens check` stands in."""
     if not federation.allows(giveaway_votes):
         return []
-    sums, target, found = federation.sum(giveaway_votes(plan=plan)), plan.columns.target, list[str | None]()
+    sums = federation.sum(giveaway_votes(plan=plan))
+    target = plan.columns.target
+    found = list[str | None]()
     labels = {entry.name: entry.label for entry in plan.columns.reading.dictionary}
     for feature, votes, classes in zip(plan.columns.features, sums["votes"], sums["classes"], strict=True):
         name, (judged, gives_away, ranked, stands_out, tells) = feature.name, votes
@@ -126,7 +132,8 @@ def _telling_gaps(target: Target, feature: Numeric | Categorical, classes: Array
         return None
     likeliest = int(missing.argmax())
     share, elsewhere = missing[likeliest] / missing.sum(), others[likeliest] / others.sum()
-    halves_the_doubt, beyond_chance = 1 - share <= (1 - elsewhere) / 2, share - elsewhere > 2 / np.sqrt(missing.sum())
+    halves_the_doubt = 1 - share <= (1 - elsewhere) / 2
+    beyond_chance = share - elsewhere > 2 / np.sqrt(missing.sum())
     if not (share >= _MOSTLY and elsewhere < 0.9 and halves_the_doubt and beyond_chance):
         return None
     says = "nearly gives away" if share >= _NEARLY_ALL and elsewhere <= 0.5 else "says something of"

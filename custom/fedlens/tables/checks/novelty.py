@@ -13,11 +13,15 @@ _FEWEST = 10  # rows, of which most may lie outside a range by chance
 _MANY = 20  # rows, which do not all lack a value by chance
 
 
-def novelties(schema: Schema, table: Table) -> list[str]:
+def novelties(schema: Schema, table: Table, *, from_outside: bool) -> list[str]:
+    """Of a model `from_outside`, only the rows that validated it are known, and it reads cells in its own way."""
     found = list[str | None](table.facts.notes)
     for feature in schema.features:
-        unlike = _range_warning(feature, table) if isinstance(feature, Numeric) else _unseen_warning(feature, table)
-        found += [unlike, _blank_warning(feature, table)]
+        if isinstance(feature, Numeric):
+            found.append(_range_warning(feature, table))
+        else:
+            found.append(_unseen_warning(feature, table, from_outside))
+        found.append(_blank_warning(feature, table, from_outside))
     return [warning for warning in found if warning]
 
 
@@ -35,13 +39,14 @@ def _blanks(feature: Numeric | Categorical, table: Table) -> Array:
     return np.isnan(feature.values(table)) if isinstance(feature, Numeric) else table.labels(feature.name).codes < 0
 
 
-def _blank_warning(feature: Numeric | Categorical, table: Table) -> str | None:
+def _blank_warning(feature: Numeric | Categorical, table: Table, from_outside: bool) -> str | None:
     if feature.missing or not (rows := _blanks(feature, table).sum()):
         return None
-    return (
-        f"In {rows:,} of {len(table):,} rows, '{feature.name}' is blank, which it was seldom or never in training. The "
-        f"model takes it for {'an average value' if isinstance(feature, Numeric) else 'none of its categories'}."
-    )
+    blank = f"In {rows:,} of {len(table):,} rows, '{feature.name}' is blank, which it was seldom or never"
+    if from_outside:
+        return f"{blank} in validation."
+    taken_for = "an average value" if isinstance(feature, Numeric) else "none of its categories"
+    return f"{blank} in training. The model takes it for {taken_for}."
 
 
 def unknown_classes(target: Target, table: Table) -> list[str]:
@@ -57,10 +62,14 @@ def unknown_classes(target: Target, table: Table) -> list[str]:
     return []
 
 
-def _unseen_warning(feature: Categorical, table: Table) -> str | None:
+def _unseen_warning(feature: Categorical, table: Table, from_outside: bool) -> str | None:
     rows = feature.codes(table) == len(feature.categories)
+    if not rows.any():
+        return None
+    if from_outside:
+        return _rows_sentence(feature.name, "a category that was rare or absent in validation", table, rows)
     what = "a category that the model does not know"
-    return f"{_rows_sentence(feature.name, what, table, rows)} It counts as a rare one." if rows.any() else None
+    return f"{_rows_sentence(feature.name, what, table, rows)} It counts as a rare one."
 
 
 def _range_warning(feature: Numeric, table: Table) -> str | None:

@@ -39,7 +39,8 @@ def _logarithms(site: Site, plan: Plan) -> Array:
     for column in _numeric_columns(plan):
         sizes = np.abs(column.measured(column.values(table)))
         kept = training & (sizes > 0)
-        logs, people = np.log(sizes[kept] / (abs(column.centre) + column.scale)), count_people(persons[kept])
+        logs = np.log(sizes[kept] / (abs(column.centre) + column.scale))
+        people = count_people(persons[kept])
         if people >= max(_FEWEST, site.policy.min_group) and len(np.unique(logs[:5000])) > FEW_VALUES:
             trim = max(_TRIM, 2 / people)
             logs = np.clip(logs, *np.quantile(logs, [trim, 1 - trim]))
@@ -55,7 +56,8 @@ def _logarithms(site: Site, plan: Plan) -> Array:
 )
 def logarithm_sums(site: Site, *, plan: Plan) -> Sum:
     """`moments` are the mean, its square and the variance."""
-    (people, mean, variance), rows = _logarithms(site, plan).T, np.sum(site_parts(site, plan) == TRAIN)
+    people, mean, variance = _logarithms(site, plan).T
+    rows = np.sum(site_parts(site, plan) == TRAIN)
     one_person = np.stack([np.sqrt(variance), 2 * np.abs(mean) * np.sqrt(variance), 1.5 * variance], axis=1)
     sums = {"weight": np.full(len(mean), rows), "moments": rows * np.stack([mean, mean**2, variance], axis=1)}
     return Sum(sums, people, {"moments": rows * one_person / np.maximum(people, 1)[:, None]})

@@ -50,7 +50,9 @@ def column_profiles(site: Site, *, source: Source, columns: list[str]) -> Sum:
 )
 def row_counts(site: Site, *, plan: Plan) -> Sum:
     """A categorical column's levels are its categories, then all other labels, then the missing cells."""
-    table, parts, target = site_table(site, plan.source), site_parts(site, plan), plan.columns.target
+    table = site_table(site, plan.source)
+    parts = site_parts(site, plan)
+    target = plan.columns.target
     everyone, training = site_persons(site, plan.source), parts == TRAIN
     persons = everyone[training]
     if (people := count_people(persons)) < site.policy.min_group:
@@ -116,7 +118,8 @@ class BlurredEvidence:
             if isinstance(feature, Categorical):
                 end = start + len(feature.categories) + 2
                 levels[feature.name], start = self._levels(feature, sums["levels"][start:end]), end
-        rows, occurs = row_totals(sums["parts"]), sums["class_people"] >= self._federation.min_group
+        rows = row_totals(sums["parts"])
+        occurs = sums["class_people"] >= self._federation.min_group
         class_rows = np.where(occurs, np.maximum(sums["class_rows"], sums["class_people"]), 0).tolist()
         people = min(round(float(sums["people"])), rows["train"]) if plan.source.group else rows["train"]
         classes = dict(zip(plan.columns.target.classes, class_rows, strict=True))

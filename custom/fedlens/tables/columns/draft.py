@@ -56,7 +56,8 @@ def _numbers(table: Table, name: str, persons: Array, min_group: int) -> dict[st
     found: dict[str, object] = {"missing": (*declared.missing, *piles)}
     if by_person.ngroups < 3 * min_group:
         return found
-    low, high = np.sort(by_person.min())[min_group - 1], np.sort(by_person.max())[-min_group]
+    low = np.sort(by_person.min())[min_group - 1]
+    high = np.sort(by_person.max())[-min_group]
     if low == high:
         return found
     margin = _MARGIN * np.clip(values[kept], low, high).std()

@@ -32,7 +32,10 @@ def distinct_people(site: Site, source: Source) -> Array:
     sensitivity=lambda arguments: math.sqrt(len(arguments["columns"])),
 )
 def common_labels(site: Site, *, source: Source, columns: list[str]) -> Labels:
-    table, people, bounded, counts = site_table(site, source), distinct_people(site, source), site.mechanism.bounded, {}
+    table = site_table(site, source)
+    people = distinct_people(site, source)
+    bounded = site.mechanism.bounded
+    counts = {}
     for name in columns:
         labels = table.labels(name)
         pairs = pd.DataFrame({"person": people, "label": labels.codes})[labels.codes >= 0]

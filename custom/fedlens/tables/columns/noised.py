@@ -30,7 +30,8 @@ _MOSTLY, _NEARLY_ALL = 0.8, 0.95
 # only near another's, and people without the commonest value. One person moves one of the first two, one of the next
 # two, and the last, each by at most 1. Weights favour what decides the type or, in a column of people, their repeats.
 _SQUARED_NORM = 1.5
-_WEIGHTS, _PERSON_WEIGHTS = np.array([1, 1, 0.5, 0.5, 0.5]), np.array([0, 0, math.sqrt(_SQUARED_NORM), 0, 0])
+_WEIGHTS = np.array([1, 1, 0.5, 0.5, 0.5])
+_PERSON_WEIGHTS = np.array([0, 0, math.sqrt(_SQUARED_NORM), 0, 0])
 
 
 def _column_cells(table: Table, name: str, votes: Array) -> Array:
@@ -58,7 +59,8 @@ def _column_cells(table: Table, name: str, votes: Array) -> Array:
     sensitivity=lambda arguments: math.sqrt(_SQUARED_NORM * len(arguments["columns"]) + 2),
 )
 def noisy_types(site: Site, *, source: Source, columns: list[str]) -> Sum:
-    table, votes = site_table(site, source), one_row_each(site_persons(site, source), site.rng)
+    table = site_table(site, source)
+    votes = one_row_each(site_persons(site, source), site.rng)
     small = np.isin(table.parse(source.target).values[votes], np.arange(-1, profile.FEW_VALUES + 1)).sum()
     cells = [_column_cells(table, name, votes) for name in columns]
     return Sum({"cells": cells, "people": len(votes), "small_target": small}, len(votes))
@@ -72,7 +74,9 @@ def noisy_types(site: Site, *, source: Source, columns: list[str]) -> Sum:
     sensitivity=lambda arguments: math.sqrt(2 if arguments["by_class"] else 1),
 )
 def noisy_counts(site: Site, *, plan: Plan, by_class: bool) -> Sum:
-    parts, persons, target = site_parts(site, plan), site_persons(site, plan.source), plan.columns.target
+    parts = site_parts(site, plan)
+    persons = site_persons(site, plan.source)
+    target = plan.columns.target
     shares = person_shares(persons)
     classes: Array = np.zeros(0)
     if by_class:
@@ -136,11 +140,9 @@ class NoisedEvidence:
         balance, dates, repeats, near, differing = cells / _WEIGHTS
         coded = -dates > max(_CERTAIN * deviation, profile.LEAST_CODED * people)
         filled = abs(balance) - dates if coded else abs(balance)
-        sites, wide_deviation, numeric = (
-            len(self._federation.sites),
-            deviation / _WEIGHTS[-1],
-            balance > 0 and not coded,
-        )
+        sites = len(self._federation.sites)
+        wide_deviation = deviation / _WEIGHTS[-1]
+        numeric = balance > 0 and not coded
         doubt = _SURE * wide_deviation
         if differing < _LIKELY * wide_deviation and doubt < _MOST_UNSEEN * people:
             self._uniform.add(name)

@@ -48,7 +48,8 @@ class Profile:
     assumed_encoding: int  # 1 if it has letters whose encoding was assumed
 
     def facts(self, name: str) -> Facts:
-        two_valued, numeric = self.two_valued == self.sites, self.numeric > 0 and not self.coded
+        two_valued = self.two_valued == self.sites
+        numeric = self.numeric > 0 and not self.coded
         return Facts(
             filled=self.sites > 0 and self.present > 0,
             numeric=numeric,
@@ -91,7 +92,9 @@ def names_contact(name: str) -> bool:
 
 def profile(table: Table, name: str, distinct_rows: Array) -> tuple[Profile, Array]:
     """Return the column's profile, and which rows have a value. `distinct_rows` marks one copy of each row."""
-    parsed, dates, declared = table.parse(name), holds_dates(table, name), table.declared(name)
+    parsed = table.parse(name)
+    dates = holds_dates(table, name)
+    declared = table.declared(name)
     boolean = pd.api.types.is_bool_dtype(table.column(name))  # as in Parquet; other files have words for it
     numbers = np.isfinite(parsed.values)
     coded = declared.kind != "numeric" and _are_codes(table, name, numbers)
@@ -99,7 +102,9 @@ def profile(table: Table, name: str, distinct_rows: Array) -> tuple[Profile, Arr
     present, values, texts = numbers, parsed.values, pd.Series([], dtype="str")
     if not numeric:
         labels = table.labels(name)
-        present, values, texts = labels.codes >= 0, labels.codes, pd.Series(labels.names, dtype="str")
+        present = labels.codes >= 0
+        values = labels.codes
+        texts = pd.Series(labels.names, dtype="str")
     seen = values[present & distinct_rows]
     unique = np.unique(seen)
     whole = bool(np.all(unique == np.round(unique)))

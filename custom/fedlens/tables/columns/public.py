@@ -34,7 +34,8 @@ def from_values(name: str, values: Array) -> Numeric | None:
     if present[1] < present[-2]:
         present = np.clip(present, present[1], present[-2])
     spread = float(present.std())
-    low, high = roundest(present[0] - spread / 2, present[0]), roundest(present[-1], present[-1] + spread / 2)
+    low = roundest(present[0] - spread / 2, present[0])
+    high = roundest(present[-1], present[-1] + spread / 2)
     facts = {"whole": not np.any(present % 1), "missing": len(present) < len(values)}
     return Numeric(name=name, low=low, high=high, centre=float(present.mean()), scale=spread, **facts)
 
@@ -61,7 +62,9 @@ class PublicEvidence:
     """
 
     def __init__(self, declared: Declared, public: Table | None, sites: NoisedEvidence | None) -> None:
-        self._declared, self._public, self._sites = declared, public or Table(pd.DataFrame()), sites
+        self._declared = declared
+        self._public = public or Table(pd.DataFrame())
+        self._sites = sites
         self.too_sparse = sites.too_sparse if sites else "is empty, or does not vary, in the public rows"
 
     def facts(self, source: Source, names: list[str]) -> dict[str, Facts]:
@@ -85,7 +88,8 @@ class PublicEvidence:
     def _public_facts(self, name: str) -> tuple[Facts, bool]:
         """Return a column's facts, and whether they are clear. A few rows cannot show a constant or an identifier."""
         cells, _ = profile(self._public, name, np.ones(len(self._public), bool))
-        facts, numeric = cells.facts(name), public_scales(self._declared, self._public, [name]).get(name)
+        facts = cells.facts(name)
+        numeric = public_scales(self._declared, self._public, [name]).get(name)
         facts = replace(facts, repeats=False, two_valued=False)
         mostly_unique = not cells.repeats if facts.numeric else cells.distinct > cells.present / 2
         may_identify = facts.identifier or (mostly_unique and not facts.dates and (not numeric or numeric.whole))

@@ -50,10 +50,12 @@ class _SortedColumn:
 def _sorted_columns(site: Site, plan: Plan, names: list[str]) -> list[_SortedColumn]:
     table, persons = site_table(site, plan.source), site_persons(site, plan.source)
     training, columns = site_parts(site, plan) == TRAIN, []
-    features, target = {feature.name: feature for feature in plan.columns.features}, plan.columns.target
+    features = {feature.name: feature for feature in plan.columns.features}
+    target = plan.columns.target
     people = distinct_people(site, plan.source)
     for name in names:
-        values, numeric = table.numbers(name), features.get(name) or cast(Regression, target).numeric
+        values = table.numbers(name)
+        numeric = features.get(name) or cast(Regression, target).numeric
         kept = training & np.isfinite(cast(Numeric, numeric).measured(values))
         if name in features:  # far values that are too rare here to be named would together stretch the range
             for value in far_values(values):
@@ -78,7 +80,8 @@ def _people(columns: list[_SortedColumn]) -> Array:
 )
 def rough_moments(site: Site, *, plan: Plan, names: list[str], centres: Array | None) -> Sum:
     """Without `centres` it gives the means, and with them the mean squared distances from those."""
-    columns, rows = _sorted_columns(site, plan, names), np.sum(site_parts(site, plan) == TRAIN)
+    columns = _sorted_columns(site, plan, names)
+    rows = np.sum(site_parts(site, plan) == TRAIN)
     means, one_person = np.zeros((2, len(columns)))
     for index, column in enumerate(columns):
         if (people := len(column.highest)) > 1:
@@ -109,7 +112,8 @@ def bounded_moments(site: Site, *, plan: Plan, names: list[str], ranges: Array, 
     """`units` has a rough centre and spread for each column, in which the values are summed."""
     columns, moments, one_person = _sorted_columns(site, plan, names), [], []
     for column, (low, high), (centre, spread) in zip(columns, ranges, units, strict=True):
-        standard, people = (np.clip(column.values, low, high) - centre) / spread, max(len(column.highest), 1)
+        standard = (np.clip(column.values, low, high) - centre) / spread
+        people = max(len(column.highest), 1)
         terms = np.stack([np.ones_like(standard), standard, np.square(standard)], axis=1)
         moments.append(terms.sum(axis=0))
         one_person.append(one_persons_part(terms) * len(standard) / people)
@@ -173,7 +177,8 @@ def _find_ranges(federation: Federation, plan: Plan, names: list[str], centre: A
         enough = federation.enough(
             federation.sum(people_beyond(plan=plan, names=names, thresholds=thresholds))["beyond"]
         )
-        inner, outer = np.where(open_ & enough, probe, inner), np.where(open_ & ~enough, probe, outer)
+        inner = np.where(open_ & enough, probe, inner)
+        outer = np.where(open_ & ~enough, probe, outer)
     ends = np.vectorize(roundest)(centre + side * inner * spread, centre + side * outer * spread)
     return np.sort(ends, axis=1)
 

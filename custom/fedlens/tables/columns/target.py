@@ -75,7 +75,8 @@ class TargetColumn:
         return tuple(label for label in labels if not listed or positions(listed, [label])[0] >= 0)
 
     def _named_positive(self, labels: Sequence[str]) -> Binary:
-        name, by_label = self.entry.name, {key(label): code for code, label in self.entry.values.items()}
+        name = self.entry.name
+        by_label = {key(label): code for code, label in self.entry.values.items()}
         if self.task not in (None, "binary"):
             raise FedlensError(f"data.positive makes the task binary, but task is set to {self.task}. Remove one.")
         positive = tuple(one if one in self.entry.values else by_label.get(key(one), one) for one in self.positive)
@@ -103,7 +104,8 @@ class TargetColumn:
         return Binary(name=name, classes=classes, positive=positive, negative=negative, literal=True)
 
     def _classes(self, labels: Sequence[str]) -> Binary | Multiclass:
-        name, labels = self.entry.name, [label for label in labels if label_key(label) not in PACKAGE_MARKS]
+        name = self.entry.name
+        labels = [label for label in labels if label_key(label) not in PACKAGE_MARKS]
         if len(labels) < 2:
             raise FedlensError(
                 f"The target '{name}' has {len(labels)} class that enough rows of one site share, and two are needed. "

@@ -43,7 +43,8 @@ def split_in_time(federation: Federation, *, source: Source, column: str, holdou
 
     if not federation.enough(timed := later_than(np.array([-np.inf]))[0]):
         raise FedlensError(f"The time column '{column}' is empty, or nearly so.")
-    wanted, tolerance = np.array([holdout.validation + holdout.test, holdout.test]), max(_TOLERANCE, 2 / timed)
+    wanted = np.array([holdout.validation + holdout.test, holdout.test])
+    tolerance = max(_TOLERANCE, 2 / timed)
     low, high = np.full(2, -_REACH), np.where(wanted > 0, _REACH, _REACH * 2)
     low[wanted == 0] = high[wanted == 0]
     for _ in range(_MOST_HALVINGS):
@@ -52,6 +53,7 @@ def split_in_time(federation: Federation, *, source: Source, column: str, holdou
         middle, excess = (low + high) / 2, np.zeros(2)
         excess[open_] = later_than(np.sinh(middle[open_])) / timed - wanted[open_]
         close = np.abs(excess) <= np.minimum(tolerance, wanted / 2)
-        low, high = np.where(close | (excess > 0), middle, low), np.where(close | (excess < 0), middle, high)
+        low = np.where(close | (excess > 0), middle, low)
+        high = np.where(close | (excess < 0), middle, high)
     # Where many rows share a time, the earlier end holds them all out, rather than none.
     return holdout.model_copy(update={"time": column, "cuts": tuple(np.sinh(low).tolist())})

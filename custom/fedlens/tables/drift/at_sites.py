@@ -31,7 +31,10 @@ def drift_figures(site: Site, *, plan: Plan, model: TableModel, reference: Refer
 @stage("drift", [drift_counts, measure_importance, drift_figures], title="Comparing the rows with those of training")
 def measure_drift(federation: Federation, *, study: Study, reference: Reference, background: Background) -> Drift:
     """The `study` has the result's own model, and the `background` is its own, as when it was trained."""
-    plan, schema, model, each = study.plan, study.plan.columns, study.predictor.model, study.rows / study.people
+    plan = study.plan
+    schema = study.plan.columns
+    model = study.predictor.model
+    each = study.rows / study.people
     sums = federation.sum(drift_counts(plan=plan, model=model, grid=reference.grid))
     columns, predictions = (sums[name] * federation.enough(sums[name] / each) for name in BIN_CELLS)
     attributions = measure_importance(federation, study=study, background=background, rows=None)

@@ -61,7 +61,8 @@ def compare(schema: Schema, reference: Reference, new: NewRows) -> Drift:
     """Return the figures by feature and for the predictions, and in `moved` a sentence for each change."""
     level, features, moved = _FALSE_ALARMS / (3 * len(schema.features) + 1), {}, []
     for at, feature in enumerate(schema.features):
-        before, now = np.array(reference.columns[at]) / reference.rows_each, new.columns[at] / new.rows_each
+        before = np.array(reference.columns[at]) / reference.rows_each
+        now = new.columns[at] / new.rows_each
         psi, chance = psi_and_chance(before[:-1], now[:-1], ordered=feature.kind == "numeric")
         was, missing = (float(one[-1] / max(one.sum(), 1e-9)) for one in (before, now))
         changes = []
@@ -71,7 +72,8 @@ def compare(schema: Schema, reference: Reference, new: NewRows) -> Drift:
             changes.append(f"'{feature.name}' is missing in {missing:.0%} of the rows, against {was:.0%} in training.")
         features[feature.name] = {"psi": psi, "missing": missing, "missing_in_training": was, "drifted": bool(changes)}
         moved += changes
-    before, now = np.array(reference.predictions) / reference.rows_each, new.predictions / new.rows_each
+    before = np.array(reference.predictions) / reference.rows_each
+    now = new.predictions / new.rows_each
     psi, chance = psi_and_chance(before, now, ordered=schema.target.outputs == 1)
     predictions = {"psi": psi, "drifted": psi >= LARGE_PSI and chance < level}
     if predictions["drifted"]:
@@ -89,7 +91,9 @@ def compare(schema: Schema, reference: Reference, new: NewRows) -> Drift:
 def _attributions(schema: Schema, reference: Reference, new: Importance, level: float) -> dict[str, dict[str, Any]]:
     from scipy.stats import t
 
-    found, unit, noticeable = {}, schema.target.unit, _NOTICEABLE * max(reference.attributions[0])
+    found = {}
+    unit = schema.target.unit
+    noticeable = _NOTICEABLE * max(reference.attributions[0])
     for name, before, now in zip(schema.names, np.transpose(reference.attributions), new.means.T, strict=True):
         usual, present = (max(square - mean**2, 0) for _, mean, square in (before, now))
         doubt = math.sqrt(max(usual, present) * (1 / reference.explained + 1 / new.people))

@@ -54,7 +54,7 @@ class Reference(Section):
     columns: list[list[int]]
     predictions: list[int]
     rows_each: float
-    attributions: list[list[float]]  # the means of `value_terms`
+    attributions: list[list[float]]  # the means of `attribution_terms`
     explained: float  # the people behind those
 
 
@@ -65,7 +65,8 @@ def binned(site: Site, plan: Plan, model: TableModel, grid: Grid, scored: list[P
     rows, predictor = site_part(site, plan, TRAIN), model.predictor_at(site, plan.columns)
     columns = np.concatenate(grid.column_counts(plan.columns, rows.x.table, rows.x.positions))
     predictions = sum(grid.prediction_counts(predictor.margin(part.x)) for part in scored)
-    each, people = rows_per_person(rows.persons), count_people(np.concatenate([part.persons for part in scored]))
+    each = rows_per_person(rows.persons)
+    people = count_people(np.concatenate([part.persons for part in scored]))
     sums = {"columns": columns, "predictions": predictions}
     return Sum(sums, rows.people, dict.fromkeys(sums, each), behind={"predictions": people})
 
@@ -126,7 +127,8 @@ def _edges(distribution: Distribution, wanted: float) -> list[float]:
 
 
 def _margin_edges(study: Study, background: Background) -> list[float]:
-    margins, shares = study.predictor.margin(background.points)[:, 0], np.arange(1, _SCORE_BINS) / _SCORE_BINS
+    margins = study.predictor.margin(background.points)[:, 0]
+    shares = np.arange(1, _SCORE_BINS) / _SCORE_BINS
     edges = np.quantile(margins, shares, weights=background.weights, method="inverted_cdf")
     flagged = [logit(study.predictor.model.threshold)] if study.plan.columns.target.classes else []
     return list(map(float, np.unique(np.append(edges, flagged).round(3) + 0.0005)))  # between a discrete model's values

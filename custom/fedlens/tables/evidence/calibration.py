@@ -68,7 +68,8 @@ def all_metrics(
     if not target.classes or not estimates[0].sums:
         return found
     seen = federation.once("ranks", lambda: plain([Ranks.of(one.sums) for one in estimates]))
-    ranks, lines = [one and Ranks(**one) for one in seen], _fitted_lines(federation, scored, groups, estimates)
+    ranks = [one and Ranks(**one) for one in seen]
+    lines = _fitted_lines(federation, scored, groups, estimates)
     totals = federation.sum(calibration_sums(scored=scored, groups=groups, ranks=ranks))["totals"]
     for at, (estimate, own) in enumerate(zip(estimates, ranks, strict=True)):
         if found[at]["rows"]:

@@ -77,7 +77,9 @@ def fit_background(
     settings: BackgroundSettings,
 ) -> tuple[Background, list[TriedSize]]:
     """The probes of the fit are other than the audit's, which only decides when to stop."""
-    rng, most, tried = seeded("fit", federation.seed), most_points(federation, study.people), list[TriedSize]()
+    rng = seeded("fit", federation.seed)
+    most = most_points(federation, study.people)
+    tried = list[TriedSize]()
     size, largest = min(settings.size, most), min(settings.max_size, most)
 
     def audited(background: Background, fitted: bool) -> float | None:

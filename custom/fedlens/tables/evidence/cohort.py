@@ -60,8 +60,11 @@ def _measured(schema: Schema) -> list[Numeric]:
 )
 def cohort_sums(site: Site, *, plan: Plan) -> Sum:
     """A site adds even a few rows to an outcome, since each has enough over all sites to be a class."""
-    table, schema, usable = site_table(site, plan.source), plan.columns, site_parts(site, plan) >= 0
-    y, persons = site_outcomes(site, plan.source, schema.target), site_persons(site, plan.source)[usable]
+    table = site_table(site, plan.source)
+    schema = plan.columns
+    usable = site_parts(site, plan) >= 0
+    y = site_outcomes(site, plan.source, schema.target)
+    persons = site_persons(site, plan.source)[usable]
     y = y >= _cut(schema.target) if isinstance(schema.target, Regression) else y
     groups = [usable & (y == number) for number in range(len(_outcome_names(plan)))] or [usable]
     counts, measured = [], _measured(schema)
@@ -82,7 +85,9 @@ def cohort_sums(site: Site, *, plan: Plan) -> Sum:
 @stage("cohort", [cohort_sums])
 def describe_cohort(federation: Federation, *, agreement: Agreement) -> Cohort:
     """It describes all rows that have an outcome. A share of too few people is given as 0."""
-    schema, names, each = agreement.plan.columns, _outcome_names(agreement.plan), agreement.counts.rows_each
+    schema = agreement.plan.columns
+    names = _outcome_names(agreement.plan)
+    each = agreement.counts.rows_each
     sums = federation.sum(cohort_sums(plan=agreement.plan))
     rows, counts, moments = (
         np.concatenate([sums[key].sum(0)[None], sums[key]]) for key in ("rows", "counts", "moments")
@@ -93,7 +98,8 @@ def describe_cohort(federation: Federation, *, agreement: Agreement) -> Cohort:
     hidden = (counts[1:] * ~large).sum(axis=0)
     counts[1:] *= large
     counts[0] = counts[1:].sum(axis=0) + hidden * federation.enough(hidden / each, math.sqrt(len(large)))
-    sizes, numbers = [len(_levels(feature)) + 1 for feature in schema.features], _measured(schema)
+    sizes = [len(_levels(feature)) + 1 for feature in schema.features]
+    numbers = _measured(schema)
 
     def cell(feature: Numeric | Categorical, group: int, own: Array) -> CohortCell:
         shares = np.minimum(own / rows[group], 1).tolist()

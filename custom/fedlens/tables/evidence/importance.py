@@ -24,7 +24,7 @@ COUNTED_ROWS = 20_000  # where a row takes microseconds
 
 @dataclass(frozen=True)
 class Importance:
-    """The means of the `value_terms` by feature, in the target's deviations, and about how many people gave them."""
+    """Each feature's mean `attribution_terms`, in the target's deviations, and about how many people gave them."""
 
     means: Array
     people: float
@@ -33,7 +33,7 @@ class Importance:
         return by_size(schema.names, np.maximum(self.means[0], 0) * schema.target.unit)
 
 
-def value_terms(values: Array) -> Array:
+def attribution_terms(values: Array) -> Array:
     """Return `(rows, 3, features)`: the values' size, and those of the last output with their squares."""
     return np.stack([np.abs(values).mean(axis=2), values[..., -1], values[..., -1] ** 2], axis=1)
 
@@ -48,7 +48,7 @@ def importance_sums(
     rows, predictor = site_part(site, plan, TRAIN), model.predictor_at(site, plan.columns)
     sample = rows[rows.sample(round(fraction * len(rows)), site.policy.min_group, site.rng)]
     values = predictor.explain(sample.x, background, output, ROUGH, int(site.rng.integers(2**32))).values
-    terms = value_terms(values / plan.columns.target.unit) * len(rows)
+    terms = attribution_terms(values / plan.columns.target.unit) * len(rows)
     one_person = one_persons_part(terms) / sample.people
     return Sum({"total": terms.mean(axis=0), "rows": len(rows)}, sample.people, {"total": one_person})
 
@@ -56,10 +56,15 @@ def importance_sums(
 @stage("importance", [importance_sums], title="Explaining")
 def measure_importance(federation: Federation, *, study: Study, background: Background, rows: int | None) -> Importance:
     """Use about so many of the sites' `rows` or, where they may not be asked, the background's own."""
-    plan, schema, predictor, output = study.plan, study.plan.columns, study.predictor, study.output
+    plan = study.plan
+    schema = study.plan.columns
+    predictor = study.predictor
+    output = study.output
     if not federation.allows(importance_sums):
         values = predictor.shapley(background.points, background, output, ROUGH, federation.seed).values
-        return Importance(np.tensordot(background.weights, value_terms(values / schema.target.unit), 1), len(values))
+        return Importance(
+            np.tensordot(background.weights, attribution_terms(values / schema.target.unit), 1), len(values)
+        )
     # A row of a wide table takes at least four walks through its features for each background point.
     affordable = _EVALUATIONS // (4 * len(background.points) * len(schema.features))
     usual = COUNTED_ROWS if predictor.counted(output) else min(max(affordable, _FEWEST_ROWS), _MOST_ROWS)

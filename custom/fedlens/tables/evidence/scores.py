@@ -72,14 +72,15 @@ def repeat_effects(site: Site, *, scored: Scored) -> Sum:
 )
 def noisy_scores(site: Site, *, plan: Plan, model: TableModel) -> Sum:
     rows = site_part(site, plan, TEST)
-    margins, shares = model.predictor_at(site, plan.columns).margin(rows.x), person_shares(rows.persons)
+    margins = model.predictor_at(site, plan.columns).margin(rows.x)
+    shares = person_shares(rows.persons)
     return Sum({"table": plan.columns.target.coarse_table(margins, rows.y, model.threshold, shares)}, rows.people)
 
 
-def binary_scores(federation: Federation, scored: Scored, refinements: int = FINAL) -> Array:
-    """Return the histogram `(2, bins)` of each class's log-odds, as one of a training stage's sums."""
+def binary_scores(federation: Federation, scored: Scored, refinements: int = FINAL, *, training: bool) -> Array:
+    """Return the histogram `(2, bins)` of each class's log-odds."""
     ask = partial(held_out_scores, scored=scored, groups=Groups())
-    (everyone,) = gather_scores(federation, lambda edges: ask(edges=edges), refinements, training=True)
+    (everyone,) = gather_scores(federation, lambda edges: ask(edges=edges), refinements, training=training)
     return np.asarray(everyone.sums["scores"][0]) if everyone.sums else np.zeros((2, FINE_BINS))
 
 
@@ -133,7 +134,8 @@ def _at_the_sites(
 def score_baseline(federation: Federation, *, study: Study, scored: Scored, test: Table | None) -> Metrics:
     if test:
         return table_outcomes(study.predictor, test, None).metrics()["metrics"]
-    ask, constant = partial(held_out_scores, scored=scored, groups=Groups()), not scored.model.weights["slopes"].any()
+    ask = partial(held_out_scores, scored=scored, groups=Groups())
+    constant = not scored.model.weights["slopes"].any()
     (everyone,) = gather_scores(federation, lambda edges: ask(edges=edges), 0 if constant else FINAL)
     if constant and "scores" in everyone.sums:  # all its rows have one score and one class, which the blur would spread
         confusion = everyone.sums["confusion"]

@@ -9,7 +9,7 @@ from fedlens.tables.evidence.scores import binary_scores, held_out_scores
 
 @stage("threshold", [held_out_scores], title="Choosing the threshold")
 def threshold_by_rule(federation: Federation, *, scored: Scored, settings: ThresholdSettings) -> float:
-    scores = binary_scores(federation, scored)
+    scores = binary_scores(federation, scored, training=False)
     if not (scores.any() if settings.alerts and not settings.cost else scores.sum(axis=1).all()):
         raise FedlensError(
             "Too few validation rows are positive to choose a threshold. Resume with --threshold, or start anew with a "

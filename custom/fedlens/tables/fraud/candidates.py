@@ -49,7 +49,7 @@ def _auprc(scores: Array) -> float | None:
 
 
 def _validation_scores(federation: Federation, plan: Plan, model: TableModel, refinements: int = FINAL) -> Array:
-    return binary_scores(federation, Scored(plan=plan, model=model, part=VALIDATION), refinements)
+    return binary_scores(federation, Scored(plan=plan, model=model, part=VALIDATION), refinements, training=True)
 
 
 @stage("training", [resampled_update, held_out_scores], title="Training the {name} network, ratio {recipe.ratio:g}")
@@ -115,7 +115,8 @@ def regression_if_as_good(
 
     A network learns a small table's few positive rows by heart, and then ranks no better with wrong log-odds.
     """
-    plan, shape = agreement.plan, Architecture(inputs=agreement.plan.columns.inputs, outputs=1, hidden=())
+    plan = agreement.plan
+    shape = Architecture(inputs=agreement.plan.columns.inputs, outputs=1, hidden=())
     layer = {"layers.0.weight": line.weights["slopes"].T, "layers.0.bias": line.weights["intercepts"]}
     model = Network(architecture=shape, weights={name: value.astype(np.float32) for name, value in layer.items()})
     regression = _validation_loss(federation, plan, model, (1.0, 0.0))

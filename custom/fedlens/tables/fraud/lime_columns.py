@@ -75,7 +75,9 @@ def column_histograms(site: Site, *, plan: Plan, bins: int) -> Sum:
 
 @stage("distributions", [column_histograms])
 def column_distributions(federation: Federation, *, agreement: Agreement) -> list[Distribution]:
-    plan, rows, rows_each = agreement.plan, agreement.counts.rows["train"], agreement.counts.rows_each
+    plan = agreement.plan
+    rows = agreement.counts.rows["train"]
+    rows_each = agreement.counts.rows_each
     bins = int(np.clip(agreement.counts.people // _PEOPLE_PER_BIN, *_BINS))
     grids, least = _grids(plan.columns, bins), federation.min_group
     sizes = [grid if isinstance(grid, int) else bins for grid in grids]

@@ -43,11 +43,13 @@ class FraudResult(TableResult):
         """Every row is scored, and the flagged ones get reasons, ranked by how much they raise the score."""
         options.allow(self.summary["job"], "output", "method", "threshold", "top", "set")
         usual = "lime" if self.summary["settings"]["preset"] else "shap"
-        method, output = options.method or usual, cast(Output, options.output or self.card.output)
+        method = options.method or usual
+        output = cast(Output, options.output or self.card.output)
         if method not in ("lime", "shap"):
             raise FedlensError(f"--method is lime or shap, not '{method}'.")
         own = self._for(options)
-        table, (legitimate, fraud) = self._read(path, options), typed_labels(self.schema.target.classes)
+        table = self._read(path, options)
+        legitimate, fraud = typed_labels(self.schema.target.classes)
         probability = self.predict(table)[:, 1]
         flagged = probability >= own.threshold
         rows, others = self.readable(table)[flagged], other_columns(table, self.features)

@@ -84,7 +84,8 @@ class _Resampled:
 def _resampled_rows(site: Site, plan: Plan, recipe: Recipe, stacked: bool) -> _Resampled:
     real = site_part(site, plan, TRAIN)
     apart = meta_rows(site, plan) if stacked else np.zeros(len(real), bool)
-    base, seed = real[~apart], int(seeded("resampling", recipe.seed, site.name).integers(2**32))
+    base = real[~apart]
+    seed = int(seeded("resampling", recipe.seed, site.name).integers(2**32))
     x, y = resample(plan.columns, base.x[:], base.y, recipe, seed)
     offset = math.log((y.sum() + 1) / (len(y) - y.sum() + 1) * (len(base) - base.y.sum() + 1) / (base.y.sum() + 1))
     tensors = [hardware.tensor(part).float() for part in (x, y, real.x[apart], real.y[apart])]

@@ -49,7 +49,9 @@ class Autoencoder(nn.Module):
 
     def __init__(self, inputs: int) -> None:
         super().__init__()
-        self.encoder, self.decoder, self.head = MLP(inputs, (64,), 16), MLP(16, (64,), inputs), nn.Linear(17, 1)
+        self.encoder = MLP(inputs, (64,), 16)
+        self.decoder = MLP(16, (64,), inputs)
+        self.head = nn.Linear(17, 1)
 
     def scored(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return the logits, and each row's reconstruction error."""

@@ -61,7 +61,8 @@ class LinearPredictor(Predictor):
         target.check_output(output)
         if output != target.margin_output:
             return super().shapley(rows, background, output, settings, seed, advance)
-        mean, starts = background.weights @ background.points, [block.start for _, block in self.schema.blocks]
+        mean = background.weights @ background.points
+        starts = [block.start for _, block in self.schema.blocks]
         slopes = self.model.weights["slopes"] * (self.model.calibration or (1,))[0] * target.unit
         values = np.empty((len(rows), len(starts), target.outputs))
         for block in row_blocks(rows):

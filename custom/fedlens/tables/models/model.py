@@ -25,6 +25,8 @@ class TableModel(Model):
     floor: float | None = None  # the least margin, which for a target that is never negative stands for zero
     threshold: float = 0.5  # the probability from which a row counts as positive
 
+    from_outside: ClassVar[bool] = False  # its schema then describes the rows that validated it
+
     @property
     def in_words(self) -> str:
         return "A model"

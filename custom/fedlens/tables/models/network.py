@@ -84,7 +84,8 @@ class NetworkPredictor(Predictor):
         self, rows: Part, local: LocalTraining, rng: Rng, stepped: Callable[[float], None] = lambda _rate: None
     ) -> list[Tensor]:
         """Train the network in place, and return the batches."""
-        target, mean = self.schema.target, self.network.mean if isinstance(self.network, Ramped) else None
+        target = self.schema.target
+        mean = self.network.mean if isinstance(self.network, Ramped) else None
 
         def batch_loss(batch: Tensor) -> Tensor:
             at = batch.cpu().numpy()
@@ -130,7 +131,9 @@ class Network(TableModel, NetworkModel):
 
     def trained_alone(self, site: Site, plan: Plan) -> NetworkPredictor:
         """Train the same network anew on this site's rows, and keep the spell that does best on its validation rows."""
-        rows, validation, target = site_part(site, plan, TRAIN), site_part(site, plan, VALIDATION), plan.columns.target
+        rows = site_part(site, plan, TRAIN)
+        validation = site_part(site, plan, VALIDATION)
+        target = plan.columns.target
         fresh = Network(architecture=self.architecture).initialised(site.network, 0)
         ramps = {name: value for name, value in self.weights.items() if name.startswith("ramp_")}
         alone = fresh.with_weights(fresh.weights | ramps).predictor(plan.columns, site.network)

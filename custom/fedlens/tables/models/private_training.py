@@ -83,8 +83,11 @@ def private_gradient(
     site: Site, *, plan: Plan, model: Network, trained: list[str], clip: float, rate: float, reference: Array | None
 ) -> Update:
     """Only the `trained` weights count towards a row's norm, and only they are released."""
-    rows, target, network = site_part(site, plan, TRAIN), plan.columns.target, model.network_at(site)
-    change, shares = {name: np.zeros(model.weights[name].shape) for name in trained}, person_shares(rows.persons)
+    rows = site_part(site, plan, TRAIN)
+    target = plan.columns.target
+    network = model.network_at(site)
+    change = {name: np.zeros(model.weights[name].shape) for name in trained}
+    shares = person_shares(rows.persons)
     for at in row_blocks(rows.x):
         block = hardware.tensor(rows.x[at]), target.tensor(rows.y[at]), hardware.tensor(shares[at]).float()
         for name, total in clipped_gradient_sum(network, target.losses, *block, clip, trained).items():
@@ -115,8 +118,12 @@ def train_privately(
     federation: Federation, components: Components, *, task: TrainingTask, privacy: PrivacySettings, least_noise: float
 ) -> Trained[Network]:
     """Take full-batch steps of clipped gradients or, where whole sites are protected, clipped updates."""
-    plan, people, settings, reference = task.agreement.plan, task.agreement.counts.people, task.settings, task.reference
-    start, by_record = task.start.initialised(components.network, federation.seed), federation.allows(private_gradient)
+    plan = task.agreement.plan
+    people = task.agreement.counts.people
+    settings = task.settings
+    reference = task.reference
+    start = task.start.initialised(components.network, federation.seed)
+    by_record = federation.allows(private_gradient)
     linear = start.architecture.kind == "mlp" and min(start.architecture.hidden, default=0) >= 2
     if has_batch_norm(start.weights):
         raise FedlensError("Batch normalisation mixes rows, which differential privacy forbids. Use LayerNorm instead.")
@@ -124,7 +131,8 @@ def train_privately(
     growth = math.sqrt(len(federation.invited) / (federation.trusted + 1))  # the same if a site is lost later
     noise = federation.allot(rounds, least_noise=least_noise) * growth
     frozen = frozen_names(start.network(components.network))
-    trained, allowed = [name for name in start.weights if name not in frozen], _DRIFT / 3 if linear else _DRIFT
+    trained = [name for name in start.weights if name not in frozen]
+    allowed = _DRIFT / 3 if linear else _DRIFT
     if by_record and linear and not task.start.weights:
         if _first_layer_suffices(start.architecture, noise / math.sqrt(rounds) / max(people, 1)):
             start = linear_start(start, federation.seed, _LOUD_GAIN, _LOUD_BIAS[plan.columns.target.task])

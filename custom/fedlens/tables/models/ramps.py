@@ -29,13 +29,15 @@ class Ramped(nn.Module):
         self, inputs: int, ramps: int, hidden: tuple[int, ...], outputs: int, dropout: float, mean: float | None
     ) -> None:
         super().__init__()
-        self.layers, self.dropout, self.mean = linear_layers(inputs + ramps, hidden, outputs), dropout, mean
-        self.ramp_inputs, self.ramp_slopes, self.ramp_shifts = (
-            _fixed(ramps, kind=torch.int64),
-            _fixed(ramps),
-            _fixed(ramps),
-        )
-        self.ramp_middles, self.slopes, self.intercepts = _fixed(ramps), _fixed(inputs, outputs), _fixed(outputs)
+        self.layers = linear_layers(inputs + ramps, hidden, outputs)
+        self.dropout = dropout
+        self.mean = mean
+        self.ramp_inputs = _fixed(ramps, kind=torch.int64)
+        self.ramp_slopes = _fixed(ramps)
+        self.ramp_shifts = _fixed(ramps)
+        self.ramp_middles = _fixed(ramps)
+        self.slopes = _fixed(inputs, outputs)
+        self.intercepts = _fixed(outputs)
         first, last = self.layers[0], self.layers[-1]
         with torch.no_grad():
             first.get_parameter("weight")[:, :inputs] *= ((inputs + ramps) / inputs) ** 0.5
@@ -48,7 +50,8 @@ class Ramped(nn.Module):
 
     def layered(self, owners: Tensor) -> tuple[Function, Function]:
         """Return the `parts` and the `rest` of a `Layered` function. The line's terms follow the first layer's."""
-        outputs, line = len(self.intercepts), functional.pad(self.slopes, (0, 0, 0, len(self.ramp_inputs)))
+        outputs = len(self.intercepts)
+        line = functional.pad(self.slopes, (0, 0, 0, len(self.ramp_inputs)))
         weights = torch.cat([self.layers[0].get_parameter("weight").T, line], dim=1)
         sums = FeatureSums(weights, torch.cat([owners, owners[self.ramp_inputs]]))
 
@@ -83,5 +86,6 @@ def ramp_weights(knots: Sequence[Sequence[float]]) -> Arrays:
 
 def poisson_deviance(margins: Tensor, y: Tensor, mean: float) -> Tensor:
     """Return each row's loss for a skewed target. Like a squared error, it is least at the right mean."""
-    predicted, true = (margins[:, 0] + mean).clamp_min(1e-6 * mean), (y + mean).clamp_min(0)
+    predicted = (margins[:, 0] + mean).clamp_min(1e-6 * mean)
+    true = (y + mean).clamp_min(0)
     return 2 * (predicted - true + torch.xlogy(true, true) - true * predicted.log())

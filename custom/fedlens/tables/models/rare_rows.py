@@ -35,10 +35,8 @@ def effort_on_rows(
 
 def people_by_input(rows: Callable[[slice], Array], persons: Array) -> Array:
     """Count, for each input, the people who differ from its usual value. `rows` gives a block of the rows."""
-    usual, blocks = (
-        np.quantile(rows(slice(_BLOCK // 8)), 0.5, axis=0, method="lower"),
-        list(slices(len(persons), _BLOCK)),
-    )
+    usual = np.quantile(rows(slice(_BLOCK // 8)), 0.5, axis=0, method="lower")
+    blocks = list(slices(len(persons), _BLOCK))
     differing = np.sum([np.count_nonzero(rows(block) != usual, axis=0) for block in blocks], axis=0)
     if (most_rows := np.bincount(persons).max()) == 1:
         return np.asarray(differing)

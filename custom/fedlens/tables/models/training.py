@@ -67,7 +67,8 @@ class TrainingTask:
 
 @stage("training", [weight_update, validation_sums], title="Training")
 def train_network(federation: Federation, components: Components, *, task: TrainingTask) -> Trained[Network]:
-    plan, start = task.agreement.plan, task.start.initialised(components.network, federation.seed)
+    plan = task.agreement.plan
+    start = task.start.initialised(components.network, federation.seed)
 
     def update(model: Network, pace: float) -> Call:
         return weight_update(plan=plan, model=model, local=task.local(pace), reference=task.reference)

@@ -40,9 +40,10 @@ def site_headers(federation: Federation, *, reading: Reading, group: str | None)
 
 def _in_header(name: str, header: Sequence[str]) -> str | None:
     """Libraries put underscores in place of the signs that they cannot have in a name."""
+    if (name in header or not name.isdecimal()) and (exact := find(name, header)):
+        return exact
     alike = [own for own in header if re.sub(r"[\W_]", "", own).casefold() == re.sub(r"[\W_]", "", name).casefold()]
-    exact = None if name.isdecimal() and name not in header else find(name, header)
-    return exact or (alike[0] if len(alike) == 1 else None)
+    return alike[0] if len(alike) == 1 else None
 
 
 def _columns(file: ModelFile, named: Sequence[str], data: DataSettings, headers: dict[str, list[str]]) -> list[Column]:
@@ -111,10 +112,8 @@ def _known_labels(
     undeclared = [one for one in columns if one.kind == "label" and not entries[one.name].categories]
     if isinstance(file, TreesFile) or not (undeclared and file.words):
         return {one.name: one.labels for one in undeclared if one.labels}
-    names, words = (
-        [one.name for one in undeclared],
-        tuple(word for word in file.words if word not in ("", "nan", "None")),
-    )
+    names = [one.name for one in undeclared]
+    words = tuple(word for word in file.words if word not in ("", "nan", "None"))
     reading = data.reading.model_copy(update={"values": data.values | dict.fromkeys(names, words)})
     seen = site_labels(federation, source=Source(reading=reading, target="", group=data.group), columns=names)
     return {name: labels for name, labels in seen.items() if labels}
@@ -138,7 +137,8 @@ def _in_models_order(
 ) -> tuple[AnyTarget, list[int]]:
     """Return the target with the model's classes, and the place of each among the model's outputs."""
     target, own = schema.target, tuple(named) or _classes(file)
-    entry, places = schema.reading.entries([target.name])[target.name], positions(own, target.classes)
+    entry = schema.reading.entries([target.name])[target.name]
+    places = positions(own, target.classes)
     if len(own) != len(_classes(file)) or (named and (places < 0).all()):
         raise FedlensError(
             f"model.classes must list the model's {len(_classes(file))} classes, as '{target.name}' has them."
@@ -176,10 +176,12 @@ def adopt_model(
             federation, file, columns, Source(reading=data.reading, target="", group=data.group)
         )
     known = _known_labels(federation, file, columns, data)
-    task, kinds = task or file.task, {one.name: "numeric" if one.kind == "number" else "categorical" for one in columns}
+    task = task or file.task
+    kinds = {one.name: "numeric" if one.kind == "number" else "categorical" for one in columns}
     given = Given(kinds, None if data.target else _unobserved(file, task))
     data = data.model_copy(update={"target": data.target or "", "values": data.values | known})
-    agreement, places = agree_on_columns(federation, data=data, task=task, given=given), list[int]()
+    agreement = agree_on_columns(federation, data=data, task=task, given=given)
+    places = list[int]()
     plan = agreement.plan
     if plan.columns.target.classes:
         if not task and plan.columns.target.outputs > 1:
@@ -192,7 +194,8 @@ def adopt_model(
 
 
 def _tied(file: ModelFile, columns: Sequence[Column], schema: Schema, places: Sequence[int]) -> TableModel:
-    features, target = np.array([schema.names.index(column.name) for column in columns], np.int32), schema.target
+    features = np.array([schema.names.index(column.name) for column in columns], np.int32)
+    target = schema.target
     ordered = tuple(columns[at] for at in np.argsort(features))
     if isinstance(file, GraphFile):
         feeds = tuple(

@@ -65,7 +65,8 @@ def _graph_inputs(inputs: Sequence[Any]) -> tuple[list[Column], list[GraphInput]
     """An input of one column gives that column its name."""
     columns, feeds = list[Column](), []
     for one in inputs:
-        kind, width = one.type.removeprefix("tensor(").removesuffix(")"), one.shape[1] if len(one.shape) == 2 else 1
+        kind = one.type.removeprefix("tensor(").removesuffix(")")
+        width = one.shape[1] if len(one.shape) == 2 else 1
         if kind not in (*_TENSORS, "string") or len(one.shape) not in (1, 2) or not isinstance(width, int):
             raise FedlensError(f"its input '{one.name}' is no table of numbers or text with a fixed number of columns.")
         if isinstance(one.shape[0], int):

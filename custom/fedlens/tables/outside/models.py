@@ -70,6 +70,8 @@ class OutsideTrees(Trees):
     columns: tuple[Column, ...]
     exponential: bool = False  # the trees add up to the logarithm of the prediction
 
+    from_outside = True
+
     @property
     def in_words(self) -> str:
         return f"A model from {self.library}"
@@ -119,6 +121,8 @@ class Graph(TableModel):
     classes: tuple[int, ...] = ()  # the place of each of the target's classes among the graph's probabilities
     words: tuple[str, ...] = ()  # the categories that the graph lists, of all its columns
 
+    from_outside = True
+
     @property
     def blank(self) -> str:
         """What the graph takes a missing label for."""
@@ -161,7 +165,8 @@ class GraphPredictor(Predictor):
 
     def inputs(self, rows: Encoded | Array) -> Array:
         """A graph may fail at a blank, so the first category stands in for a synthetic row's rare one."""
-        table, cells = self.schema.as_read(rows), np.empty((len(rows), len(self.model.columns)))
+        table = self.schema.as_read(rows)
+        cells = np.empty((len(rows), len(self.model.columns)))
         for at, (column, feature) in enumerate(zip(self.model.columns, self.schema.features, strict=True)):
             if isinstance(feature, Categorical):
                 _replace_rare(table, column.name, next(iter(feature.categories), None))

@@ -42,8 +42,10 @@ def read_xgboost(content: bytes) -> TreesFile:
     if (booster := learner["gradient_booster"])["name"] == "gblinear":
         raise FedlensError("it is XGBoost's linear booster, and only its trees can be read.")
     trees = booster.get("gbtree", booster)["model"]
-    encoders, count = trees.pop("cats", {}).get("enc", []), int(learner["learner_model_param"]["num_feature"])
-    names, types = learner.get("feature_names") or [""] * count, learner.get("feature_types") or [""] * count
+    encoders = trees.pop("cats", {}).get("enc", [])
+    count = int(learner["learner_model_param"]["num_feature"])
+    names = learner.get("feature_names") or [""] * count
+    types = learner.get("feature_types") or [""] * count
     columns = [
         _column(name, kind == "c", _xgboost_labels(encoders[at]) if encoders else [])
         for at, (name, kind) in enumerate(zip(names, types, strict=True))
@@ -58,7 +60,8 @@ def read_xgboost(content: bytes) -> TreesFile:
 def _xgboost_labels(encoder: dict[str, Any]) -> list[object]:
     if "offsets" not in encoder:
         return list(encoder["values"])
-    text, ends = np.array(encoder["values"], np.int64).astype(np.uint8).tobytes(), encoder["offsets"]
+    text = np.array(encoder["values"], np.int64).astype(np.uint8).tobytes()
+    ends = encoder["offsets"]
     if not text.isascii():
         raise FedlensError("XGBoost has stored categories with accents wrongly. Train it on codes or plain labels.")
     return [text[start:end].decode() for start, end in pairwise(ends)]
@@ -115,7 +118,8 @@ def _trees(library: Literal["XGBoost", "LightGBM"], loaded: Any, columns: list[C
     if model["num_target"] > 1 or model["leaf_vector_shape"] != [1, 1]:
         raise FedlensError("its trees predict several targets at once, which is not supported.")
     task: Task = "binary" if link == "sigmoid" or model["task_type"] == "kBinaryClf" else "regression"
-    slope, trees = model["sigmoid_alpha"] if link == "sigmoid" else 1.0, model["trees"][:kept]
+    slope = model["sigmoid_alpha"] if link == "sigmoid" else 1.0
+    trees = model["trees"][:kept]
     scale = slope * (classes / len(trees) if model["average_tree_output"] else 1)
     layers = [
         (output, layer, len(layer) - 1)
@@ -130,7 +134,9 @@ def _node(node: dict[str, Any], library: str, scale: float) -> Node:
     rows = node.get("data_count") or node.get("sum_hess", 0)
     if "leaf_value" in node:
         return Node(value=scale * node["leaf_value"], rows=rows)
-    feature, children, left = node["split_feature_id"], (node["left_child"], node["right_child"]), node["default_left"]
+    feature = node["split_feature_id"]
+    children = (node["left_child"], node["right_child"])
+    left = node["default_left"]
     if "category_list" in node:
         members = np.isin(np.arange(max(node["category_list"], default=0) + 1), node["category_list"]).tolist()
         if node["category_list_right_child"]:

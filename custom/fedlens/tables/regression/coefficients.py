@@ -41,7 +41,9 @@ def coefficient_table(schema: Schema, fit: Fit) -> list[Coefficient]:
 
     target, matrix = schema.target, _into_units(schema)
     names = [(INTERCEPT, None), *((feature.name, category) for feature, category in _terms(schema))]
-    reach, size, table = stats.norm.isf(0.025) if target.classes else stats.t.isf(0.025, fit.freedom), len(names), []
+    reach = stats.norm.isf(0.025) if target.classes else stats.t.isf(0.025, fit.freedom)
+    size = len(names)
+    table = []
     for equation, estimates in enumerate((matrix @ fit.coefficients).T):
         own = slice(equation * size, (equation + 1) * size)
         errors = np.sqrt(np.sum(matrix @ fit.covariance[own, own] * matrix, axis=1))

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedlens.arrays import Array
+from fedlens.arrays import Array, symmetric
 from fedlens.data import Schema
 from fedlens.errors import FedlensError
 from fedlens.federation import Federation, stage
 from fedlens.tables.columns.agreement import Agreement
 from fedlens.tables.models.linear import Linear
 from fedlens.tables.regression.design import design_inputs, equations
-from fedlens.tables.regression.search import NO_PENALTY, WIDE, Search, next_step, symmetric
+from fedlens.tables.regression.search import NO_PENALTY, WIDE, Search, next_step
 from fedlens.tables.regression.sums import newton_sums, score_products
 
 MAX_COEFFICIENTS = 2000
@@ -68,7 +68,10 @@ def fit_regression(federation: Federation, *, agreement: Agreement, precise: boo
         raise FedlensError(f"{problem} Merge categories, or leave columns out with data.drop.")
     plan, state, losses = agreement.plan, Search(agreement), list[float]()
     blur = 2 * federation.blur * math.sqrt(len(federation.sites) * agreement.counts.rows_each)
-    settled, before, step, scatter = 0, math.inf, np.zeros_like(state.vector), 1.0
+    settled = 0
+    before = math.inf
+    step = np.zeros_like(state.vector)
+    scatter = 1.0
     for number in range(1, _MOST_EXCHANGES + 1):
         federation.begin_round(number)
         state.vector, state.basis, pooled = federation.once("point", lambda: (state.vector, state.basis, state.pooled))
@@ -88,7 +91,8 @@ def fit_regression(federation: Federation, *, agreement: Agreement, precise: boo
             continue
         penalty, seen = state.penalty, state.measure(sums["curvature"], blur)
         step, inverse, length = next_step(state, sums["score"])
-        settled *= state.penalty == penalty
+        if state.penalty != penalty:
+            settled = 0
         before = state.objective(sums)
         moving = (np.abs(step * state.steps) > _STILL) & (np.abs(step) > _CHANCE * np.sqrt(np.diag(inverse)))
         short = length < _SETTLED**2 * scatter and not (state.classes and moving.any())

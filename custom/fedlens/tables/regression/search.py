@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from fedlens.arrays import Array, Arrays
+from fedlens.arrays import Array, Arrays, symmetric
 from fedlens.tables.columns.agreement import Agreement
 from fedlens.tables.regression.design import crossed_flags, design_inputs, equations, natural_steps
 
@@ -105,12 +105,6 @@ class Search:
             blocks = inverse.reshape(self.count, self.size, self.count, self.size)
             values, vectors = np.linalg.eigh(np.einsum("aiaj->ij", blocks) / self.count)
             self.basis = (vectors * np.sqrt(self.rows * np.abs(values))) @ vectors.T
-
-
-def symmetric(upper: Array) -> Array:
-    matrix = np.zeros((math.isqrt(2 * len(upper)),) * 2)
-    matrix[np.triu_indices(len(matrix))] = upper
-    return matrix + np.triu(matrix, 1).T
 
 
 def next_step(state: Search, score: Array) -> tuple[Array, Array, float]:

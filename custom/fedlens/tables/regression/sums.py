@@ -53,7 +53,8 @@ def _blocks(
     for block in blocks:
         x = np.insert(rows.x[block][:, inputs], 0, 1, axis=1)
         x = x if basis is None else x.astype(np.float64)  # a basis magnifies the rounding too
-        margins, y = x @ coefficients.astype(x.dtype), target.tensor(rows.y[block]).cpu().numpy()
+        margins = x @ coefficients.astype(x.dtype)
+        y = target.tensor(rows.y[block]).cpu().numpy()
         if target.classes:
             logs = torch.from_numpy(np.insert(margins, 0, 0, axis=1)).log_softmax(dim=1).numpy()
             losses, fitted = -logs[np.arange(len(y)), y.astype(int)], np.exp(logs[:, 1:])
@@ -111,18 +112,19 @@ def newton_sums(
     people make up a cell of the score, its blur is the same in every exchange, so that it cannot be averaged away.
     """
     rows = site_part(site, plan, TRAIN)
-    loss, score, diagonal, hessian = _Parts(), _Parts(), _Parts(), np.zeros((coefficients.size,) * 2)
+    loss = _Parts()
+    score = _Parts()
+    diagonal = _Parts()
+    hessian = np.zeros((coefficients.size,) * 2)
     for z, losses, residuals, fitted in _blocks(plan.columns, rows, row_blocks(rows.x), coefficients, basis):
         curvature, roots = _curvature(z, fitted)
         hessian += curvature
         loss.add(losses)
         score.add((residuals[:, :, None] * z[:, None]).reshape(len(z), -1))
         diagonal.add(roots)
-    each, upper, sizes = (
-        math.sqrt(rows_per_person(rows.persons)),
-        np.triu_indices(len(hessian)),
-        diagonal.one_person(pooled),
-    )
+    each = math.sqrt(rows_per_person(rows.persons))
+    upper = np.triu_indices(len(hessian))
+    sizes = diagonal.one_person(pooled)
     lasting = each * score.dominant(scatter * pooled) * site.mechanism.lasting_blur("score", len(hessian))
     hessian += _blur_of_counts(site, plan, hessian, basis, rows.people, sites)
     sums = {"loss": loss.total, "score": score.total + lasting, "curvature": hessian[upper]}

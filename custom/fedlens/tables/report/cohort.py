@@ -32,7 +32,8 @@ def cohort_chapter(summary: Summary, wording: Wording) -> Chapter:
     ]
     rows = [["Rows", f"{sizes[0]:,}", *(f"{size:,} ({percent(size / sizes[0])})" for size in sizes[1:])]]
     for name, feature in cohort["features"].items():
-        cells, shares = [feature["overall"], *feature["by_outcome"].values()], feature["overall"].get("shares", {})
+        cells = [feature["overall"], *feature["by_outcome"].values()]
+        shares = feature["overall"].get("shares", {})
         if not shares:
             rows.append([wording.heading(name), *(_mean(cell, cells[0].get("sd", 0)) for cell in cells)])
         for level in sorted(filter(shares.get, shares), key=shares.__getitem__, reverse=True)[:_LEVELS]:

@@ -26,7 +26,8 @@ def plotted_output(schema: Schema, output: Output, rows: pd.DataFrame, shapley: 
     def words(position: int, cell: object) -> str:
         return wording.cell(schema.names[position], cell)
 
-    labelled, base = rows.set_axis(wording.headings(schema.names), axis=1), float(shapley.base[which])
+    labelled = rows.set_axis(wording.headings(schema.names), axis=1)
+    base = float(shapley.base[which])
     labels = list(map(wording.label, schema.names))
     return Explained(labelled, shapley.values[..., which], base, wording.output(output, which), kind, labels, words)
 
@@ -88,7 +89,8 @@ def _attempt(tried: TriedSize) -> str:
 
 
 def _audit(summary: Summary) -> Chapter:
-    fidelity, size = summary["fidelity"], counted(summary["fidelity"]["background_size"], "weighted synthetic row")
+    fidelity = summary["fidelity"]
+    size = counted(summary["fidelity"]["background_size"], "weighted synthetic row")
     blocks: list[Block] = [
         f"Explanations are measured against one shared background of {size}, so they are the same at every site."
     ]

@@ -62,10 +62,8 @@ def _scored_rows(summary: Summary) -> str:
 def quality_chapter(summary: Summary, target: Target, wording: Wording, sums: Arrays) -> Chapter:
     if not summary["metrics"]:
         return Chapter("How good the model is")
-    names, least = (
-        [name for name in _MEANINGS if target.task != "binary" or name not in _AT_THRESHOLD],
-        summary["privacy"]["min_group"],
-    )
+    names = [name for name in _MEANINGS if target.task != "binary" or name not in _AT_THRESHOLD]
+    least = summary["privacy"]["min_group"]
     text = f"{_scored_rows(summary)} Each has its 95% interval"
     text += ", which allows for one person's several rows." if summary["settings"]["data"]["group"] else "."
     text += " With several classes, most are means over the classes." if target.outputs > 1 else ""

@@ -40,10 +40,8 @@ def sites_chapter(summary: Summary) -> Chapter:
     if not summary["metrics"]:
         return Chapter("By site")
     # R² depends on a site's own variance, and accuracy on its mix of classes.
-    name, blocks = (
-        "rmse" if summary["task"] == "regression" else "auroc",
-        _variation(summary["sites"], summary.get("between_sites", {})),
-    )
+    name = "rmse" if summary["task"] == "regression" else "auroc"
+    blocks = _variation(summary["sites"], summary.get("between_sites", {}))
     pairs = {
         site: (together, alone)
         for site, metrics in chapters.in_order(summary["sites"]).items()

@@ -17,7 +17,8 @@ _FAR_OFF = 0.02  # of relative error, beyond its target
 
 def worries(summary: Summary, wording: Wording) -> list[str]:
     found = [*_of_the_figures(summary), *_of_the_threshold(summary), *_of_the_groups(summary, wording)]
-    error, target = summary["fidelity"]["relative_error"], summary["settings"]["background"]["tolerance"]
+    error = summary["fidelity"]["relative_error"]
+    target = summary["settings"]["background"]["tolerance"]
     if error is not None and error > target + _FAR_OFF:
         found.append(
             f"The explanations miss their target: they are {error:.1%} from those of pooled data, and should be within "
@@ -29,7 +30,9 @@ def worries(summary: Summary, wording: Wording) -> list[str]:
 
 
 def _of_the_figures(summary: Summary) -> Iterator[str]:
-    metrics, intervals, settings = summary["metrics"], summary["intervals"], summary["settings"]
+    metrics = summary["metrics"]
+    intervals = summary["intervals"]
+    settings = summary["settings"]
     for name in (name for name in _WIDE if name in intervals and intervals[name][1] - intervals[name][0] > _WIDE[name]):
         may_fold = summary["history"] and not (
             "folds" in summary or summary["privacy"]["epsilon"] or settings["data"]["time"]

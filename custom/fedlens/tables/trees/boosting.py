@@ -94,7 +94,8 @@ def _design(federation: Federation, agreement: Agreement, bins: Bins, settings: 
     from fedlens.tables.trees.kernels import Columns, Rules
 
     schema, each = agreement.plan.columns, agreement.counts.rows_each
-    leaf, classes = max(settings.leaf, 2 * federation.min_group) * each, bool(schema.target.classes)
+    leaf = max(settings.leaf, 2 * federation.min_group) * each
+    classes = bool(schema.target.classes)
     depth = settings.depth or (7 if classes else 8)  # a value tells more of each row than a class does
     widest = schema.target.outputs * min(2 ** (depth - 1), agreement.counts.rows["train"] / leaf)
     if widest * bins.starts[-1] > _MOST_BINS_IN_A_LEVEL:
@@ -127,7 +128,8 @@ def boost(
 
     plan, counts, target = agreement.plan, agreement.counts, agreement.plan.columns.target
     bins, rows = agree_on_bins(federation, agreement=agreement)
-    design, validated = _design(federation, agreement, bins, settings, schedule.rate), counts.rows["validation"] > 0
+    design = _design(federation, agreement, bins, settings, schedule.rate)
+    validated = counts.rows["validation"] > 0
     constant = constant_model(plan.columns, counts).weights["intercepts"]
     first = start.forest if start else forest_of(constant.astype(np.float32), [])
     if saved := federation.restore():

@@ -63,7 +63,9 @@ def _condition_keys(forest: Forest, counted: Array) -> dict[int, list[tuple[int,
     """
     numbers = [np.unique(forest.threshold[forest.feature == feature]) for feature in range(forest.feature.max() + 1)]
     keys: dict[tuple[int, int], int] = {}
-    rng, found, allowed = seeded("conditions"), {}, {int(root): dict[int, int]() for root in forest.roots[:-1]}
+    rng = seeded("conditions")
+    found = {}
+    allowed = {int(root): dict[int, int]() for root in forest.roots[:-1]}
 
     def key(feature: int, values: int) -> int:
         if (feature, values) not in keys:
@@ -108,7 +110,8 @@ def count_patterns(federation: Federation, *, agreement: Agreement, model: Trees
     A count that leaves out only a few people is published as that of all.
     """
     model, each = model.with_weights(model.forest._asdict()), agreement.counts.rows_each
-    cells, total = _Cells.of(model.forest, Paths.of(model.forest)), agreement.counts.rows["train"]
+    cells = _Cells.of(model.forest, Paths.of(model.forest))
+    total = agreement.counts.rows["train"]
     counts = federation.sum(rows_by_pattern(plan=agreement.plan, model=model))["rows"][cells.kinds]
     kept = np.flatnonzero(federation.enough(counts / each))
     rows = np.where(federation.enough((total - counts[kept]) / each), counts[kept].round(), total).astype(np.int64)

@@ -43,7 +43,9 @@ def xgboost_rows(schema: Schema, table: Table) -> pd.DataFrame:
 
 def xgboost_json(schema: Schema, model: Trees) -> bytes:
     """The calibration and the target's units go into the leaves and the base score."""
-    forest, target, (slope, shift) = model.forest, schema.target, model.calibration or (1.0, 0.0)
+    forest = model.forest
+    target = schema.target
+    slope, shift = model.calibration or (1.0, 0.0)
     base = slope * forest.base + shift
     if isinstance(target, Regression):
         base = base * target.unit + target.numeric.centre

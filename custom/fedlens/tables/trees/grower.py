@@ -45,15 +45,14 @@ class _Node:
 class Grower:
     def __init__(self, federation: Federation, design: Design, history: History, expected: Array, rng: Rng) -> None:
         """`expected` is `(outputs, bins, 2)` for the roots, and is brought up to date."""
-        self._federation, self._design, self._bins, self._history, self._rng = (
-            federation,
-            design,
-            design.bins,
-            history,
-            rng,
-        )
+        self._federation = federation
+        self._design = design
+        self._bins = design.bins
+        self._history = history
+        self._rng = rng
         totals = np.insert(expected[:, : design.bins.sizes[0]].sum(axis=1), 1, 0, axis=1)
-        bounds, self._outputs = np.array([-design.longest_step, design.longest_step]), len(expected)
+        bounds = np.array([-design.longest_step, design.longest_step])
+        self._outputs = len(expected)
         self._nodes = [_Node(total, own, bounds) for total, own in zip(totals, expected, strict=True)]
 
     def grow(self) -> tuple[Splits, Forest]:
@@ -102,11 +101,9 @@ class Grower:
         cells = self._cells(expected, np.stack([node.total for node in nodes]))
         starts, places = cell_layout(cells, self._bins)
         by_cell = np.column_stack([np.bincount(places.ravel(), one.ravel()) for one in np.moveaxis(expected, 2, 0)])
-        asked, largest, sums = (
-            np.ones(starts[-1], bool),
-            kernels.greatest(by_cell[:, 0], starts),
-            np.zeros((starts[-1], 3)),
-        )
+        asked = np.ones(starts[-1], bool)
+        largest = kernels.greatest(by_cell[:, 0], starts)
+        sums = np.zeros((starts[-1], 3))
         asked[largest] = False
         sums[asked] = self._ask(numbers, Histograms(cells, asked, self._design.clip))
         totals = np.repeat([node.total for node in nodes], features, axis=0)
@@ -129,7 +126,8 @@ class Grower:
         """A node that is far from its rows' outcomes has much to learn, however small its curvature still is."""
         features = len(self._bins.sizes)
         chosen = self._rng.permutation(features)[: math.ceil(self._design.column_share * features)]
-        draws, least = self._rng.random((len(totals), features)), np.tile(self._design.least, (len(totals), 1))
+        draws = self._rng.random((len(totals), features))
+        least = np.tile(self._design.least, (len(totals), 1))
         least[:, 1] *= np.clip(totals[:, 2] / np.maximum(np.abs(totals[:, 1]), 1e-9), 0, 1)
         cells = np.zeros(expected.shape[:2], np.uint8)
         kernels.join_bins(self._design.columns, expected, least, chosen, draws, cells)
@@ -138,7 +136,9 @@ class Grower:
     def _split(self, node: _Node, feature: int, goes_left: Array, on_left: Array) -> None:
         """A child is expected to be like its parent in every other feature."""
         node.feature, node.left, node.goes_left = feature, len(self._nodes), goes_left
-        totals, block, bounds = (on_left, node.total - on_left), self._bins.block(feature), [node.bounds] * 2
+        totals = (on_left, node.total - on_left)
+        block = self._bins.block(feature)
+        bounds = [node.bounds] * 2
         if direction := self._design.columns.direction[feature]:  # each side's values then stay on their side
             middle = np.mean([self._value(total, node.bounds) for total in totals])
             bounds = [np.array([node.bounds[0], middle]), np.array([middle, node.bounds[1]])][::direction]
@@ -153,7 +153,8 @@ class Grower:
         rows = round(max(node.total[0], self._design.rules.leaf))
         if node.goes_left is None:
             return Node(value=value, rows=rows)
-        (*filled, missing), thresholds = node.goes_left.tolist(), self._bins.thresholds[node.feature]
+        *filled, missing = node.goes_left.tolist()
+        thresholds = self._bins.thresholds[node.feature]
         return Node(
             rows=rows,
             feature=node.feature,

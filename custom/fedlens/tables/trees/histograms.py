@@ -160,7 +160,8 @@ def _sums(state: _Boosting, splits: Splits, level: Level, cells: Array, count: i
     def add(block: slice) -> tuple[Array, Array]:
         by_cell, by_node = np.zeros((count, 3)), np.zeros((len(level.nodes), 6))
         for nodes, gradient, curvature in zip(rows.nodes[:, block], *state.derivatives[:, :, block], strict=True):
-            own, gradient = places.take(nodes), np.clip(gradient, -clip, clip) if clip else gradient
+            own = places.take(nodes)
+            gradient = np.clip(gradient, -clip, clip) if clip else gradient
             add_to_nodes(own, gradient, curvature, by_node)
             if level.histograms:
                 add_to_features(own, gradient, curvature, rows.bins, block.start, state.bins.starts, cells, by_cell)
@@ -195,6 +196,7 @@ def _lineage(state: _Boosting, splits: Splits) -> tuple[Array, Array]:
     keys = outputs * int(state.bin_keys[0] | 1)
     for node in np.flatnonzero(splits.feature >= 0):
         own = state.bin_keys[state.bins.block(splits.feature[node])]
-        left, children = own @ splits.goes_left[node, : len(own)], slice(splits.left[node], splits.left[node] + 2)
+        left = own @ splits.goes_left[node, : len(own)]
+        children = slice(splits.left[node], splits.left[node] + 2)
         outputs[children], keys[children] = outputs[node], keys[node] + 3 * np.array([left, own.sum() - left])
     return outputs, keys

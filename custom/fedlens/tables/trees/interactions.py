@@ -40,7 +40,8 @@ def measure_interactions(
     sums = federation.sum(
         interaction_sums(plan=study.plan, model=model, background=background, features=features, fraction=fraction)
     )
-    sizes, (first, second) = sums["total"] / sums["rows"] * schema.target.unit, np.triu_indices(len(names), 1)
+    sizes = sums["total"] / sums["rows"] * schema.target.unit
+    first, second = np.triu_indices(len(names), 1)
     return [
         Interaction(features=[names[first[at]], names[second[at]]], strength=float(sizes[at]))
         for at in np.argsort(-sizes)[:_PAIRS]

@@ -37,7 +37,9 @@ def _add_to_cells(places: Array, gradient: Array, curvature: Array, bins: Array,
     """`bins` are one feature's, and `cells` is `(places, bins)`. Unsigned indices spare the test for negative ones."""
     for row in range(len(places)):
         if places[row] >= 0:
-            cell, slope, bend = np.uint32(cells[np.uint32(places[row]), bins[row]]), gradient[row], curvature[row]
+            cell = np.uint32(cells[np.uint32(places[row]), bins[row]])
+            slope = gradient[row]
+            bend = curvature[row]
             sums[cell, 0] += 1.0
             sums[cell, 1] += slope
             sums[cell, 2] += bend
@@ -65,7 +67,10 @@ def _join_numbers(expected: Array, least: Array, usual: int, draw: float, cells:
     """Cut at even steps of the curvature, each time elsewhere. A few missing cells go with the mean."""
     last = len(cells) - 1
     rows_left, bend_left = expected[:last, 0].sum(), expected[:last, 1].sum()
-    step, cell, rows, bend = bend_left / _CELLS, 0, 0.0, 0.0
+    step = bend_left / _CELLS
+    cell = 0
+    rows = 0.0
+    bend = 0.0
     for at in range(last):
         cells[at] = cell
         rows, rows_left = rows + expected[at, 0], rows_left - expected[at, 0]
@@ -97,7 +102,8 @@ def join_bins(columns: Columns, expected: Array, least: Array, chosen: Array, dr
     """`expected` is the rows and the curvature by node and bin. Only the `chosen` features are cut."""
     for node in range(len(expected)):
         for feature in chosen:
-            own, usual = slice(columns.starts[feature], columns.starts[feature + 1]), columns.usual[feature]
+            own = slice(columns.starts[feature], columns.starts[feature + 1])
+            usual = columns.usual[feature]
             if usual < 0:
                 _join_categories(expected[node, own], least[node], cells[node, own])
             else:
@@ -123,10 +129,16 @@ def _best_cut(
     sums: Array, order: Array, total: Array, bounds: Array, direction: int, rules: Rules
 ) -> tuple[float, int]:
     """Return the greatest gain from sending the first cells of `order` left, and how many those are."""
-    best, count, rows, gradient, curvature = -np.inf, 0, 0.0, 0.0, 0.0
+    best = -np.inf
+    count = 0
+    rows = 0.0
+    gradient = 0.0
+    curvature = 0.0
     for at in range(len(order) - 1):
         cell = order[at]
-        rows, gradient, curvature = rows + sums[cell, 0], gradient + sums[cell, 1], curvature + sums[cell, 2]
+        rows = rows + sums[cell, 0]
+        gradient = gradient + sums[cell, 1]
+        curvature = curvature + sums[cell, 2]
         left, left_gain = leaf_value(gradient, curvature, bounds, rules.penalty)
         right, right_gain = leaf_value(total[1] - gradient, total[2] - curvature, bounds, rules.penalty)
         allowed = min(rows, total[0] - rows) >= rules.leaf and direction * (right - left) >= 0
@@ -140,9 +152,12 @@ def best_split(
     columns: Columns, starts: Array, cells: Array, sums: Array, total: Array, bounds: Array, rules: Rules
 ) -> tuple[int, Array]:
     """Return one node's best feature, or -1, and those of its cells that go left."""
-    best, chosen, left = leaf_value(total[1], total[2], bounds, rules.penalty)[1], -1, np.arange(0)
+    best = leaf_value(total[1], total[2], bounds, rules.penalty)[1]
+    chosen = -1
+    left = np.arange(0)
     for feature, usual in enumerate(columns.usual):
-        own, last = sums[starts[feature] : starts[feature + 1]], columns.starts[feature + 1] - 1
+        own = sums[starts[feature] : starts[feature + 1]]
+        last = columns.starts[feature + 1] - 1
         order, by_chance = np.arange(len(own)), 0.0
         if usual < 0:
             order = np.argsort(own[:, 1] / (np.maximum(own[:, 2], 0.0) + rules.penalty), kind="mergesort")

@@ -128,7 +128,9 @@ class TreesPredictor(Predictor):
         return Patterns.from_counts(self.paths, *(self.model.weights[name] for name in COUNTED))
 
     def _exactly(self, rows: Encoded | Array, patterns: Patterns, advance: Advance = unwatched) -> Attribution:
-        forest, target, (slope, shift) = self.model.forest, self.schema.target, self.model.calibration or (1, 0)
+        forest = self.model.forest
+        target = self.schema.target
+        slope, shift = self.model.calibration or (1, 0)
         values = np.empty((len(rows), len(self.schema.features), target.outputs))
         for block in slices(len(rows), _ROWS):
             advance(block.start, len(rows))

@@ -87,10 +87,6 @@ class Experiment:
         )
         return self.background()
 
-    def stored_background(self) -> Background:
-        schema = self.result.schema
-        return Background(schema.encode(schema.table(self.result.background)), self.result.background_weights)
-
     def values(self, rows: Array, background: Background, evaluations: int = 300_000) -> Array:
         """Exact where that takes no more `evaluations` for a row, and else sampled with as many."""
         owners = self.result.schema.owners

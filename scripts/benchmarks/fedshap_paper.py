@@ -4,6 +4,7 @@ The baselines here pool or perturb rows, which no site would release. They are n
 """
 
 import argparse
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -66,12 +67,11 @@ def nearer_to_training(points, train, held_out, rng) -> float:
 def measure(name: str, seed: int) -> dict[str, object]:
     rng = np.random.default_rng(seed)
     with experiment(name, seed) as run:
-        rows, default, summary = run.test[:EXPLAINED_ROWS], run.stored_background(), run.result.summary
+        rows, default, summary = run.test[:EXPLAINED_ROWS], run.result.stored_background, run.result.summary
         # Values are linear in the background, so the sites' own give the centralized ones at no further cost.
         local = np.array([run.values(rows, evenly(run.train[run.site_of_train == site]), ROUGH) for site in range(10)])
         pooled = np.average(local, axis=0, weights=np.bincount(run.site_of_train))
-        fcm, fcm_seconds = timed(lambda: run.background(method="fcm"))
-        _, default_seconds = timed(run.background)
+        fcm = run.background(method="fcm")
         found = {key: run.values(rows, points, ROUGH) for key, points in baselines(run, rng).items()}
         found |= {
             key: run.values(rows, points)
@@ -86,8 +86,6 @@ def measure(name: str, seed: int) -> dict[str, object]:
         "Local": float(np.mean([relative_error(values, pooled) for values in local])),
         **{key: relative_error(values, pooled) for key, values in found.items()},
         "audit": summary["fidelity"]["relative_error"],
-        "FCM, s": fcm_seconds,
-        "default, s": default_seconds,
         "nearer to training": nearer_to_training(default.points, run.train, run.held_out, rng),
     }
 
@@ -126,6 +124,16 @@ def draw_discrepancies(runs: pd.DataFrame, methods: list[str]) -> None:
         axes.figure.savefig(RESULTS / "discrepancies.png", dpi=110)
 
 
+def seconds() -> None:
+    """The time to build a background, without the fit that the default adds. The paper's Table C.1 has FCM's."""
+    rows = []
+    for name in PAPER_TABLES:
+        with experiment(name, 0, settings=["training.rounds=20", "background.audit=false"]) as run:
+            times = {method: timed(partial(run.background, method=method))[1] for method in ("fcm", "refined")}
+        rows.append({"table": name, **times})
+    publish("fedshap_seconds", rows)
+
+
 def main(seeds: range) -> None:
     RESULTS.mkdir(exist_ok=True)
     measured = []
@@ -146,7 +154,7 @@ def main(seeds: range) -> None:
     views = {
         "fedshap_table_3": ["paper", "federated", "pooled"],
         "fedshap_errors": [*methods, "worst", "FCM / default"],
-        "fedshap_audit_and_times": ["default", "audit", "audit agrees", "nearer to training", "FCM, s", "default, s"],
+        "fedshap_audit": ["default", "audit", "audit agrees", "nearer to training"],
     }
     for view, columns in views.items():
         publish(view, means[columns].reset_index().to_dict("records"))
@@ -160,4 +168,8 @@ def main(seeds: range) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=10)
-    main(range(parser.parse_args().seeds))
+    parser.add_argument("--seconds", action="store_true", help="only time the building of backgrounds")
+    if (arguments := parser.parse_args()).seconds:
+        seconds()
+    else:
+        main(range(arguments.seeds))

@@ -1,4 +1,4 @@
-"""The fraud job on the whole card data: its defaults over five splits, the paper's Table II, and the speed of ENN."""
+"""The fraud job on the whole card data: its defaults over five splits and by time, and the speed of ENN."""
 
 import argparse
 import resource
@@ -9,14 +9,12 @@ import pandas as pd
 from lightgbm import LGBMClassifier
 from sklearn import metrics
 
-from common import data_folder, publish, reopened, run_job, scratch, timed
+from common import data_folder, publish, run_job, scratch, timed
 from fedlens.cli.sites import SiteOptions
 from fedlens.data.holdout import TEST, TRAIN, VALIDATION
 from fedlens.learning.neighbours import kept_by_vote
 from fedlens.learning.resampling import KMeansSMOTEENN
 
-TABLE_II = {"autoencoder": 0.8119, "cnn": 0.8289, "dnn": 0.8420, "fnn": 0.8117, "lstm": 0.8058, "stacked": 0.8383}
-PAPER_ROUNDS = 5  # of the preset's 50
 # Where only the model is scored, the evidence that each run also gathers is cut to the least.
 LEAN = [
     "background.size=2",
@@ -101,20 +99,6 @@ def by_time() -> None:
     publish("fraud_by_time", rows)
 
 
-def table_2() -> None:
-    rows, table, paper = [], pd.read_parquet(cards()), ["preset=paper", f"training.rounds={PAPER_ROUNDS}"]
-    with scratch() as folder:
-        for network, published in TABLE_II.items():
-            result = run(folder, *paper, f"fraud.networks={network}", sites=2 if network == "lstm" else 3)
-            rows.append({"model": network, "the paper's auprc": published, **figures(result, table)})
-        rows.append({"model": "dnn, no resampling", **figures(run(folder, *paper, "resampling.ratios=0"), table)})
-        rows.append({"model": "dnn, pooled", **figures(run(folder, *paper, sites=1), table)})
-        files = reopened("fraud_fedavg", cards(), 3, "iid", ["data.target=Class"], folder)[1]
-        alone = [figures(run(folder, *paper, sites=1, data=file), table) for file in files]
-        rows += [{"model": f"dnn, site {number} alone", **found} for number, found in enumerate(alone, 1)]
-    publish("fraud_table_2", rows)
-
-
 def enn() -> None:
     from imblearn.under_sampling import EditedNearestNeighbours
 
@@ -143,7 +127,7 @@ def enn() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"enn": enn, "defaults": defaults, "by-time": by_time, "table-2": table_2}
+    parts = {"enn": enn, "defaults": defaults, "by-time": by_time}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only

@@ -61,16 +61,21 @@ def train() -> None:
     )
 
 
+def errors(result, backgrounds):
+    """Each background's distance from pooled training images, beside two controls, and the maps that it gives."""
+    real, images = read_images(mnist("train")), read_images(mnist("t10k")).pixels[:IMAGES]
+    pooled = real.pixels[result.plan.parts(real, result.plan.persons(real)) == TRAIN]
+    noise = np.random.default_rng(0).integers(256, size=(BACKGROUND, *result.plan.shape), dtype=np.uint8)
+    found = {"pooled again (the noise floor)": pooled, "random": noise} | backgrounds
+    truth = values(result, images, pooled, 0)
+    maps = {name: values(result, images, pixels, 1) for name, pixels in found.items()}
+    rows = [{"background": name, "relative error": relative_error(one, truth)} for name, one in maps.items()]
+    return rows, maps | {"pooled": truth}
+
+
 def backgrounds() -> None:
-    """Fréchet distances are in the features of the run's own classifier."""
-    result, rng, real = fedlens.load(RESULTS / "mnist"), np.random.default_rng(0), read_images(mnist("train"))
-    plan, test = result.plan, read_images(mnist("t10k"))
-    pooled, images = real.pixels[plan.parts(real, plan.persons(real)) == TRAIN], test.pixels[:IMAGES]
-    found = {
-        "pooled again (the noise floor)": pooled,
-        "random": rng.integers(256, size=(BACKGROUND, *plan.shape), dtype=np.uint8),
-    }
-    found["the default"] = result.background[..., None]
+    result, rng, test = fedlens.load(RESULTS / "mnist"), np.random.default_rng(0), read_images(mnist("t10k"))
+    plan, images, found = result.plan, test.pixels[:IMAGES], {"the default": result.background[..., None]}
     short = GanSettings(rounds=VARIANT_ROUNDS)
     variants = {
         "skewed": {
@@ -94,21 +99,10 @@ def backgrounds() -> None:
             found.setdefault("moments", gather_moments(federation, plan=plan, groups=groups).sample(BACKGROUND, rng))
     for name, classes in NEWCOMERS.items():
         found[f"newcomer {name}'s own images"] = test.pixels[5000:][np.isin(plan.codes(test)[5000:], classes)][:100]
-    truth, maps = (
-        values(result, images, pooled, 0),
-        {name: values(result, images, pixels, 1) for name, pixels in found.items()},
-    )
-    rows = [
-        {
-            "background": name,
-            "relative error": relative_error(maps[name], truth),
-            "Fréchet distance": quality.distance(result.network, pixels[:BACKGROUND]),
-        }
-        for name, pixels in found.items()
-    ]
+    rows, maps = errors(result, found)
     publish("mnist_backgrounds", rows)
     shown = {
-        "pooled": truth,
+        "pooled": maps["pooled"],
         "default": maps["the default"],
         "GAN": maps["GAN"],
         **{f"newcomer {name}": maps[f"newcomer {name}'s own images"] for name in NEWCOMERS},

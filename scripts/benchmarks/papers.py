@@ -6,12 +6,18 @@ from collections.abc import Iterator
 import pandas as pd
 
 import fraud
+import images
 import privacy
-from common import data_folder, interval, publish, run_job, scratch
+from common import RESULTS, data_folder, interval, publish, reopened, run_job, scratch
 from fedlens.cli.catalogue import generate_folder
 from fedlens.cli.sites import SiteOptions
 
 Lines = Iterator[dict[str, object]]
+NETWORKS = ("autoencoder", "cnn", "dnn", "fnn", "lstm", "stacked")
+TABLE_5 = {
+    *("radius_mean", "area_worst", "smoothness_se", "radius_worst", "concave points_worst"),
+    *("texture_mean", "symmetry_worst", "area_se", "perimeter_se", "perimeter_worst"),
+}
 
 
 def fraud_network(network: str) -> Lines:
@@ -21,11 +27,28 @@ def fraud_network(network: str) -> Lines:
     yield {"network": network, "rounds": len(result.summary["history"]), **figures}
 
 
+def fraud_controls() -> Lines:
+    """The preset's DNN without resampling, on pooled rows, and at each site alone."""
+    table = pd.read_parquet(fraud.cards())
+    with scratch() as folder:
+        files = reopened("fraud_fedavg", fraud.cards(), 3, "iid", ["data.target=Class"], folder)[1]
+        controls = {"no resampling": (["resampling.ratios=0"], 3, None), "pooled": ([], 1, None)}
+        controls |= {f"{file.stem} alone": ([], 1, file) for file in files}
+        for name, (settings, sites, data) in controls.items():
+            result = fraud.run(folder, "preset=paper", *settings, sites=sites, data=data)
+            yield {"control": name, **fraud.figures(result, table)}
+
+
 def site_privacy() -> Lines:
-    for epsilon in (2, 5, 10, 20):
-        settings = ["preset=paper", f"privacy.epsilon={epsilon}", *privacy.LEAN]
-        runs = [privacy.federated(seed, settings)[0] for seed in range(3)]
-        yield {"ε": epsilon, **{name: interval([run[name] for run in runs]) for name in runs[0]}}
+    """Tables 3 to 5 of FedXAI-DP, over three splits."""
+    fedavg = ["privacy.epsilon=null", "aggregation.shap_weight=0", "background.audit=false"]
+    methods = {"FedAvg, IID": (fedavg, "iid"), "FedAvg, Dirichlet": (fedavg, "dirichlet")}
+    methods |= {f"ε = {epsilon}": ([f"privacy.epsilon={epsilon}"], "dirichlet") for epsilon in (2, 5, 10, 20)}
+    for method, (settings, split) in methods.items():
+        runs = [privacy.federated(seed, ["preset=paper", *settings], split) for seed in range(3)]
+        metrics = {name: interval([found[name] for found, _ in runs]) for name in runs[0][0]}
+        shared = [len(TABLE_5.intersection(list(importance)[:10])) for _, importance in runs]
+        yield {"method": method, **metrics, "of Table 5's ten": shared}
 
 
 def ears() -> Lines:
@@ -36,9 +59,18 @@ def ears() -> Lines:
     yield summary["metrics"] | {"popularity": summary["popularity"]["metrics"]["ndcg_at_10"]}
 
 
+def mnist() -> Lines:
+    """The GAN has its full schedule. The classifier, which only gives it something to explain, is cut short."""
+    where, settings = SiteOptions(images.mnist("train"), 10, "skewed"), ["preset=paper", "training.rounds=8"]
+    result = run_job("fedshap_gan", RESULTS / "mnist_paper", where, *settings, test=images.mnist("t10k"))
+    gan, summary = result.summary["gan"], result.summary
+    yield {"accuracy": summary["metrics"]["accuracy"], "rounds": len(gan["history"]), "kept": gan["best_round"]}
+    yield from images.errors(result, {"the plain GAN": result.background[..., None]})[0]
+
+
 if __name__ == "__main__":
-    parts = {f"fraud-{network}": fraud_network(network) for network in fraud.TABLE_II}
-    parts |= {"site-privacy": site_privacy(), "ears": ears()}
+    parts = {f"fraud-{network}": fraud_network(network) for network in NETWORKS}
+    parts |= {"fraud-controls": fraud_controls(), "site-privacy": site_privacy(), "ears": ears(), "mnist": mnist()}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     for part in parser.parse_args().parts:

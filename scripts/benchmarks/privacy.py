@@ -1,4 +1,4 @@
-"""FedXAI-DP's Tables 3, 4 and 5 over ten splits of wdbc.csv, and the private sketch against published FCM."""
+"""What privacy for each record costs, over ten splits of wdbc.csv, and the error of the private sketch."""
 
 import argparse
 
@@ -14,7 +14,6 @@ from sklearn.svm import SVC
 
 from common import (
     PAPER_TABLES,
-    RESULTS,
     evenly,
     experiment,
     interval,
@@ -25,10 +24,7 @@ from common import (
     table_path,
 )
 from fedlens.cli.sites import SiteOptions
-from fedlens.privacy.budget import published_noise
-from fedlens.report.drawing import drawing
 
-EPSILONS = (1, 2, 5, 10, 20)
 POOLED = {
     "pooled SVM": lambda seed: SVC(random_state=seed),
     "pooled random forest": lambda seed: RandomForestClassifier(random_state=seed),
@@ -102,35 +98,10 @@ def tables(seeds: range) -> None:
         ("record, ε = 2, λ = 0", [*LEAN, fedavg], "dirichlet"),
     ]:
         rows.append(summarised(name, [federated(seed, settings, how)[0] for seed in seeds]))
-    defaults = [federated(seed, []) for seed in seeds]
-    curves: dict[str, list[list[float]]] = {"record": [], "site": []}
-    for unit, settings in (("record", LEAN), ("site", ["preset=paper", "training.steps=20", *LEAN])):
-        for epsilon in EPSILONS:
-            runs = (
-                defaults
-                if (unit, epsilon) == ("record", 2)
-                else [federated(seed, [*settings, f"privacy.epsilon={epsilon}"]) for seed in seeds]
-            )
-            sigma = {"σ": published_noise(epsilon, 1e-5, 50)} if unit == "site" else {}
-            rows.append(summarised(f"{unit}, ε = {epsilon}", [run[0] for run in runs]) | sigma)
-            curves[unit].append([run[0]["accuracy"] for run in runs])
+    for epsilon in (1, 5, 10, 20):
+        runs = [federated(seed, [*LEAN, f"privacy.epsilon={epsilon}"])[0] for seed in seeds]
+        rows.append(summarised(f"record, ε = {epsilon}", runs))
     publish("privacy_utility", rows)
-    importance = pd.DataFrame([run[1] for run in defaults])
-    top = importance.mean().nlargest(10).index
-    publish(
-        "privacy_importance", [{"feature": name, "importance at ε = 2": interval(importance[name], 4)} for name in top]
-    )
-    with drawing(5.5, 3.4) as canvas:
-        for unit, accuracies in curves.items():
-            half_width = 2.26 * np.std(accuracies, axis=1, ddof=1) / np.sqrt(len(seeds))
-            canvas.axes.errorbar(
-                EPSILONS, np.mean(accuracies, axis=1), half_width, marker="o", capsize=3, label=f"each {unit} protected"
-            )
-        canvas.axes.set(xscale="log", xlabel="ε", ylabel="accuracy")
-        canvas.axes.set_xticks(EPSILONS, map(str, EPSILONS))
-        canvas.axes.minorticks_off()
-        canvas.axes.legend()
-        canvas.axes.figure.savefig(RESULTS / "privacy_utility.png", dpi=130)
 
 
 def steadied(seeds: range) -> None:
@@ -150,11 +121,8 @@ def private_sketch(seeds: range) -> None:
             with experiment(name, seed, settings=LEAN) as run:
                 explained = run.test[:20]
                 truth = run.values(explained, evenly(run.train))
-                backgrounds = run.background(method="fcm"), run.private_background(epsilon=1)
-                errors.append([relative_error(run.values(explained, points), truth) for points in backgrounds])
-        rows.append(
-            {"table": name, **dict(zip(("FCM, not private", "sketch, ε = 1"), np.mean(errors, axis=0), strict=True))}
-        )
+                errors.append(relative_error(run.values(explained, run.private_background(epsilon=1)), truth))
+        rows.append({"table": name, "sketch, ε = 1": np.mean(errors)})
     publish("private_sketch", rows)
 
 

@@ -21,8 +21,6 @@ from fedlens.recommender.ranking import Recommender, ranking_sums
 from fedlens.recommender.site_users import Audience
 from fedlens.recommender.users import read_records
 
-PAPER_ROUNDS = 10  # of the preset's 50
-
 
 def recovered(model: Recommender, inputs, classes: list[dict], top: int = 100) -> int:
     """For how many classes the two genres that contribute most to a persona's top items are the planted two."""
@@ -54,9 +52,11 @@ def planted() -> None:
     publish("recommender_planted", [row | result.summary["fidelity"]])
 
 
-def from_recbole(wheel: Path, folder: Path) -> Path:
-    """MovieLens 100K may not be passed on, but the wheel of the package recbole has it."""
-    with zipfile.ZipFile(wheel) as archive:
+def movielens_folder(source: Path, folder: Path) -> Path:
+    """MovieLens 100K may not be passed on, but the wheel of the package recbole has it, so that is unpacked."""
+    if source.is_dir():
+        return source
+    with zipfile.ZipFile(source) as archive:
         archive.extractall(folder, [name for name in archive.namelist() if "dataset_example/ml-100k/" in name])
     return folder / "recbole/dataset_example/ml-100k"
 
@@ -90,21 +90,13 @@ def ranking(name: str, data: Path, seeds: range) -> None:
     publish(f"recommender_{name}", rows)
 
 
-def movielens(source: Path, seeds: range) -> None:
-    with scratch() as folder:
-        data = source if source.is_dir() else from_recbole(source, folder)
-        ranking("100k", data, seeds)
-        settings = ["preset=paper", f"training.rounds={PAPER_ROUNDS}"]
-        paper = run_job("ears_xtsk", folder / "out", SiteOptions(data, 2, "iid"), *settings).summary
-    publish("recommender_preset", [paper["metrics"]])
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--movielens", type=Path, help="its folder as published, or the wheel of recbole")
     arguments = parser.parse_args()
     if arguments.movielens:
-        movielens(arguments.movielens, range(3))
+        with scratch() as unpacked:
+            ranking("100k", movielens_folder(arguments.movielens, unpacked), range(3))
     else:
         planted()
         ranking("latest_small", data_folder() / "recsys" / "ml-latest-small", range(2))

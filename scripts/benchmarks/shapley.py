@@ -39,7 +39,7 @@ def kernel_explainer(model, background) -> shap.KernelExplainer:
 
 def speed(features: int, name: str) -> dict[str, object]:
     with experiment(name, 0, sites=2, settings=["training.rounds=10"]) as run:
-        model, background, rows = run.result.predictor, run.stored_background(), run.test[:ROWS]
+        model, background, rows = run.result.predictor, run.result.stored_background, run.test[:ROWS]
     explainer, owners = kernel_explainer(model, background), model.schema.owners
     ours, theirs = [], []
     for _ in range(5):
@@ -125,7 +125,7 @@ def peers(model, background) -> dict:
 def time_to_tolerance(name: str) -> dict[str, object]:
     """KernelExplainer gets as many random pooled rows as reach a relative error of 0.03 on average."""
     with experiment(name, 0) as run:
-        model, background, rows = run.result.predictor, run.stored_background(), run.test[:30]
+        model, background, rows = run.result.predictor, run.result.stored_background, run.test[:30]
     many = run.train[:1000]
     pooled, rng, owners = run.values(rows, evenly(run.train)), np.random.default_rng(0), model.schema.owners
 

@@ -108,7 +108,7 @@ PAPER: dict[str, dict[str, object]] = {
     "training": dict(AVERAGED_ADAM, rounds=200, epochs=3, batch_size=64, learning_rate=0.001, weight_decay=0, decay=1),
     "gan": dict(
         rounds=200,
-        patience=50,
+        patience=None,  # the paper names no rule, and the distance does not fall in the first 50 rounds
         epochs=1,
         batch_size=64,
         generator_rate=2e-4,

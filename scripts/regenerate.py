@@ -3,7 +3,9 @@
 import json
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
 
 from fedlens.config import leaves
 from fedlens.errors import REASONS
@@ -43,41 +45,48 @@ def shown(value: Any) -> str:
     return f"`{','.join(map(str, value)) if value and isinstance(value, list) else json.dumps(value).strip(chr(34))}`"
 
 
-def rows_of(job: str) -> dict[str, str]:
+def choices(kind: Any) -> list[str]:
+    """The words that a setting of this type takes."""
+    if get_origin(kind) is Literal:
+        return list(get_args(kind))
+    return [word for inner in get_args(kind) for word in choices(inner)]
+
+
+def meaning(field: FieldInfo) -> str:
+    words = [f"`{word}`" for word in choices(field.annotation)]
+    return f"{field.description} It takes {', '.join(words[:-1])} or {words[-1]}." if words[1:] else field.description
+
+
+def rows_of(job: str) -> dict[str, tuple[str, str, str]]:
+    """Each setting's default, its value under the preset if that is another, and its meaning."""
     method, rows = METHODS[job], {}
     preset = {"preset": "paper"} if method.paper else {}
     for name, field in leaves(method.settings):
         default, paper = (reduce(dict.get, name.split("."), full_settings(method, chosen)) for chosen in ({}, preset))
-        rows[name] = (
-            f"| `{name}` | {shown(default)} | {shown(paper) * (paper != default and name != 'preset')} | "
-            f"{field.description} |"
-        )
+        rows[name] = shown(default), shown(paper) if paper != default and name != "preset" else "", meaning(field)
     return rows
 
 
+def job_section(job: str) -> str:
+    """The main job has all its settings. Another has those in which it differs."""
+    main, rows = rows_of("fedshap_fcm"), rows_of(job)
+    if not METHODS[job].paper:
+        main = {name: (default, "", text) for name, (default, _, text) in main.items()}
+    shared = [name for name, row in rows.items() if row == main.get(name) and job != "fedshap_fcm"]
+    lines = [f"## {job}", "", "| Setting | Default | `--preset paper` | Meaning |", "| --- | --- | --- | --- |"]
+    lines += [f"| `{name}` | {' | '.join(row)} |" for name, row in rows.items() if name not in shared]
+    if shared and main.keys() <= rows.keys():
+        lines += [
+            "",
+            f"Its other settings are those of `fedshap_fcm`. [The job's page]({job}.md) names any that it refuses.",
+        ]
+    elif shared:
+        lines += ["", f"These are as in `fedshap_fcm`: {', '.join(f'`{name}`' for name in shared)}."]
+    return "\n".join([*lines, ""])
+
+
 def settings_page() -> str:
-    main, parts = rows_of("fedshap_fcm"), [OPENING]
-    for job in METHODS:
-        rows = rows_of(job)
-        own = [row for name, row in rows.items() if job == "fedshap_fcm" or row != main.get(name)]
-        shared = ", ".join(f"`{name}`" for name, row in rows.items() if row == main.get(name))
-        others = (
-            "Every other setting is as in `fedshap_fcm`."
-            if main.keys() <= rows.keys()
-            else f"As in `fedshap_fcm`: {shared}."
-        )
-        parts.append(
-            "\n".join(
-                [
-                    f"## {job}\n",
-                    "| Setting | Default | `--preset paper` | Meaning |",
-                    "| --- | --- | --- | --- |",
-                    *own,
-                    "",
-                ]
-            )
-        )
-        parts += [others + "\n"] * (job != "fedshap_fcm")
+    parts = [OPENING, *map(job_section, METHODS)]
     policy = [f"| `{name}` | {shown(field.default)} | {field.description} |" for name, field in leaves(Policy)]
     how = "Only a site sets these: `fedlens site --policy KEY=VALUE`. A budget is `budget.epsilon=8`.\n"
     return "\n".join(

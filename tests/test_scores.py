@@ -8,6 +8,7 @@ from sklearn import metrics
 import helpers
 from fedlens.data import TEST
 from fedlens.data.targets import Binary, Multiclass
+from fedlens.evaluation.calibration import calibration_terms, with_calibration
 from fedlens.evaluation.intervals import Noisy, group_metrics
 from fedlens.evaluation.metrics import metrics_from
 
@@ -92,3 +93,14 @@ def test_a_private_job_on_many_classes_reports_the_accuracy_that_it_has(tmp_path
     assert result.summary["rows"]["scored"] == pytest.approx(len(tested), abs=40)
     assert result.summary["metrics"]["accuracy"] == pytest.approx(pooled_metrics(result, tested)["accuracy"], abs=0.025)
     assert result.summary["privacy"]["budget"]["metrics"] > result.summary["privacy"]["budget"]["training"]
+
+
+def test_the_blur_does_not_make_a_small_test_sets_brier_score_perfect():
+    rng, target = np.random.default_rng(0), Binary(name="y", classes=("no", "yes"))
+    margins = rng.normal(0, 12, (57, 1))
+    probabilities = target.predictions(margins)
+    y = (rng.random(57) < probabilities[:, 1]) * 1
+    sums, totals = target.metric_sums(margins, y), calibration_terms(probabilities, y).sum(axis=0)
+    assert 0.5 < totals[0] < 2
+    found = with_calibration(group_metrics(sums), sums, None, totals - [2, 0, 0], blur=1.0)
+    assert found["metrics"]["brier"] == pytest.approx(metrics.brier_score_loss(y, probabilities[:, 1]), rel=0.01)

@@ -83,10 +83,19 @@ def calibration_terms(probabilities: Array, y: Array) -> Array:
     return np.column_stack([errors, errors**2, probabilities[:, -1]])
 
 
+def _errors_by_counts(scores: Array) -> float:
+    """Return the sum of the first of the `calibration_terms`, as far as the counts of scores show it."""
+    probabilities = _expit(bin_logits(scores.shape[-1]))
+    others, members = scores.sum(axis=0)
+    return float(others @ probabilities**2 + members @ (1 - probabilities) ** 2) / min(len(scores), 2)
+
+
 def with_calibration(group: GroupMetrics, sums: Arrays, line: Line | None, totals: Array, blur: float) -> GroupMetrics:
     """`totals` are the sums of the `calibration_terms`, and `blur` is the deviation of the noise in each."""
     rows = group["rows"] or 0
     errors, squares, expected = np.maximum(totals, 0)
+    # The blur can take a small sum to zero, though the counts show rows that the model misses.
+    errors = max(errors, min(_errors_by_counts(sums["scores"]), 2 * blur))
     classes = len(sums["confusion"])
     doubt = Z * math.sqrt(max(squares - errors**2 / rows, 0) + blur**2)
     whole = 1 if classes == 2 else 2

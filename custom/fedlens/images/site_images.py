@@ -53,11 +53,14 @@ class ImageSettings(Section):
         (), max_length=2, description="HEIGHT,WIDTH to scale to; by default the mean, up to 64 or a backbone's size."
     )
     bits: int | None = Field(
-        None, ge=8, le=_MOST_BITS, description="The bits up to white in a 16-bit file; by default those in use."
+        None,
+        ge=8,
+        le=_MOST_BITS,
+        description="How many bits of a 16-bit file are used, such as 12; by default found from the files.",
     )
     window: Several[float] = Field((), description="CENTRE,WIDTH for DICOM files, in place of each file's own.")
-    validation: float = Field(0.1, ge=0, le=0.45, description="The share of people that chooses the best round.")
-    test: float = Field(0.1, ge=0, le=0.45, description="The share of people that scores the model.")
+    validation: float = Field(0.1, ge=0, le=0.45, description="The share of people held out to pick the best round.")
+    test: float = Field(0.1, ge=0, le=0.45, description="The share of people held out to score the model.")
 
     @field_validator("group")
     @classmethod

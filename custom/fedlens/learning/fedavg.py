@@ -28,7 +28,9 @@ _EVERY_ROUND, _THEN_EVERY = 30, 5  # an average moves slowly, so after these rou
 
 
 class TrainingSettings(LocalTraining):
-    rounds: int | None = Field(150, ge=0, description="The most rounds; 0 only explains; null is the paper's number.")
+    rounds: int | None = Field(
+        150, ge=0, description="The most rounds. With 0 nothing is trained, and null takes the paper's number."
+    )
     patience: int | None = Field(30, ge=1, description="Stop after this many rounds without a better validation loss.")
     decay: float = Field(1.0, gt=0, le=1, description="Multiplies the learning rate each time validation stalls.")
     anneal: bool = Field(False, description="Lower the learning rate towards zero over the second half of the rounds.")
@@ -36,7 +38,8 @@ class TrainingSettings(LocalTraining):
     server_rate: float | None = Field(
         None,
         gt=0,
-        description="Its rate: 1; momentum 2; adam and yogi 0.02; averaged_adam 0.05 of the learning rate.",
+        description="The server's step size. By default it is 1 for average, 2 for momentum, 0.02 for adam and "
+        "yogi, and 0.05 times the learning rate for averaged_adam.",
     )
 
     @property

@@ -18,7 +18,9 @@ _LONGEST = 5.0  # SGD clips its gradient to this norm, so that wide tables of co
 
 
 class LocalTraining(Section):
-    steps: int = Field(2, ge=1, description="Local steps in each round. Few keep sites that differ from drifting.")
+    steps: int = Field(
+        2, ge=1, description="Local steps in each round. With few, sites that differ cannot drift apart."
+    )
     epochs: int | None = Field(None, ge=1, description="Passes over a site's rows in each round, in place of steps.")
     batch_size: int = Field(128, ge=2, description="Rows in each local step; on tables, more if an outcome is rare.")
     optimiser: Literal["sgd", "adam"] = Field("sgd", description="The sites' optimiser.")

@@ -47,7 +47,7 @@ from fedlens.tables.trees.model import Trees
 
 class FraudSettings(Section):
     networks: Several[Literal[NetworkName, "trees"]] = Field(
-        ("dnn",), min_length=1, description="Those to train, among them `trees`; the best is kept."
+        ("dnn",), min_length=1, description="The models to try, of which the best is kept."
     )
     focus: bool = Field(True, description="Draw frauds, and the rows that the model gets wrong, more often.")
     regression: bool = Field(True, description="Keep a logistic regression if no network beats it.")

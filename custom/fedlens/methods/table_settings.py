@@ -35,7 +35,7 @@ class ReportSettings(Section):
 
 
 class TableSettings(JobSettings):
-    task: Task | None = Field(None, description="binary, multiclass or regression; by default inferred.")
+    task: Task | None = Field(None, description="By default it is inferred from the target.")
     data: DataSettings = DataSettings()
     network: TableNetwork = TableNetwork()
     training: TableTraining = TableTraining()

@@ -15,7 +15,9 @@ from fedlens.privacy.policy import Promise, Reads
 class PrivacySettings(Section):
     epsilon: float | None = Field(None, gt=0, le=100, description="The whole job's ε; null for no privacy noise.")
     delta: float = Field(1e-5, gt=0, le=0.01, description="The whole job's δ.")
-    unit: Literal["record", "site"] = Field("record", description="What is protected; data.group makes records people.")
+    unit: Literal["record", "site"] = Field(
+        "record", description="What is protected. A record is one row, or one person if data.group is set."
+    )
     clip: float = Field(1.0, gt=0, description="The norm to which a row's gradient, or a site's update, is clipped.")
     learning_rate: float | None = Field(None, gt=0, description="Of private training; by default set by the noise.")
     audit: float = Field(0.0, ge=0, le=0.2, description="The share of the budget for the fidelity audit.")

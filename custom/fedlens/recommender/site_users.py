@@ -24,8 +24,10 @@ from fedlens.recommender.users import Records, UserInputs, read_records
 class Holding(Section):
     threshold: float | None = Field(None, description="The least rating of a positive; by default every one is.")
     time: str | None = Field(None, description="A column of times, by which each user's latest items are held out.")
-    validation: float = Field(0.1, ge=0, le=0.3, description="The share of each user's items that chooses the round.")
-    test: float = Field(0.1, ge=0, le=0.3, description="The share of each user's items that scores the model.")
+    validation: float = Field(
+        0.1, ge=0, le=0.3, description="The share of each user's items held out to pick the best round."
+    )
+    test: float = Field(0.1, ge=0, le=0.3, description="The share of each user's items held out to score the model.")
 
 
 class UserPlan(Section):

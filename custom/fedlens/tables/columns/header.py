@@ -28,8 +28,10 @@ class DataSettings(Reading):
     time: str | None = Field(None, description="A column of times: the latest rows are held out, and it is no feature.")
     ranges: dict[str, Several[float]] = Field({}, description="Public LOW,HIGH of numeric columns, by column.")
     scaling: Literal["standard", "minmax"] = Field("standard", description="How numeric columns are scaled.")
-    validation: float = Field(0.1, ge=0, lt=1, description="The share of rows that chooses the best round.")
-    test: float = Field(0.1, ge=0, lt=1, description="The share of rows that scores the model.")
+    validation: float = Field(
+        0.1, ge=0, lt=1, description="The share of validation rows, which pick the best round of training."
+    )
+    test: float = Field(0.1, ge=0, lt=1, description="The share of test rows, on which the model is scored.")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

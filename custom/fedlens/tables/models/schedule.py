@@ -14,13 +14,13 @@ _LARGE = 2000  # people, from which a fit goes on improving for longer
 
 class TableTraining(TrainingSettings):
     rounds: NonNegativeInt | Auto | None = Field(  # type: ignore[assignment]
-        "auto", description="The most rounds; 0 only explains; null is the paper's number."
+        "auto", description="The most rounds. With 0 nothing is trained, and null takes the paper's number."
     )
     patience: PositiveInt | Auto | None = Field(  # type: ignore[assignment]
         "auto", description="Stop after this many rounds without a better validation loss."
     )
     steps: PositiveInt | Auto = Field(  # type: ignore[assignment]
-        "auto", description="Local steps in each round. Few keep sites that differ from drifting."
+        "auto", description="Local steps in each round. With few, sites that differ cannot drift apart."
     )
     batch_size: Annotated[int, Field(ge=2)] | Auto = Field(  # type: ignore[assignment]
         "auto", description="Rows in each local step, and more if an outcome is rare."

@@ -39,7 +39,7 @@ class TreeSettings(Section):
         0.7, gt=0, le=1, description="The share of the features that each level of a tree may split."
     )
     monotone: dict[str, Literal["increasing", "decreasing"]] = Field(
-        {}, description="By numeric column, `increasing` or `decreasing`: the only way in which the prediction moves."
+        {}, description="By numeric column, the only way in which the prediction may move as it grows."
     )
 
 

@@ -68,9 +68,25 @@ def mnist() -> Lines:
     yield from images.errors(result, {"the plain GAN": result.background[..., None]})[0]
 
 
+def mnist_pooled(*schedule: str) -> Lines:
+    """The same GAN at one site, for about as many steps as each of the ten took. It needs the result of `mnist`."""
+    where, settings = SiteOptions(images.mnist("train"), 1, "iid"), ["preset=paper", "training.rounds=0", *schedule]
+    with scratch() as folder:
+        result = run_job("fedshap_gan", folder / "out", where, *settings, start=RESULTS / "mnist_paper")
+    yield {"Fréchet distance": result.summary["fidelity"]["tried"]["gan"]["frechet_distance"]}
+    yield from images.errors(result, {"the plain GAN, pooled": result.background[..., None]})[0]
+
+
 if __name__ == "__main__":
     parts = {f"fraud-{network}": fraud_network(network) for network in NETWORKS}
-    parts |= {"fraud-controls": fraud_controls(), "site-privacy": site_privacy(), "ears": ears(), "mnist": mnist()}
+    parts |= {
+        "fraud-controls": fraud_controls(),
+        "site-privacy": site_privacy(),
+        "ears": ears(),
+        "mnist": mnist(),
+        "mnist-pooled": mnist_pooled("gan.rounds=20"),
+        "mnist-short-rounds": mnist_pooled("gan.epochs=null", "gan.steps=66", "gan.lasting_adam=false"),
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     for part in parser.parse_args().parts:

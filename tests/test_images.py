@@ -199,22 +199,6 @@ def test_the_preset_on_colour_uses_resnet_and_the_convolutional_gan_alone(tmp_pa
     assert result.network.body[1].running_mean.abs().sum() > 0
 
 
-@pytest.mark.parametrize(("lasting", "steps"), [("true", 6), ("false", 2)])
-def test_each_sites_adam_lasts_over_the_gans_rounds_if_asked(tmp_path, monkeypatch, lasting, steps):
-    counted = []
-
-    class Counting(gan.Adam):
-        def step(self, gradient, rate):
-            super().step(gradient, rate)
-            counted.append(int(self._steps))
-
-    monkeypatch.setattr(gan, "Adam", Counting)
-    settings = ["background.method=gan", "gan.rounds=3", "gan.steps=2", f"gan.lasting_adam={lasting}"]
-    files = sites(tmp_path, (X[:150], Y[:150]), (X[150:300], Y[150:300]))
-    helpers.run(tmp_path, files, *QUICK, *settings, job="fedshap_gan")
-    assert max(counted) == steps
-
-
 def test_batch_normalisation_gets_plain_averaging_unless_the_user_chose_otherwise():
     usual, chosen = (METHOD.configured(METHOD.chosen({}, given)) for given in ([], ["training.learning_rate=0.1"]))
     assert (usual.training.server_optimiser, usual.for_batch_norm().training.server_optimiser) == (

@@ -85,7 +85,7 @@ if __name__ == "__main__":
         "ears": ears(),
         "mnist": mnist(),
         "mnist-pooled": mnist_pooled("gan.rounds=20"),
-        "mnist-short-rounds": mnist_pooled("gan.epochs=null", "gan.steps=66", "gan.lasting_adam=false"),
+        "mnist-short-rounds": mnist_pooled("gan.epochs=null", "gan.steps=66"),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))

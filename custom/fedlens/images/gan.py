@@ -13,7 +13,7 @@ from fedlens import hardware
 from fedlens.arrays import Array, Arrays, Rng, seeded
 from fedlens.config import Section
 from fedlens.data import TRAIN, count_people
-from fedlens.federation import WEIGHTS, Call, Federation, Site, Update, stage, stage_cache, step
+from fedlens.federation import WEIGHTS, Call, Federation, Site, Update, stage, step
 from fedlens.images.audit import RealFeatures
 from fedlens.images.groups import Groups, image_groups
 from fedlens.images.networks import GAN, LATENT, GeneratorKind
@@ -51,9 +51,6 @@ class GanSettings(Section):
     discriminator_rate: float = Field(0.0005, gt=0, description="Adam's learning rate for the discriminator.")
     share: float = Field(1.0, gt=0, le=1, description="The share of each site's training images that it sees.")
     matching: float = Field(2, ge=0, description="The weight of the energy distance in the generator's loss.")
-    lasting_adam: bool = Field(
-        False, description="Each site keeps Adam's state between rounds. A resumed run loses it, and so ends otherwise."
-    )
     conditional: bool = Field(True, description="Generate by class, starting from each class's mean image.")
 
 
@@ -66,12 +63,6 @@ class GanModel(NetworkModel):
     def build(self, own: OwnNetwork | None) -> GAN:
         kind = self.settings.generator or ("dense" if self.plan.shape[2] == 1 else "convolutional")
         return GAN(kind, self.plan.shape, max(self.group_of_class) + 1)
-
-
-@stage_cache
-def _last_optimisers(_site: Site) -> list[Adam]:
-    """The plain GAN collapses to a few images if Adam starts anew in every short round. The default one does not."""
-    return []
 
 
 @step("the change of the GAN's weights after training, times the number of images", ring=WEIGHTS)
@@ -87,11 +78,6 @@ def gan_update(site: Site, *, model: GanModel) -> Update:
     hardware.reuse_freed_memory()
     generator = _Player(gan.generator.train())
     discriminator = _Player(gan.discriminator.train())
-    if settings.lasting_adam:
-        last = _last_optimisers(site)
-        for player, earlier in zip((generator, discriminator), last, strict=False):
-            player.adam.go_on_from(earlier)
-        last[:] = generator.adam, discriminator.adam
     with seeded_torch(site.rng):
         for batch in steps:
             real = images.batch(batch)
@@ -119,12 +105,12 @@ def _energy_distance(fake: Tensor, real: Tensor, labels: Tensor) -> Tensor:
 class _Player:
     def __init__(self, network: nn.Module) -> None:
         flat, self._gradient = flatten_parameters(network)
-        self._parameters, self.adam = list(network.parameters()), Adam(flat, _BETAS)
+        self._parameters, self._adam = list(network.parameters()), Adam(flat, _BETAS)
 
     def lower(self, loss: Tensor, rate: float) -> None:
         self._gradient.zero_()
         loss.backward(inputs=self._parameters)
-        self.adam.step(self._gradient, rate)
+        self._adam.step(self._gradient, rate)
 
 
 @dataclass(frozen=True)

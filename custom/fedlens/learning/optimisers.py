@@ -34,9 +34,6 @@ class Adam:
         self._square = torch.zeros_like(values)
         self._steps = values.new_zeros(())
 
-    def go_on_from(self, earlier: "Adam") -> None:
-        self._mean, self._square, self._steps = earlier._mean, earlier._square, earlier._steps
-
     def step(self, gradient: Tensor, rate: float) -> None:
         tensors = [self._values], [gradient.contiguous()], [self._mean], [self._square]
         first, second = self._betas

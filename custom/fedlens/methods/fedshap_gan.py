@@ -113,7 +113,6 @@ PAPER: dict[str, dict[str, object]] = {
         batch_size=64,
         generator_rate=2e-4,
         discriminator_rate=1e-4,
-        lasting_adam=True,
         conditional=False,
         matching=0,
     ),

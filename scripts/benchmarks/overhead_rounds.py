@@ -16,7 +16,7 @@ MAIN = METHODS["fedshap_fcm"]
 
 @step("nothing", ring=ring.WEIGHTS)
 def no_change(site, *, model):
-    return Update(model["weights"], 100, {"rows": 1})
+    return Update(model["weights"], 100, {"rows": 1}, one_person={"w": 0.01})
 
 
 def run(job):

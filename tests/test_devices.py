@@ -55,7 +55,8 @@ def test_a_job_and_its_commands_keep_to_one_device(prepared, job, tmp_path):
 def test_every_fraud_network_trains_on_the_card(prepared, card, tmp_path):
     case, networks = prepared("fraud_fedavg"), f"fraud.networks={','.join(get_args(NetworkName))}"
     result = helpers.run(tmp_path, case.files[1:], *SHORT[case.job], networks, "resampling.ratios=0", job=case.job)
-    assert {one["network"] for one in result.summary["fraud"]["candidates"]} >= set(get_args(NetworkName))
+    tried = {one["network"] for one in result.summary["fraud"]["candidates"]}
+    assert tried - {"regression"} == set(get_args(NetworkName))  # the regression is listed only where it is kept
 
 
 def test_a_backbone_runs_on_the_card(prepared, tmp_path):

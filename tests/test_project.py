@@ -22,6 +22,7 @@ from fedlens.federation.site_config import read_site_config
 from fedlens.federation.steps import STEPS
 from fedlens.files import digest
 from fedlens.flare.local_federation import provision
+from fedlens.learning.model import FAMILIES
 from fedlens.privacy.ledger import Ledger
 from fedlens.results.summary import Summary
 from fedlens.simulation.demo import demo_images
@@ -136,6 +137,7 @@ def test_the_commands_and_programs_of_a_page_run(page, desk, tmp_path, monkeypat
     """Runs are cut short and kept in process. Tests elsewhere run the scripts and NVFLARE's own commands."""
     monkeypatch.chdir(shutil.copytree(desk, tmp_path / "desk"))
     monkeypatch.setattr("fedlens.federation.steps.STEPS", dict(STEPS))
+    monkeypatch.setattr("fedlens.learning.model.FAMILIES", dict(FAMILIES))
     for words in commands(page):
         if "--omdb" in words:  # it would call the real service, so its options are only parsed
             typer.main.get_command(app).commands[words[0]].make_context(words[0], words[1:])

@@ -59,6 +59,7 @@ def one_persons_part(parts: Array) -> Array:
     """Return the blur for a sum of `parts`, which are `(people, cells)`; 0 for a cell to which no one adds.
 
     It is the typical part of those who have one. Where a few dominate the sum, it rises to the largest part.
+    With many people and few cells it is several times as quick if each cell's parts lie together in memory.
     """
     squares = np.square(parts, dtype=np.float64)
     total, largest = squares.sum(axis=0), squares.max(axis=0, initial=0)

@@ -79,12 +79,15 @@ def _named_as_date(table: Table, name: str) -> bool:
 
 def _year_last(values: Array) -> Array:
     """Return 28082022 as it is, 8.2022 as 8082022, and 0 for any other number."""
-    months = np.where((values > 1) & (values < 13), values, 0)
-    digits = np.where(months > 0, months // 1 * 1_000_000 + months * 10_000, np.where(values < 32e6, values, 0))
-    whole = np.where((np.abs(digits - digits.round()) < 1e-4) & (digits > 0), digits.round(), 0).astype(int)
+    possible = ((values > 1) & (values < 13)) | ((values > 1e6) & (values < 32e6))
+    numbers = values[possible]
+    digits = np.where(numbers < 13, np.floor(numbers) * 1_000_000 + numbers * 10_000, numbers)
+    whole = np.where(np.abs(digits - digits.round()) < 1e-4, digits.round(), 0).astype(int)
     first, second, year = whole // 1_000_000, whole // 10_000 % 100, whole % 10_000
     is_day = (np.minimum(first, second) >= 1) & (np.minimum(first, second) <= 12) & (np.maximum(first, second) <= 31)
-    return np.where(is_day & (year >= 1900) & (year <= 2100), whole, 0)
+    dates = np.zeros(len(values), int)
+    dates[possible] = np.where(is_day & (year >= 1900) & (year <= 2100), whole, 0)
+    return dates
 
 
 def _as_text(table: Table, name: str) -> pd.Series:

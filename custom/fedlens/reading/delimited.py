@@ -21,6 +21,7 @@ from fedlens.reading.table import SAMPLE_ROWS, as_frame, filled
 from fedlens.reading.words import MISSING
 
 _SEPARATORS = "\t;|, "
+_BLOCK_BYTES = 1 << 23  # each column of a block is converted by itself, so small blocks make a wide file slow
 _NULLS = [spelling for word in MISSING for spelling in (word, word.upper())] + ["NaN"]  # pyarrow minds the case
 _DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _CODE_START = r"^-?(0[0-9]|[0-9]{16})"
@@ -135,7 +136,7 @@ class Body:
             return "error"
 
         names = [str(position) for position in range(self.width)]
-        reading = pyarrow.csv.ReadOptions(use_threads=False, block_size=1 << 21, encoding=self.encoding)
+        reading = pyarrow.csv.ReadOptions(use_threads=False, block_size=_BLOCK_BYTES, encoding=self.encoding)
         reading.column_names, reading.skip_rows = names, self.skipped
         parsing = pyarrow.csv.ParseOptions(delimiter=self.separator, newlines_in_values=True, invalid_row_handler=skip)
         converting = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pyarrow.large_string()))

@@ -114,7 +114,7 @@ def bounded_moments(site: Site, *, plan: Plan, names: list[str], ranges: Array, 
     for column, (low, high), (centre, spread) in zip(columns, ranges, units, strict=True):
         standard = (np.clip(column.values, low, high) - centre) / spread
         people = max(len(column.highest), 1)
-        terms = np.stack([np.ones_like(standard), standard, np.square(standard)], axis=1)
+        terms = np.stack([np.ones_like(standard), standard, np.square(standard)]).T
         moments.append(terms.sum(axis=0))
         one_person.append(one_persons_part(terms) * len(standard) / people)
     sums = {

@@ -75,7 +75,8 @@ def cohort_sums(site: Site, *, plan: Plan) -> Sum:
     for at, feature in enumerate(measured):
         values = np.nan_to_num(feature.standardise(feature.measured(feature.values(table))))
         for number, group in enumerate(groups):
-            terms = np.stack([values[group], values[group] ** 2], axis=1)
+            own = values[group]
+            terms = np.stack([own, own**2]).T
             moments[number, at], one_person[number, at] = terms.sum(axis=0), one_persons_part(terms)
     each, rows = rows_per_person(persons), [group.sum() for group in groups]
     sums = {"rows": rows, "counts": np.hstack(counts), "moments": moments}

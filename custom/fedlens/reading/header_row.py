@@ -67,9 +67,9 @@ def _labels_the_rest(rows: Sequence[Sequence[str]], reading: Reading) -> bool:
         if np.isfinite(parsed.values[1:]).sum() > parsed.text[1:].sum():
             if np.isfinite(parsed.values[0]) or _MEASUREMENT.match(first):
                 return False
-            numeric = numeric + 1
-            worded = worded + parsed.text[0]
-            dashed = dashed + (first in DASHES)
+            numeric += 1
+            worded += parsed.text[0]
+            dashed += first in DASHES
         elif parsed.text[0] and rest.eq(first).any():
             return False
         elif parsed.text[0]:

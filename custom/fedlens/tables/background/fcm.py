@@ -40,9 +40,9 @@ def membership_sums(site: Site, *, plan: Plan, centroids: Array, stride: int) ->
         closeness = np.maximum(squared, 1e-12) ** (-1 / (FUZZIFIER - 1))
         memberships = closeness / closeness.sum(1, keepdims=True)
         powers = memberships**FUZZIFIER
-        mass = mass + memberships.sum(0)
-        pull = pull + powers.sum(0)
-        moment = moment + powers.T @ x
+        mass += memberships.sum(0)
+        pull += powers.sum(0)
+        moment += powers.T @ x
         pull_squares += np.square(powers).sum(0)
         moment_squares += (np.square(powers) * np.maximum(squared, 0)).sum(0) / x.shape[1]
     factor = len(rows) / len(sample)

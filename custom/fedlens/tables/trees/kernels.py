@@ -136,9 +136,9 @@ def _best_cut(
     curvature = 0.0
     for at in range(len(order) - 1):
         cell = order[at]
-        rows = rows + sums[cell, 0]
-        gradient = gradient + sums[cell, 1]
-        curvature = curvature + sums[cell, 2]
+        rows += sums[cell, 0]
+        gradient += sums[cell, 1]
+        curvature += sums[cell, 2]
         left, left_gain = leaf_value(gradient, curvature, bounds, rules.penalty)
         right, right_gain = leaf_value(total[1] - gradient, total[2] - curvature, bounds, rules.penalty)
         allowed = min(rows, total[0] - rows) >= rules.leaf and direction * (right - left) >= 0

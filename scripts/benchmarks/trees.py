@@ -78,7 +78,7 @@ def training() -> None:
         theirs = timed(lambda: lightgbm.train(peer, lightgbm.Dataset(rows.drop(columns="y"), rows["y"]), rounds))[1]
         flags = [*(f"--site={site}" for site in sites), *(f"--set={setting}" for setting in settings)]
         whole, peaks = watched("run", "fedshap_trees", *flags, f"--out={folder / 'flare'}")
-    memory = {"site, MiB": peaks["site"], "bound, MiB": 0.7 * 1024 + 4 * size}
+    memory = {"site, MiB": peaks["site"], "bound, MiB": 1024 + 4 * size}
     times = {"s": ours, "LightGBM, s": theirs, "ratio": ours / theirs, "whole job through NVFLARE, s": whole}
     publish("trees_training", [{"trees": rounds, "leaves": leaves, **times, **memory}])
 

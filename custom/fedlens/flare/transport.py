@@ -21,7 +21,8 @@ from fedlens.federation.summing import Means
 from fedlens.flare.internals import configured_filters
 from fedlens.flare.wire import EXCHANGE, PING_TOPIC, TRAIN, unwrap, wrap
 
-_PING_INTERVAL = 1.0
+_PING_INTERVAL = 1.0  # seconds from an answer to the next ping
+_PINGS_IN_TIMEOUT = 4  # to a site that answers none
 _Arrivals = queue.SimpleQueue[tuple[str, str, Shareable | None]]
 ABORTED = "The job was aborted. Submit it again to go on from its checkpoint."
 _BY_FILTERS = {ReturnCode.TASK_DATA_FILTER_ERROR, ReturnCode.TASK_RESULT_FILTER_ERROR, ReturnCode.UNSAFE_JOB}
@@ -57,6 +58,18 @@ class _Watch:
         self._settings, self._started = settings, time.monotonic()
         self.waiting = dict.fromkeys(sites, self._started)  # when each was last heard
         self.lost: dict[str, str] = {}
+        self._next_ping = dict.fromkeys(sites, self._started + _PING_INTERVAL)
+
+    def heard(self, site: str) -> None:
+        self.waiting[site] = time.monotonic()
+        self._next_ping[site] = time.monotonic() + _PING_INTERVAL
+
+    def due_for_ping(self) -> list[str]:
+        """A slow site gets few pings. At a fixed pace they pile up on a busy machine, until none comes back in time."""
+        now = time.monotonic()
+        due = [site for site in self.waiting if now >= self._next_ping[site]]
+        self._next_ping |= dict.fromkeys(due, now + self._settings.timeout / _PINGS_IN_TIMEOUT)
+        return due
 
     def give_up(self, site: str, cause: str | None = None) -> None:
         overdue = time.monotonic() - self._started >= self._settings.step_timeout
@@ -82,14 +95,12 @@ class FlareTransport:
         arrivals: _Arrivals = queue.SimpleQueue()  # one for each exchange, so a late reply is never read
         for site in sites:
             self._send(site, ReservedTopic.DO_TASK, request, self._settings.step_timeout, arrivals)
-        watch, replies, pinged = _Watch(sites, self._settings), {}, time.monotonic()
+        watch, replies = _Watch(sites, self._settings), {}
         while watch.waiting:
             if self._abort.triggered:
                 raise FedlensError(f"{ABORTED} It was waiting for site {quoted(watch.waiting)}.")
-            if time.monotonic() - pinged > _PING_INTERVAL:
-                pinged = time.monotonic()
-                for site in watch.waiting:
-                    self._send(site, PING_TOPIC, Shareable(), self._settings.timeout, arrivals)
+            for site in watch.due_for_ping():
+                self._send(site, PING_TOPIC, Shareable(), self._settings.timeout, arrivals)
             try:
                 site, topic, reply = arrivals.get(timeout=0.2)
             except queue.Empty:
@@ -97,12 +108,13 @@ class FlareTransport:
                 continue
             if site not in watch.waiting:
                 continue
-            if reply is None or reply.get_return_code() in _UNDELIVERED:
-                # Over a real network a ping may fail and the site still come back in time.
-                if topic != PING_TOPIC or self._simulated:
+            code = ReturnCode.ERROR if reply is None else reply.get_return_code()
+            if reply is None or code in _UNDELIVERED:
+                # One late ping proves nothing. Over a real network, a site that is unreachable may come back in time.
+                if topic != PING_TOPIC or (self._simulated and code != ReturnCode.TIMEOUT):
                     watch.give_up(site)
             elif topic == PING_TOPIC:
-                watch.waiting[site] = time.monotonic()
+                watch.heard(site)
             else:
                 del watch.waiting[site]
                 replies[site] = reply_message(site, reply)

@@ -112,6 +112,8 @@ def desk(tmp_path_factory, prepared):
     pd.DataFrame({"userId": users + 1, "movieId": items + 1, "rating": 4.0}).to_csv(
         movielens / "ratings.csv", index=False
     )
+    (folder / "my_shop").mkdir()
+    pd.DataFrame({"user_id": users, "sku": items}).to_csv(folder / "my_shop/sales.csv", index=False)
     shutil.copy(helpers.ROOT / "tests/own_network.py", folder)
     for number, (image, label) in enumerate(zip(*demo_images(DemoShare(0, 3)), strict=True)):
         (folder / f"pictures/{label}").mkdir(parents=True, exist_ok=True)

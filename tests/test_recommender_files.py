@@ -13,7 +13,7 @@ from fedlens.errors import FedlensError
 from fedlens.methods.ears_xtsk import Settings
 from fedlens.progress import unwatched
 from fedlens.recommender.catalogue import read_catalogue
-from fedlens.recommender.folder import Layout
+from fedlens.recommender.folder import Layout, table_file
 from fedlens.recommender.item_vectors import embed
 from fedlens.recommender.site_users import Audience
 from fedlens.recommender.users import read_records
@@ -118,6 +118,24 @@ def test_errors_advise_only_settings_that_the_job_has(tmp_path, left_out, spoil)
     advised = set(re.findall(r"data\.\w+", str(error.value)))
     assert advised
     assert advised <= {name for name, _ in leaves(Settings)}
+
+
+def test_a_usual_file_stands_in_for_a_named_one_only_where_no_other_could_be_meant(tmp_path):
+    for name in ("interactions.csv", "users.csv", "coats.csv"):
+        (tmp_path / name).touch()
+    layout = Layout(files={"interactions": "sale.csv", "items": "coats.csv"})
+    assert table_file(tmp_path, "interactions", layout) == tmp_path / "interactions.csv"
+    (tmp_path / "sales.csv").touch()
+    with pytest.raises(FedlensError, match=r"has no file sale\.csv.*Did you mean 'sales\.csv'"):
+        table_file(tmp_path, "interactions", layout)
+
+
+def test_a_field_that_no_user_had_in_training_changes_no_offer(tmp_path):
+    folder = shop(tmp_path / "shop")
+    (folder / "users.csv").unlink()
+    result = helpers.run(tmp_path, [folder], *NAMED, "training.rounds=2", job="ears_xtsk")
+    told = result.recommend({"gender": "F", "age": 31, "location": "urban"}, history=[1, 3])
+    pd.testing.assert_frame_equal(told, result.recommend({}, history=[1, 3]))
 
 
 def test_settings_are_obeyed_or_refused(tmp_path):

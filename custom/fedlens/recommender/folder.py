@@ -1,7 +1,7 @@
 """A folder of recommendation data: tables of users, items and interactions, also as MovieLens and RecBole have them."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 import pandas as pd
@@ -59,22 +59,34 @@ DROPPED = "is left out by data.drop"
 
 
 def table_file(folder: Path, kind: Kind, layout: Layout = USUAL) -> Path | None:
-    """Our own name comes before another's, and `data.files` before both."""
+    """Our own name comes before another's, and `data.files` before both.
+
+    Sites may name their files differently, so a usual name can stand in for one in `data.files`. It does so only in a
+    folder without any other file that could have been meant.
+    """
     if not folder.is_dir():
         raise Refusal("bad_tables", detail=f"{folder} is no folder. Give one that holds a table of interactions.")
     files = sorted(file for file in folder.iterdir() if not file.name.startswith((".", "~$")))
     wanted = layout.files.get(kind)
-    choices = [[file for file in files if wanted in (file.name, file.stem)]]
-    choices += [[file for file in files if file.name.lower().partition(".")[0] == stem] for stem in _STEMS[kind]]
-    choices.append([file for file in files if file.name == _MOVIELENS[kind] or file.suffix == _RECBOLE[kind]])
-    found = next(filter(None, choices), [])
+    found = _called(files, wanted) or _usual(files, kind)
     if len(found) > 1:
         names = quoted(file.name for file in found)
         raise Refusal("bad_tables", detail=f"{folder} has {names} for {kind}. Choose one with data.files.{kind}.")
-    if wanted and not found:
+    known = {file for one in get_args(Kind) for file in _called(files, layout.files.get(one)) or _usual(files, one)}
+    if wanted and not _called(files, wanted) and (not found or set(files) - known):
         hint = suggestion(wanted, [file.name for file in files])
         raise Refusal("bad_tables", detail=f"{folder} has no file {wanted}, which data.files.{kind} names.{hint}")
     return found[0] if found else None
+
+
+def _called(files: list[Path], name: str | None) -> list[Path]:
+    return [file for file in files if name in (file.name, file.stem)]
+
+
+def _usual(files: list[Path], kind: Kind) -> list[Path]:
+    choices = [[file for file in files if file.name.lower().partition(".")[0] == stem] for stem in _STEMS[kind]]
+    choices.append([file for file in files if file.name == _MOVIELENS[kind] or file.suffix == _RECBOLE[kind]])
+    return next(filter(None, choices), [])
 
 
 def read_named_table(path: Path, needed: str, layout: Layout = USUAL) -> Table:

@@ -72,7 +72,7 @@ class UserInputs(Section):
 
     def encode(self, users: Table) -> Array:
         gender, place = np.full(len(users), 0.5), np.full(len(users), len(self.locations))
-        if "gender" in users:
+        if "gender" in users and "gender" not in self.absent:
             labels = users.labels("gender")
             codes = dict.fromkeys(self.women, 0.0) | dict.fromkeys(self.men, 1.0)
             gender = labels.mapped(np.array([codes.get(label_key(name), 0.5) for name in labels.names]), 0.5)

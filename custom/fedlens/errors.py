@@ -24,16 +24,18 @@ REASONS = {
     "ambiguous_numbers": "has numbers that read two ways, like 1,234. Set data.decimal to point or comma",
     "no_target": "has no column '{}'. Check the target's name; for a file without a header give its position",
     "no_column": "has no column '{}'. Add it to the file, or leave it out everywhere with data.drop",
-    "wrong_names": "has a file whose number of columns differs from data.names",
+    "wrong_names": "has a file whose number of columns differs from data.names. List one name for each column",
     "not_numeric": "has text in the numeric column '{0}'. Correct it, declare it missing with data.missing.{0}=TEXT, "
     "or set data.types.{0}=categorical",
     "repeated_column": "has two columns of one name. `fedlens check` at that site names them, for data.drop",
-    "not_time": "has something other than numbers, or dates such as 2024-12-31, in the time column '{}'",
+    "not_time": "has something other than numbers, or dates such as 2024-12-31, in the time column '{}'. Correct "
+    "those cells, or leave out data.time",
     "ambiguous_dates": "has dates that read two ways in '{}', like 01/02/2024. Set data.date_order to dmy or mdy",
     "too_few_rows": "has too few usable rows to hide them in a statistic. Leave this site out or give it more rows",
     "no_interactions": "has too few users with a positive interaction on an item of the catalogue. Check that its "
     "item_id values are the catalogue's, and data.threshold",
-    "wrong_group": "requires data.group to name the column that tells whose rows are whose",
+    "wrong_group": "requires data.group to name the column that tells whose rows are whose. Ask its "
+    "administrator which column that is",
     "not_finite": "computed a value that is not finite in step '{}'. If training diverged, lower "
     "training.learning_rate",
     "out_of_range": "computed a value outside the range of step '{}'. If training diverged, lower "
@@ -43,11 +45,13 @@ REASONS = {
     "no_gate": "refuses to run: fedlens.flare.gate.GateFilter must be the last result filter of every task",
     "network": "cannot use the job's network. Its client config needs the same network component as the server's",
     "no_extra": "lacks a library that this model needs. Install it there with: pip install 'fedlens[{}]'",
-    "not_whole": "has a blank or a fraction in '{}', which the ONNX model takes as whole numbers",
+    "not_whole": "has a blank or a fraction in '{}', which the ONNX model takes as whole numbers. Correct those "
+    "cells, or export the model with a float input",
     "model_failed": "gets no prediction from the ONNX model for some rows, as at a blank or a category that it does "
     "not know. The details are in errors.log in that site's fedlens state folder",
     "policy": "refuses the job because of '{}' in its policy. Only its administrator can change that",
-    "no_mechanism": "refuses step '{}', which has no privacy mechanism of the kind that the job promises",
+    "no_mechanism": "refuses step '{}', which has no privacy mechanism of the kind that the job promises. "
+    "Install the same fedlens version as the server; a step of your own must declare its sensitivity",
     "undeclared": "refuses step '{}', which does not declare what one person adds to its cells. See "
     "docs/architecture.md",
     "untrusted": "shares its privacy noise with other sites, and this job masks its sums among too few of them. It "

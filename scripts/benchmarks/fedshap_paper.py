@@ -17,6 +17,7 @@ from common import (
     RESULTS,
     TARGETS,
     Experiment,
+    builder_for,
     evenly,
     experiment,
     geometric_mean,
@@ -26,6 +27,7 @@ from common import (
 )
 from fedlens.explain.game import Background
 from fedlens.report.drawing import drawing
+from fedlens.tables.background.building import BackgroundSettings
 from fedlens.tables.background.fcm import from_unit_box, to_unit_box
 
 EXPLAINED_ROWS, ROUGH = 20, 30_000  # ROUGH evaluations suffice for a tenth of the rows, and for a poor background
@@ -125,12 +127,13 @@ def draw_discrepancies(runs: pd.DataFrame, methods: list[str]) -> None:
 
 
 def seconds() -> None:
-    """The time to build a background, without the fit that the default adds. The paper's Table C.1 has FCM's."""
+    """The time that fuzzy c-means takes, as in the paper's Table C.1, once the sites have read their files."""
     rows = []
     for name in PAPER_TABLES:
         with experiment(name, 0, settings=["training.rounds=20", "background.audit=false"]) as run:
-            times = {method: timed(partial(run.background, method=method))[1] for method in ("fcm", "refined")}
-        rows.append({"table": name, **times})
+            usual = BackgroundSettings()
+            builder = builder_for(run.federation, run.result, len(run.train), usual.frequencies)
+            rows.append({"table": name, "s": timed(partial(builder.build, "fcm", usual.size))[1]})
     publish("fedshap_seconds", rows)
 
 

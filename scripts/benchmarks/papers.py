@@ -1,4 +1,4 @@
-"""The papers' presets as published, with no schedule cut short. Each line is printed as soon as it is measured."""
+"""The papers' presets as published, of which only MNIST's classifier is cut short. Lines are printed as measured."""
 
 import argparse
 from collections.abc import Iterator
@@ -65,6 +65,7 @@ def mnist() -> Lines:
     result = run_job("fedshap_gan", RESULTS / "mnist_paper", where, *settings, test=images.mnist("t10k"))
     gan, summary = result.summary["gan"], result.summary
     yield {"accuracy": summary["metrics"]["accuracy"], "rounds": len(gan["history"]), "kept": gan["best_round"]}
+    yield {"Fréchet distance": summary["fidelity"]["tried"]["gan"]["frechet_distance"]}
     yield from images.errors(result, {"the plain GAN": result.background[..., None]})[0]
 
 

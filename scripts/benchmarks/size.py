@@ -56,6 +56,11 @@ def write_table(folder: Path, shape: Shape) -> tuple[Path, float]:
     return path, float(table.memory_usage(deep=True).sum()) / 2**20
 
 
+def allowed(table: float) -> float:
+    """The MiB that the manual tells a site to allow for a table of so many."""
+    return 1024 + 4 * table
+
+
 def watched(*arguments: object) -> tuple[float, dict[str, float]]:
     """A command's seconds, and the greatest peak memory in MiB among its processes of each kind. For Linux."""
     start, peaks = time.perf_counter(), {}
@@ -87,9 +92,8 @@ def main() -> None:
             settings = [f"training.rounds={shape.rounds}", "training.patience=null", "background.max_size=50"]
             flags = [*named, *(f"--set={setting}" for setting in settings), "--target=y", f"--out={out}"]
             seconds, peaks = watched("run", "fedshap_fcm", *flags)
-            memory = {"table, MiB": size, "site, MiB": peaks["site"], "server, MiB": peaks["server"]}
-            runs.append(shape._asdict() | {"s": seconds} | memory)
-            runs[-1]["site's growth / table"] = (peaks["site"] - runs[0]["site, MiB"]) / size
+            memory = {"table": size, "site": peaks["site"], "allowed": allowed(size), "server": peaks["server"]}
+            runs.append(shape._asdict() | {"s": seconds} | {f"{name}, MiB": value for name, value in memory.items()})
             print(runs[-1], flush=True)
     publish("size", runs)
 

@@ -19,7 +19,7 @@ from fedlens.federation.in_process import InProcess
 from fedlens.tables.trees.export import XGBOOST_FILE
 from models import BRIEF, federated
 from real_tables import TABLES
-from size import Shape, watched, write_table
+from size import Shape, allowed, watched, write_table
 
 ROWS, SHAP_ROWS = 100_000, 2000  # TreeExplainer's time is in proportion to the rows, so it is timed on a few
 DELAY = 0.1
@@ -78,7 +78,7 @@ def training() -> None:
         theirs = timed(lambda: lightgbm.train(peer, lightgbm.Dataset(rows.drop(columns="y"), rows["y"]), rounds))[1]
         flags = [*(f"--site={site}" for site in sites), *(f"--set={setting}" for setting in settings)]
         whole, peaks = watched("run", "fedshap_trees", *flags, f"--out={folder / 'flare'}")
-    memory = {"site, MiB": peaks["site"], "bound, MiB": 1024 + 4 * size}
+    memory = {"site, MiB": peaks["site"], "bound, MiB": allowed(size)}
     times = {"s": ours, "LightGBM, s": theirs, "ratio": ours / theirs, "whole job through NVFLARE, s": whole}
     publish("trees_training", [{"trees": rounds, "leaves": leaves, **times, **memory}])
 

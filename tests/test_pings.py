@@ -3,6 +3,7 @@
 import heapq
 import itertools
 import queue
+import random
 from types import SimpleNamespace
 
 import pytest
@@ -18,12 +19,13 @@ SITES = [f"site-{number}" for number in range(20)]
 
 
 class Network(transport.FlareTransport):
-    """A step takes 100 s. `delay` gives a ping's seconds, from its number and the pings that are under way."""
+    """A step takes 100 seconds, and `delay(network, site)` gives a ping's. None means that it fails at once."""
 
-    def __init__(self, monkeypatch, delay):
+    def __init__(self, monkeypatch, delay, *, simulated=True):
         context = SimpleNamespace(get_engine=lambda: None)
-        super().__init__(context, SimpleNamespace(triggered=False), FederationSettings(), simulated=True)
-        self.now, self.delay, self.coming, self.numbers = 0.0, delay, [], itertools.count()
+        super().__init__(context, SimpleNamespace(triggered=False), FederationSettings(), simulated)
+        self.delay = delay
+        self.now, self.coming, self.numbers, self.last_ping = 0.0, [], itertools.count(), {}
         monkeypatch.setattr(transport, "time", SimpleNamespace(monotonic=lambda: self.now))
         monkeypatch.setattr(transport, "queue", SimpleNamespace(SimpleQueue=lambda: self, Empty=queue.Empty))
 
@@ -31,11 +33,20 @@ class Network(transport.FlareTransport):
         return shareable
 
     def _send(self, site, topic, request, timeout, arrivals):
-        number, seconds, reply = next(self.numbers), 100, wrap({})
+        seconds, reply = 100, wrap({})
         if topic == PING_TOPIC:
-            seconds = self.delay(number, sum(one[3] == PING_TOPIC for one in self.coming))
-            reply = make_reply(ReturnCode.OK if seconds < timeout else ReturnCode.TIMEOUT)
-        heapq.heappush(self.coming, (self.now + min(seconds, timeout), number, site, topic, reply))
+            self.last_ping[site] = self.now
+            if (seconds := self.delay(self, site)) is None:
+                seconds, reply = 0, make_reply(ReturnCode.COMMUNICATION_ERROR)
+            else:
+                reply = make_reply(ReturnCode.OK if seconds < timeout else ReturnCode.TIMEOUT)
+        heapq.heappush(self.coming, (self.now + min(seconds, timeout), next(self.numbers), site, topic, reply))
+
+    def pings_under_way(self):
+        return sum(one[3] == PING_TOPIC for one in self.coming)
+
+    def empty(self):
+        return self.coming[0][0] > self.now
 
     def get(self, timeout):
         if self.coming[0][0] > self.now + timeout:
@@ -46,17 +57,23 @@ class Network(transport.FlareTransport):
 
 
 def test_pings_do_not_pile_up_on_a_busy_machine(monkeypatch):
-    network = Network(monkeypatch, lambda number, under_way: 1 + 0.2 * under_way)
+    network = Network(monkeypatch, lambda network, site: 1 + 0.2 * network.pings_under_way())
     assert sorted(network.exchange(SITES, {})) == sorted(SITES)
 
 
 def test_a_site_that_misses_one_ping_is_not_lost(monkeypatch):
-    network = Network(monkeypatch, lambda number, under_way: 1000 if number == 3 else 0.1)
+    network = Network(monkeypatch, lambda network, site: 1000 if network.now < 1.5 else 0.1)
     assert network.exchange(["north"], {}) == {"north": {}}
 
 
-def test_a_silent_site_is_lost_after_the_timeout(monkeypatch):
-    network = Network(monkeypatch, lambda number, under_way: 1000)
-    with pytest.raises(SitesLost, match="no sign of life for 30 s"):
-        network.exchange(["north"], {})
-    assert network.now == pytest.approx(30, abs=0.5)
+def test_a_provisioned_site_may_be_unreachable_for_nearly_the_timeout(monkeypatch):
+    network = Network(monkeypatch, lambda network, site: None if network.now < 28 else 0.1, simulated=False)
+    assert network.exchange(["north"], {}) == {"north": {}}
+
+
+def test_a_silent_site_is_given_up_after_the_timeout_while_many_others_answer(monkeypatch):
+    rng = random.Random(0)
+    network = Network(monkeypatch, lambda network, site: 1000 if site == "north" else rng.random())
+    with pytest.raises(SitesLost, match="'north': it gave no sign of life for 30 s"):
+        network.exchange(["north", *(f"site-{number}" for number in range(100))], {})
+    assert 20 < network.last_ping["north"] < 30.5

@@ -64,6 +64,9 @@ class _Watch:
         self.waiting[site] = time.monotonic()
         self._next_ping[site] = time.monotonic() + _PING_INTERVAL
 
+    def ping_failed(self, site: str) -> None:
+        self._next_ping[site] = min(self._next_ping[site], time.monotonic() + _PING_INTERVAL)
+
     def due_for_ping(self) -> list[str]:
         """A slow site gets few pings. At a fixed pace they pile up on a busy machine, until none comes back in time."""
         now = time.monotonic()
@@ -101,10 +104,11 @@ class FlareTransport:
                 raise FedlensError(f"{ABORTED} It was waiting for site {quoted(watch.waiting)}.")
             for site in watch.due_for_ping():
                 self._send(site, PING_TOPIC, Shareable(), self._settings.timeout, arrivals)
+            if arrivals.empty():  # or a sign of life may still be waiting to be read
+                watch.expire()
             try:
                 site, topic, reply = arrivals.get(timeout=0.2)
             except queue.Empty:
-                watch.expire()
                 continue
             if site not in watch.waiting:
                 continue
@@ -113,6 +117,8 @@ class FlareTransport:
                 # One late ping proves nothing. Over a real network, a site that is unreachable may come back in time.
                 if topic != PING_TOPIC or (self._simulated and code != ReturnCode.TIMEOUT):
                     watch.give_up(site)
+                else:
+                    watch.ping_failed(site)
             elif topic == PING_TOPIC:
                 watch.heard(site)
             else:

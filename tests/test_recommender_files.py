@@ -121,7 +121,7 @@ def test_errors_advise_only_settings_that_the_job_has(tmp_path, left_out, spoil)
 
 
 def test_a_usual_file_stands_in_for_a_named_one_only_where_no_other_could_be_meant(tmp_path):
-    for name in ("interactions.csv", "users.csv", "coats.csv"):
+    for name in ("interactions.csv", "users.csv", "coats.csv", "tags.csv", "classes.json", "README.txt"):
         (tmp_path / name).touch()
     layout = Layout(files={"interactions": "sale.csv", "items": "coats.csv"})
     assert table_file(tmp_path, "interactions", layout) == tmp_path / "interactions.csv"
@@ -136,6 +136,15 @@ def test_a_field_that_no_user_had_in_training_changes_no_offer(tmp_path):
     result = helpers.run(tmp_path, [folder], *NAMED, "training.rounds=2", job="ears_xtsk")
     told = result.recommend({"gender": "F", "age": 31, "location": "urban"}, history=[1, 3])
     pd.testing.assert_frame_equal(told, result.recommend({}, history=[1, 3]))
+
+
+def test_gender_stays_an_input_beside_a_third_word_that_sites_spell_differently(tmp_path):
+    folders = [shop(tmp_path / f"shop-{number}") for number in range(3)]
+    for folder, third in zip(folders, ("Other", "other", "OTHER"), strict=True):
+        users = pd.read_csv(folder / "users.csv", sep=";").assign(gender=["F", "M", third] * 80)
+        users[["customer", "gender"]].to_csv(folder / "users.csv", index=False)
+    result = helpers.run(tmp_path, folders, *NAMED, "training.rounds=1", job="ears_xtsk")
+    assert result.plan.inputs.absent == ("age", "location")
 
 
 def test_settings_are_obeyed_or_refused(tmp_path):

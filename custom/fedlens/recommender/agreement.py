@@ -71,7 +71,8 @@ def agree_on_users(federation: Federation, *, layout: Layout, centred: bool) -> 
     mean = _USUAL_AGE + _AGE_SPREAD * standard
     spread = max(2 * _AGE_SPREAD * np.sqrt(max(square - standard**2, 0)), 1)
     women, unknown = _read_genders(federation, {label for answer in named.values() for label in answer["gender"]})
-    has = {"gender": len(unknown) < len(genders), "age": federation.enough(count) and not bands, "location": locations}
+    gendered = any(label_key(label) in (*women, *MEN) for label in genders)
+    has = {"gender": gendered, "age": federation.enough(count) and not bands, "location": locations}
     inputs = UserInputs(
         ages=(max(np.floor(mean - spread), 0), np.ceil(mean + spread)),
         locations=locations,

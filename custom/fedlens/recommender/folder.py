@@ -1,7 +1,7 @@
 """A folder of recommendation data: tables of users, items and interactions, also as MovieLens and RecBole have them."""
 
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Literal
 
 import numpy as np
 import pandas as pd
@@ -61,8 +61,8 @@ DROPPED = "is left out by data.drop"
 def table_file(folder: Path, kind: Kind, layout: Layout = USUAL) -> Path | None:
     """Our own name comes before another's, and `data.files` before both.
 
-    Sites may name their files differently, so a usual name can stand in for one in `data.files`. It does so only in a
-    folder without any other file that could have been meant.
+    Sites may name their files differently, so a usual name can stand in for one in `data.files`, unless that one looks
+    like a misspelling of another file's.
     """
     if not folder.is_dir():
         raise Refusal("bad_tables", detail=f"{folder} is no folder. Give one that holds a table of interactions.")
@@ -72,8 +72,8 @@ def table_file(folder: Path, kind: Kind, layout: Layout = USUAL) -> Path | None:
     if len(found) > 1:
         names = quoted(file.name for file in found)
         raise Refusal("bad_tables", detail=f"{folder} has {names} for {kind}. Choose one with data.files.{kind}.")
-    known = {file for one in get_args(Kind) for file in _called(files, layout.files.get(one)) or _usual(files, one)}
-    if wanted and not _called(files, wanted) and (not found or set(files) - known):
+    others = [file.stem for file in files if file not in found]
+    if wanted and not _called(files, wanted) and (not found or suggestion(Path(wanted).stem, others)):
         hint = suggestion(wanted, [file.name for file in files])
         raise Refusal("bad_tables", detail=f"{folder} has no file {wanted}, which data.files.{kind} names.{hint}")
     return found[0] if found else None

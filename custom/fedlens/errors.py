@@ -51,7 +51,7 @@ REASONS = {
     "not know. The details are in errors.log in that site's fedlens state folder",
     "policy": "refuses the job because of '{}' in its policy. Only its administrator can change that",
     "no_mechanism": "refuses step '{}', which has no privacy mechanism of the kind that the job promises. "
-    "Install the same fedlens version as the server; a step of your own must declare its sensitivity",
+    "Install the same fedlens version as the server; a step of your own must declare `under` and its `sensitivity`",
     "undeclared": "refuses step '{}', which does not declare what one person adds to its cells. See "
     "docs/architecture.md",
     "untrusted": "shares its privacy noise with other sites, and this job masks its sums among too few of them. It "

@@ -1,7 +1,8 @@
 """A folder of recommendation data: tables of users, items and interactions, also as MovieLens and RecBole have them."""
 
+from difflib import get_close_matches
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 import pandas as pd
@@ -72,8 +73,7 @@ def table_file(folder: Path, kind: Kind, layout: Layout = USUAL) -> Path | None:
     if len(found) > 1:
         names = quoted(file.name for file in found)
         raise Refusal("bad_tables", detail=f"{folder} has {names} for {kind}. Choose one with data.files.{kind}.")
-    others = [file.stem for file in files if file not in found]
-    if wanted and not _called(files, wanted) and (not found or suggestion(Path(wanted).stem, others)):
+    if wanted and not _called(files, wanted) and (not found or _misspelt(wanted, files, layout)):
         hint = suggestion(wanted, [file.name for file in files])
         raise Refusal("bad_tables", detail=f"{folder} has no file {wanted}, which data.files.{kind} names.{hint}")
     return found[0] if found else None
@@ -81,6 +81,12 @@ def table_file(folder: Path, kind: Kind, layout: Layout = USUAL) -> Path | None:
 
 def _called(files: list[Path], name: str | None) -> list[Path]:
     return [file for file in files if name in (file.name, file.stem)]
+
+
+def _misspelt(name: str, files: list[Path], layout: Layout) -> bool:
+    """Tell whether a file that is none of the tables has nearly this name."""
+    tables = {file for kind in get_args(Kind) for file in _called(files, layout.files.get(kind)) or _usual(files, kind)}
+    return bool(get_close_matches(Path(name).stem, [file.stem for file in files if file not in tables], cutoff=0.8))
 
 
 def _usual(files: list[Path], kind: Kind) -> list[Path]:

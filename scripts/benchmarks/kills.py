@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import time
@@ -37,8 +38,10 @@ _LONGEST_WAIT = 0.15  # seconds after a line of progress
 
 
 def started(words: Sequence[object], out: Path, *flags: str) -> psutil.Popen:
+    """Files are compared by their digests, and the last bits of a sum depend on the number of threads."""
     command = [sys.executable, "-u", "-m", "fedlens", "run", *map(str, words), "--out", str(out), *flags]
-    return psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    one_thread = os.environ | dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
+    return psutil.Popen(command, env=one_thread, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
 def kill_once(process: psutil.Popen, victim: str, lines: int, rng: np.random.Generator) -> tuple[str, int] | None:

@@ -130,6 +130,14 @@ def test_a_usual_file_stands_in_for_a_named_one_only_where_no_other_could_be_mea
         table_file(tmp_path, "interactions", layout)
 
 
+def test_the_hint_for_a_misspelt_name_is_none_of_the_other_tables(tmp_path):
+    for name in ("interactions.csv", "sales.csv", "sale.parquet"):
+        (tmp_path / name).touch()
+    layout = Layout(files={"interactions": "sale.csv", "items": "sales.csv"})
+    with pytest.raises(FedlensError, match=r"Did you mean 'sale\.parquet'"):
+        table_file(tmp_path, "interactions", layout)
+
+
 def test_a_field_that_no_user_had_in_training_changes_no_offer(tmp_path):
     folder = shop(tmp_path / "shop")
     (folder / "users.csv").unlink()

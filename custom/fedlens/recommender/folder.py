@@ -69,13 +69,16 @@ def table_file(folder: Path, kind: Kind, layout: Layout = USUAL) -> Path | None:
         raise Refusal("bad_tables", detail=f"{folder} is no folder. Give one that holds a table of interactions.")
     files = sorted(file for file in folder.iterdir() if not file.name.startswith((".", "~$")))
     wanted = layout.files.get(kind)
-    found = _called(files, wanted) or _usual(files, kind)
+    named = _called(files, wanted)
+    found = named or _usual(files, kind)
     if len(found) > 1:
         names = quoted(file.name for file in found)
         raise Refusal("bad_tables", detail=f"{folder} has {names} for {kind}. Choose one with data.files.{kind}.")
-    if wanted and not _called(files, wanted) and (not found or _misspelt(wanted, files, layout)):
-        hint = suggestion(wanted, [file.name for file in files])
-        raise Refusal("bad_tables", detail=f"{folder} has no file {wanted}, which data.files.{kind} names.{hint}")
+    if wanted and not named:
+        meant = _nearly_called(wanted, files, layout)
+        if meant or not found:
+            hint = f" Did you mean '{meant}'?" if meant else suggestion(wanted, [file.name for file in files])
+            raise Refusal("bad_tables", detail=f"{folder} has no file {wanted}, which data.files.{kind} names.{hint}")
     return found[0] if found else None
 
 
@@ -83,10 +86,12 @@ def _called(files: list[Path], name: str | None) -> list[Path]:
     return [file for file in files if name in (file.name, file.stem)]
 
 
-def _misspelt(name: str, files: list[Path], layout: Layout) -> bool:
-    """Tell whether a file that is none of the tables has nearly this name."""
+def _nearly_called(name: str, files: list[Path], layout: Layout) -> str | None:
+    """Return the file that has nearly this name and is none of the tables."""
     tables = {file for kind in get_args(Kind) for file in _called(files, layout.files.get(kind)) or _usual(files, kind)}
-    return bool(get_close_matches(Path(name).stem, [file.stem for file in files if file not in tables], cutoff=0.8))
+    others = {file.stem: file.name for file in files if file not in tables}
+    nearest = get_close_matches(Path(name).stem, others, n=1, cutoff=0.8)
+    return others[nearest[0]] if nearest else None
 
 
 def _usual(files: list[Path], kind: Kind) -> list[Path]:

@@ -38,6 +38,10 @@ def mnist(part: str) -> Path:
     return data_folder() / "images" / "mnist" / f"{part}-images-idx3-ubyte.gz"
 
 
+def cifar10(part: str) -> Path:
+    return data_folder() / "images" / "cifar10" / f"{part}.npz"
+
+
 def values(result, images, background, seed, samples=SAMPLES):
     chosen = np.random.default_rng(seed).permutation(len(background))[:samples]
     return expected_gradients(result.network, scaled(images), scaled(background[chosen]), samples, seed).values
@@ -61,9 +65,9 @@ def train() -> None:
     )
 
 
-def errors(result, backgrounds):
+def errors(result, backgrounds, train: Path, test: Path):
     """Each background's distance from pooled training images, beside two controls, and the maps that it gives."""
-    real, images = read_images(mnist("train")), read_images(mnist("t10k")).pixels[:IMAGES]
+    real, images = read_images(train), read_images(test).pixels[:IMAGES]
     pooled = real.pixels[result.plan.parts(real, result.plan.persons(real)) == TRAIN]
     noise = np.random.default_rng(0).integers(256, size=(BACKGROUND, *result.plan.shape), dtype=np.uint8)
     found = {"pooled again (the noise floor)": pooled, "random": noise} | backgrounds
@@ -99,7 +103,7 @@ def backgrounds() -> None:
             found.setdefault("moments", gather_moments(federation, plan=plan, groups=groups).sample(BACKGROUND, rng))
     for name, classes in NEWCOMERS.items():
         found[f"newcomer {name}'s own images"] = test.pixels[5000:][np.isin(plan.codes(test)[5000:], classes)][:100]
-    rows, maps = errors(result, found)
+    rows, maps = errors(result, found, mnist("train"), mnist("t10k"))
     publish("mnist_backgrounds", rows)
     shown = {
         "pooled": maps["pooled"],
@@ -192,10 +196,9 @@ def patients() -> None:
 
 
 def cifar() -> None:
-    folder = data_folder() / "images" / "cifar10"
-    where = SiteOptions(folder / "train.npz", 5, "dirichlet")
+    where = SiteOptions(cifar10("train"), 5, "dirichlet")
     _, seconds = timed(
-        lambda: run_job("fedshap_gan", RESULTS / "cifar", where, BACKBONE, nvflare=True, test=folder / "test.npz")
+        lambda: run_job("fedshap_gan", RESULTS / "cifar", where, BACKBONE, nvflare=True, test=cifar10("test"))
     )
     publish("cifar", [{"minutes": seconds / 60, **against_pooled(RESULTS / "cifar")}])
 
@@ -203,7 +206,7 @@ def cifar() -> None:
 def against_pooled(out: Path) -> dict[str, float]:
     """The peer is scikit-learn's cross-validated logistic regression on the features of all sites' images."""
     result, features = fedlens.load(out), Features(Backbone.read(read_result(out)[1]))
-    train, test = (read_images(data_folder() / "images" / "cifar10" / f"{part}.npz") for part in ("train", "test"))
+    train, test = (read_images(cifar10(part)) for part in ("train", "test"))
     found = {
         "accuracy": result.summary["metrics"]["accuracy"],
         "audit": result.summary["fidelity"]["relative_error"],
@@ -217,7 +220,7 @@ def against_pooled(out: Path) -> dict[str, float]:
 
 def memory() -> None:
     """The peak of the site's own process under NVFLARE. size.py has that of the interpreter alone."""
-    source, rows = read_images(data_folder() / "images" / "cifar10" / "train.npz")[np.arange(2000)], []
+    source, rows = read_images(cifar10("train"))[np.arange(2000)], []
     short = ["training.rounds=2", "gan.rounds=1", "background.probes=2", "background.audit_samples=16"]
     with scratch() as folder:
         np.savez(folder / "a.npz", x=(x := source.shaped((224, 224, 3))), y=source.labels.codes)

@@ -1,7 +1,8 @@
-"""The papers' presets as published, of which only MNIST's classifier is cut short. Lines are printed as measured."""
+"""The papers' presets as published, but for the image classifiers, which are cut short. Lines print as measured."""
 
 import argparse
 from collections.abc import Iterator
+from pathlib import Path
 
 import pandas as pd
 
@@ -11,6 +12,7 @@ import privacy
 from common import RESULTS, data_folder, interval, publish, reopened, run_job, scratch
 from fedlens.cli.catalogue import generate_folder
 from fedlens.cli.sites import SiteOptions
+from fedlens.images.result import ImageResult
 
 Lines = Iterator[dict[str, object]]
 NETWORKS = ("autoencoder", "cnn", "dnn", "fnn", "lstm", "stacked")
@@ -59,23 +61,35 @@ def ears() -> Lines:
     yield summary["metrics"] | {"popularity": summary["popularity"]["metrics"]["ndcg_at_10"]}
 
 
-def mnist() -> Lines:
+def image_files(name: str) -> tuple[Path, Path]:
+    """The training images and the test images."""
+    if name == "mnist":
+        return images.mnist("train"), images.mnist("t10k")
+    return images.cifar10("train"), images.cifar10("test")
+
+
+def gan_figures(result: ImageResult, name: str) -> Lines:
+    gan, tried = result.summary["gan"], result.summary["fidelity"]["tried"]
+    yield {"rounds": len(gan["history"]), "kept": gan["best_round"], "Fréchet": tried["gan"]["frechet_distance"]}
+    background = result.background.reshape(-1, *result.plan.shape)
+    yield from images.errors(result, {"the plain GAN": background}, *image_files(name))[0]
+
+
+def gan_at_ten_sites(name: str) -> Lines:
     """The GAN has its full schedule. The classifier, which only gives it something to explain, is cut short."""
-    where, settings = SiteOptions(images.mnist("train"), 10, "skewed"), ["preset=paper", "training.rounds=8"]
-    result = run_job("fedshap_gan", RESULTS / "mnist_paper", where, *settings, test=images.mnist("t10k"))
-    gan, summary = result.summary["gan"], result.summary
-    yield {"accuracy": summary["metrics"]["accuracy"], "rounds": len(gan["history"]), "kept": gan["best_round"]}
-    yield {"Fréchet distance": summary["fidelity"]["tried"]["gan"]["frechet_distance"]}
-    yield from images.errors(result, {"the plain GAN": result.background[..., None]})[0]
+    train, test = image_files(name)
+    where, settings = SiteOptions(train, 10, "skewed"), ["preset=paper", "training.rounds=8"]
+    result = run_job("fedshap_gan", RESULTS / f"{name}_paper", where, *settings, test=test)
+    yield {"accuracy": result.summary["metrics"]["accuracy"]}
+    yield from gan_figures(result, name)
 
 
-def mnist_pooled(*schedule: str) -> Lines:
-    """The same GAN at one site, for about as many steps as each of the ten took. It needs the result of `mnist`."""
-    where, settings = SiteOptions(images.mnist("train"), 1, "iid"), ["preset=paper", "training.rounds=0", *schedule]
+def gan_pooled(name: str, *schedule: str) -> Lines:
+    """The same GAN at one site. It explains the classifier that `gan_at_ten_sites` has left."""
+    where, settings = SiteOptions(image_files(name)[0], 1, "iid"), ["preset=paper", "training.rounds=0", *schedule]
     with scratch() as folder:
-        result = run_job("fedshap_gan", folder / "out", where, *settings, start=RESULTS / "mnist_paper")
-    yield {"Fréchet distance": result.summary["fidelity"]["tried"]["gan"]["frechet_distance"]}
-    yield from images.errors(result, {"the plain GAN, pooled": result.background[..., None]})[0]
+        result = run_job("fedshap_gan", folder / "out", where, *settings, start=RESULTS / f"{name}_paper")
+    yield from gan_figures(result, name)
 
 
 if __name__ == "__main__":
@@ -84,9 +98,11 @@ if __name__ == "__main__":
         "fraud-controls": fraud_controls(),
         "site-privacy": site_privacy(),
         "ears": ears(),
-        "mnist": mnist(),
-        "mnist-pooled": mnist_pooled("gan.rounds=20"),
-        "mnist-short-rounds": mnist_pooled("gan.epochs=null", "gan.steps=66"),
+        "mnist": gan_at_ten_sites("mnist"),
+        "mnist-pooled": gan_pooled("mnist", "gan.rounds=20"),
+        "mnist-short-rounds": gan_pooled("mnist", "gan.epochs=null", "gan.steps=66"),
+        "cifar": gan_at_ten_sites("cifar"),
+        "cifar-pooled": gan_pooled("cifar", "gan.rounds=60"),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))

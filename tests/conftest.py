@@ -4,6 +4,8 @@ from pathlib import Path
 
 # Tests run three at a time, and many start processes of their own.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# The peers compute on the CPU, and a GPU draws other random numbers. test_devices.py has a pretend card.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest
 

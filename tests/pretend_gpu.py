@@ -118,5 +118,7 @@ def pretend_gpu():
         stack.enter_context(patch.multiple(devices, torch=Torch(), _chosen=None))
         draws = {"get_rng_state": lambda _device: None, "set_rng_state": lambda *_: None, "manual_seed": lambda _: None}
         stack.enter_context(patch.multiple(torch.cuda, **draws))
+        # A CUDA build of torch would hand a recurrent layer's weights to the real cuDNN.
+        stack.enter_context(patch.object(torch.backends.cudnn, "is_acceptable", lambda _tensor: False))
         stack.callback(torch.use_deterministic_algorithms, False)
         yield stack.enter_context(Card())

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 from typing import get_args
 
 import numpy as np
@@ -109,6 +110,14 @@ def test_a_gpu_computes_without_tf32_and_in_a_fixed_order(card):
     fedlens.use_device("cuda")
     assert (torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32) == (False, False)
     assert torch.are_deterministic_algorithms_enabled()
+
+
+def test_a_kernel_that_has_no_fixed_order_runs_without_a_warning(card):
+    with warnings.catch_warnings(record=True) as shown:
+        fedlens.use_device("cuda")
+        warnings.warn("upsample_bicubic2d_backward_out_cuda does not have a deterministic implementation", stacklevel=1)
+        warnings.warn("another matter", stacklevel=1)
+    assert [str(one.message) for one in shown] == ["another matter"]
 
 
 @pytest.mark.parametrize(("name", "cause"), [("cuda:7", "cuda:7 was asked for"), ("gpu", "not 'gpu'")])

@@ -6,6 +6,7 @@ for nvidia-smi alone. All take their blur from the seed, so that results compare
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -53,6 +54,7 @@ def federation(tmp_path_factory, prepared):
         flags = [word for name, path in datasets.items() for word in ("--dataset", f"{name}={path}")]
         flags += ["--no-custom"] if site == "site-4" else ["--gpus", 1, "--gpu-memory", 16]
         helpers.cli("site", kits / site, *flags, "--policy", "seeded_blur=true")
+    environment.delenv("CUDA_VISIBLE_DEVICES")  # or NVFLARE would find no card to offer
     with LocalFederation(kits, SITES) as started:
         environment.undo()
         yield started
@@ -123,6 +125,7 @@ def test_a_job_for_all_sites_stops_at_one_that_has_no_gpu(federation, tmp_path):
     assert last_words(federation.download(job_id)).startswith("Site 'site-4' takes no part")
 
 
+@pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="the job would find a real card")
 def test_an_allotted_gpu_has_memory_reserved_and_is_not_replaced_by_the_cpu(federation, tmp_path):
     flags = ["--target", "diagnosis", "--gpus", 1, "--gpu-memory", 6, "--set", "federation.min_sites=3"]
     job_id = submit(federation, tmp_path / "job", "fedshap_fcm", *flags, sites=[])

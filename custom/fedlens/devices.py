@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated
@@ -60,6 +61,8 @@ def _compute_exactly() -> None:
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.benchmark = False
     torch.use_deterministic_algorithms(True, warn_only=True)
+    # The gradient of resizing an image has no such kernel. Only its last digits vary, and a user can do nothing.
+    warnings.filterwarnings("ignore", ".*does not have a deterministic implementation")
 
 
 @contextmanager

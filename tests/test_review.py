@@ -87,7 +87,7 @@ def test_the_top_of_the_report_names_a_gap_between_groups_and_probabilities_that
     gap, top = summary["by_subgroup"]["smoker"]["gaps"]["recall"], page[: page.index("</section>")]
     assert (gap["highest"], gap["lowest"], 0 < gap["interval"][0] < gap["gap"]) == ("no", "yes", True)
     for words in (
-        "higher for “smoker: no” than for “smoker: yes”",
+        f"Recall is {gap['gap']:.3f} higher for “smoker: no” than for “smoker: yes”",
         "a constant prediction has 0.500",
         "The probabilities are too",
     ):

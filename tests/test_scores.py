@@ -1,16 +1,23 @@
 """Metrics from blurred or noised cells, against scikit-learn on the pooled rows."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.stats import norm
 from sklearn import metrics
 
 import helpers
 from fedlens.data import TEST
+from fedlens.data.score_cells import ScoredRows, score_cells
 from fedlens.data.targets import Binary, Multiclass
 from fedlens.evaluation.calibration import calibration_terms, with_calibration
+from fedlens.evaluation.held_out import gather_scores
 from fedlens.evaluation.intervals import Noisy, group_metrics
 from fedlens.evaluation.metrics import metrics_from
+from fedlens.evaluation.ranks import Ranks
+from fedlens.privacy.cells import one_persons_part
 
 
 def pooled_metrics(result, rows):
@@ -93,6 +100,30 @@ def test_a_private_job_on_many_classes_reports_the_accuracy_that_it_has(tmp_path
     assert result.summary["rows"]["scored"] == pytest.approx(len(tested), abs=40)
     assert result.summary["metrics"]["accuracy"] == pytest.approx(pooled_metrics(result, tested)["accuracy"], abs=0.025)
     assert result.summary["privacy"]["budget"]["metrics"] > result.summary["privacy"]["budget"]["training"]
+
+
+def blurred_auroc_interval(margins, y, rng):
+    rows = ScoredRows.of_classes(margins, y)
+
+    def total(edges, training):
+        cells = score_cells(rows, np.arange(len(y)), edges).values
+        return {name: one + rng.normal(size=np.shape(one)) * (name != "rows") for name, one in cells.items()}
+
+    (first,) = gather_scores(SimpleNamespace(sum=total, blur=1.0, min_group=5), lambda edges: edges)
+    ranks = Ranks.of(first.sums)
+    terms = ranks.terms(margins, y)
+    totals = terms.sum(axis=0) + rng.normal(size=2) * one_persons_part(terms)
+    return ranks.corrected(group_metrics(first.sums, noisy=first.noisy), first.sums, totals)["intervals"]["auroc"]
+
+
+def test_a_good_models_auroc_on_few_rows_lies_within_its_interval():
+    rng, y, separation = np.random.default_rng(0), np.arange(30) % 2, 2.5
+    truth, covered = norm.cdf(separation / np.sqrt(2)), []
+    for _ in range(100):
+        margins = separation * (rng.normal(size=len(y)) + separation * (y - 0.5))
+        low, high = blurred_auroc_interval(margins[:, None], y, rng)
+        covered.append(low <= truth <= high)
+    assert np.mean(covered) >= 0.95
 
 
 def test_the_blur_does_not_make_a_small_test_sets_brier_score_perfect():

@@ -31,10 +31,13 @@ class Ranks:
         return np.where(y[:, None] == np.arange(2), self.gains[:, bins_of(margins[:, 0])].T, 0.0)
 
     def corrected(self, group: GroupMetrics, sums: Arrays, totals: Array) -> GroupMetrics:
-        """`totals` are the sums of the `terms`. The interval moves with the estimate."""
+        """`totals` are the sums of the `terms`. The interval reaches further on the side to which the AUROC moves.
+
+        Its other end stays. The second look has a blur of its own, and that end may have been cut off at 1.
+        """
         first, (low, high) = group["metrics"]["auroc"] or 0.0, group["intervals"]["auroc"]
         auroc = float(np.clip(first + np.sum(totals / sums["scores"][0].sum(axis=1)), 0, 1))
-        interval = within_limits("auroc", low + auroc - first, high + auroc - first)
+        interval = within_limits("auroc", low + min(auroc - first, 0), high + max(auroc - first, 0))
         metrics = group["metrics"] | {"auroc": auroc}
         intervals = group["intervals"] | {"auroc": interval}
         return GroupMetrics(rows=group["rows"], metrics=metrics, intervals=intervals)

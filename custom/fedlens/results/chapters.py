@@ -69,7 +69,7 @@ def privacy_sentence(summary: Summary) -> str:
     else:
         sentence = "No row left a site. The server saw each site's sums unmasked"
     if any(not release["summed"] for release in privacy["released"].values()):
-        sentence += f", and the {'names and figures' if summary['sites'] else 'names'} that the privacy summary lists"
+        sentence += f", and the {'names and figures' if summary['sites'] else 'names'} under “What left the sites”"
     if not privacy["epsilon"]:
         return (
             f"{sentence}. The sums were blurred, so that none gives the exact contribution of fewer than "

@@ -27,6 +27,7 @@ from fedlens.progress import Advance, unwatched
 from fedlens.reading import Reading, Table, positions, read_table
 from fedlens.reading.cells import typed_labels
 from fedlens.report.page import Page
+from fedlens.report.words import counted
 from fedlens.results.folder import to_json
 from fedlens.results.result import Card, EvaluatedFile, ExplainedFile, Options
 from fedlens.results.summary import Summary
@@ -249,7 +250,7 @@ class TableResult:
                 yield with_other_columns(others.iloc[some], reasons)
 
         page = partial(self._page, rows, gathered, output, f"rows of {path.name}")
-        done = f"Explained {len(x):,} rows"
+        done = f"Explained {counted(len(x), 'row')}"
         return ExplainedFile(blocks(), done, page, warnings=lambda: warnings + barred_warnings(barred, len(x)))
 
     def predict_file(self, path: Path, options: Options) -> tuple[pd.DataFrame, list[str]]:

@@ -42,7 +42,7 @@ def bands(feature: Numeric | Categorical | None) -> Subgroups | None:
     if not isinstance(feature, Numeric) or (feature.whole and feature.high - feature.low <= FEW_VALUES):
         return None
     low, high = (roundest(*(feature.centre + side * feature.scale * np.array([0.3, 0.55]))) for side in (-1, 1))
-    names = f"below {low:g}", f"{low:g} to {high:g}", f"{high:g} or more"
+    names = f"below {low:g}", f"{low:g} to under {high:g}", f"{high:g} or more"
     return Subgroups(column=feature.name, names=names, edges=(low, high))
 
 

@@ -31,7 +31,8 @@ def _variation(sites: Mapping[str, Metrics], pooled: Mapping[str, Pooled]) -> li
     return [
         [performance_plots.forest_plot(groups, name, one) for name, one in pooled.items()],
         "The mean over sites allows for real differences between them. I² is the share of their scatter that is beyond "
-        "chance. The range for a new site is where 95% of sites like these would lie.",
+        "chance. The range for a new site is where 95% of sites like these would lie. With few sites it is wide "
+        "even if they agree, since they say little about others.",
         Grid(["Metric", "Mean over sites", "Range for a new site", "I²"], rows),
     ]
 

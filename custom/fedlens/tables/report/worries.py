@@ -68,15 +68,14 @@ def _of_the_threshold(summary: Summary) -> Iterator[str]:
 
 def _of_the_groups(summary: Summary, wording: Wording) -> Iterator[str]:
     for column, breakdown in summary.get("by_subgroup", {}).items():
-        names, gaps = subgroup_names(wording, column, breakdown["groups"]), breakdown["gaps"]
-        if clear := [
-            name
-            for name in _UNEQUAL
-            if name in gaps and gaps[name]["interval"][0] > 0 and gaps[name]["gap"] >= _UNEQUAL[name]
-        ]:
-            gap = gaps[clear[0]]
-            highest, lowest = names[gap["highest"]], names[gap["lowest"]]
-            yield f"{METRICS[clear[0]]} is {figure(gap['gap'])} higher for “{highest}” than for “{lowest}”."
+        names, sentences = subgroup_names(wording, column, breakdown["groups"]), []
+        for name, least in _UNEQUAL.items():
+            gap = breakdown["gaps"].get(name)
+            if gap and gap["interval"][0] > 0 and gap["gap"] >= least:
+                highest, lowest = names[gap["highest"]], names[gap["lowest"]]
+                sentences.append(f"{METRICS[name]} is {figure(gap['gap'])} higher for “{highest}” than for “{lowest}”.")
+        if sentences:
+            yield " ".join(sentences)
     between = summary["left_out"]["pooled"] if "left_out" in summary else summary.get("between_sites", {})
     for name, pooled in between.items():
         if pooled["i2"] > _VARIED and pooled["new_site"]:

@@ -5,6 +5,7 @@ extra, or else the `items.safetensors` of its demo's result as --catalogue.
 """
 
 import argparse
+import io
 import json
 import tempfile
 import time
@@ -34,6 +35,8 @@ def explained(result: Path, rows: Path, device: str) -> tuple[float, np.ndarray]
     fedlens.use_device(device)
     start, answer = time.perf_counter(), fedlens.load(result).explain_file(rows, Options(), lambda *_: None)
     numbers = pd.concat(answer.blocks).select_dtypes("float").fillna(0).to_numpy()
+    if "values.npz" in answer.beside:  # an image's values are in its heat map, and not in the table
+        numbers = np.load(io.BytesIO(answer.beside["values.npz"]))["values"]
     return time.perf_counter() - start, numbers
 
 

@@ -120,6 +120,14 @@ def test_a_kernel_that_has_no_fixed_order_runs_without_a_warning(card):
     assert [str(one.message) for one in shown] == ["another matter"]
 
 
+def test_a_users_own_kernel_that_has_no_fixed_order_is_still_named(card):
+    with warnings.catch_warnings(record=True) as shown:
+        fedlens.use_device("cuda")
+        for kernel in ("adaptive_avg_pool2d_backward_cuda", "ctc_loss_backward_gpu"):
+            warnings.warn(f"{kernel} does not have a deterministic implementation", stacklevel=1)
+    assert [str(one.message).split()[0] for one in shown] == ["ctc_loss_backward_gpu"]
+
+
 @pytest.mark.parametrize(("name", "cause"), [("cuda:7", "cuda:7 was asked for"), ("gpu", "not 'gpu'")])
 def test_a_device_that_is_not_there_is_not_replaced_by_the_cpu(name, cause, tmp_path):
     with pytest.raises(FedlensError, match=cause):

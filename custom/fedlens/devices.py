@@ -62,7 +62,7 @@ def _compute_exactly() -> None:
     torch.backends.cudnn.benchmark = False
     torch.use_deterministic_algorithms(True, warn_only=True)
     # The gradient of resizing an image has no such kernel. Only its last digits vary, and a user can do nothing.
-    warnings.filterwarnings("ignore", ".*does not have a deterministic implementation")
+    warnings.filterwarnings("ignore", "(upsample|adaptive_avg_pool).* does not have a deterministic implementation")
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from fedlens.images.result import ImageResult
 from fedlens.learning import OwnNetwork
 from fedlens.methods import load_result
 from fedlens.report.page import REPORT, render
+from fedlens.report.words import counted
 from fedlens.results.folder import SUMMARY
 from fedlens.results.result import Options
 from fedlens.results.summary import Summary, demo_notice
@@ -56,7 +57,7 @@ def predict_file(folder: Path, rows: Path, out: Path, options: Options, network:
     _spare_the_input([out], folder, result.summary, rows)
     table, warnings = result.predict_file(rows, options)
     write_table(table, out)
-    print(*demo_notice(result.summary), f"Scored {len(table):,} rows: {out}", sep="\n")
+    print(*demo_notice(result.summary), f"Scored {counted(len(table), 'row')}: {out}", sep="\n")
     _warn(warnings)
 
 

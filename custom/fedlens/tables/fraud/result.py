@@ -14,6 +14,7 @@ from fedlens.learning import OwnNetwork
 from fedlens.progress import Advance
 from fedlens.reading.cells import typed_labels
 from fedlens.report.page import Page
+from fedlens.report.words import counted
 from fedlens.results.result import ExplainedFile, Options
 from fedlens.results.summary import Summary
 from fedlens.tables.explained_rows import Gathered
@@ -77,7 +78,8 @@ class FraudResult(TableResult):
             gathered.add(0, own.attribute(self.schema.table(some), output=output))
             return self._page(some, gathered, output, f"flagged rows of {path.name}")
 
-        done = f"Scored {len(table):,} rows and flagged {flagged.sum():,}, from a probability of {own.threshold:.3g}"
+        scored = counted(len(table), "row")
+        done = f"Scored {scored} and flagged {flagged.sum():,}, from a probability of {own.threshold:.3g}"
         warnings = self.warnings(table) + barred_warnings(barred_cells(reasons), len(table))
         return ExplainedFile(blocks, done, page, warnings=lambda: warnings)
 
